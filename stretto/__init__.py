@@ -1,0 +1,1 @@
+"""Durable multi-agent workflows on Temporal."""

@@ -1,0 +1,1 @@
+"""Definitions, results, events, errors and settings. Imports no other part of Stretto."""

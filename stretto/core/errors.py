@@ -1,0 +1,146 @@
+"""Every error that Stretto raises.
+
+StrettoError
+├── DefinitionError     a step, project file or setting is wrong; nothing was run
+├── UsageError          a request can't be met, such as an id that has another input
+│   └── RunNotFound
+├── ServerError         Temporal can't be installed, started or reached
+├── StepError           raised inside a step; `kind` says why
+│   └── TransientError  trying again, or trying elsewhere, may work
+└── RunFailed           raised to whoever ran the step; carries the partial `.result`
+"""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import ValidationError
+
+from stretto.core.data import Data
+
+if TYPE_CHECKING:
+    from stretto.core.results import Result
+
+TransientKind = Literal["overloaded", "rate_limit", "connection", "stall", "timeout", "transient"]
+ErrorKind = (
+    TransientKind
+    | Literal[
+        "auth",
+        "quota",
+        "budget",
+        "context_length",
+        "bad_request",
+        "truncated",
+        "refused",
+        "invalid_input",
+        "invalid_output",
+        "missing_output",
+        "missing_blob",
+        "max_turns",
+        "max_iterations",
+        "no_case",
+        "exhausted",
+        "denied",
+        "depth",
+        "limit",
+        "config",
+        "cancelled",
+        "error",
+    ]
+)
+
+
+class ErrorInfo(Data):
+    """Why a step failed. `step` is its path from the root, such as `review/editor`."""
+
+    kind: ErrorKind
+    message: str
+    step: str = ""
+    transient: bool = False
+
+
+class StrettoError(Exception):
+    """The root of Stretto's errors."""
+
+
+class DefinitionError(StrettoError, ValueError):
+    """A step, project file or setting is wrong. Nothing was run."""
+
+
+class UsageError(StrettoError):
+    """A request can't be met as it was made."""
+
+
+class RunNotFound(UsageError):
+    """No run has this id."""
+
+
+class ServerError(StrettoError):
+    """Temporal can't be installed, started or reached."""
+
+
+class StepError(StrettoError):
+    """Fails the step that raises it, with this message and kind."""
+
+    def __init__(self, message: str, kind: ErrorKind = "error", *, transient: bool = False) -> None:
+        super().__init__(message)
+        self.kind: ErrorKind = kind
+        self.transient = transient
+
+
+class TransientError(StepError):
+    """A failure that may pass: `failover` and `cascade` move on after one."""
+
+    def __init__(
+        self, message: str, kind: TransientKind = "transient", *, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message, kind, transient=True)
+        self.retry_after = retry_after
+
+
+class RunFailed(StrettoError):
+    """A step failed or was cancelled. `result` holds what finished and what it cost."""
+
+    def __init__(self, result: Result[Any]) -> None:
+        super().__init__(result)
+        assert result.error is not None
+        self.result = result
+        self.error: ErrorInfo = result.error
+
+    def __str__(self) -> str:
+        ended = "was cancelled" if self.result.status == "cancelled" else "failed"
+        return f"run {self.result.id} {ended} at {self.error.step}: {self.error.message}"
+
+
+def describe(error: BaseException, step: str) -> ErrorInfo:
+    """Any exception as the error of `step`. A nested step's failure keeps its own place."""
+    match error:
+        case BaseExceptionGroup():
+            return describe(error.exceptions[0], step)
+        case RunFailed():
+            return error.error
+        case StepError():
+            return ErrorInfo(
+                kind=error.kind, message=str(error), step=step, transient=error.transient
+            )
+        case DefinitionError():
+            return ErrorInfo(kind="config", message=str(error), step=step)
+    return ErrorInfo(kind="error", message=f"{type(error).__name__}: {error}", step=step)
+
+
+def problems(error: ValidationError) -> list[str]:
+    """Each fault as `path: message`, without the value, which may be large or secret."""
+    return [
+        f"{'.'.join(map(str, fault['loc'])) or 'value'}: {fault['msg']}"
+        for fault in error.errors(include_url=False, include_input=False)[:20]
+    ]
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or lists some. It starts with a space."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(wrong, names, n=1):
+        return f' Did you mean "{close[0]}"?'
+    return f" Known: {', '.join(names[:12])}{', …' * (len(names) > 12)}." if names else ""

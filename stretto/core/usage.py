@@ -1,0 +1,67 @@
+"""Tokens and money: what was used, and what may be."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from pydantic import Field, model_validator
+
+from stretto.core.data import Data
+
+_Number = TypeVar("_Number", int, float)
+
+
+def _sum(a: _Number | None, b: _Number | None) -> _Number | None:
+    return None if a is None or b is None else a + b
+
+
+class Usage(Data):
+    """What was spent. A figure is None when any part of it is unknown, never a false zero.
+
+    `estimated` is set when it includes a call that was cut off before it reported its usage.
+    """
+
+    input_tokens: int | None = 0
+    output_tokens: int | None = 0
+    cost_usd: float | None = 0.0
+    estimated: bool = False
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            input_tokens=_sum(self.input_tokens, other.input_tokens),
+            output_tokens=_sum(self.output_tokens, other.output_tokens),
+            cost_usd=_sum(self.cost_usd, other.cost_usd),
+            estimated=self.estimated or other.estimated,
+        )
+
+
+class Spend(Data):
+    """Usage, and what budgets are charged for it: an estimate where the usage is unknown."""
+
+    usage: Usage = Usage()
+    tokens: int = 0
+    usd: float = 0.0
+
+    def __add__(self, other: Spend) -> Spend:
+        if other is NOTHING or self is NOTHING:
+            return self if other is NOTHING else other
+        return Spend(
+            usage=self.usage + other.usage,
+            tokens=self.tokens + other.tokens,
+            usd=self.usd + other.usd,
+        )
+
+
+NOTHING = Spend()
+
+
+class Budget(Data):
+    """A cap in USD, in tokens, or both. Wherever a budget is taken, a bare number is USD."""
+
+    usd: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    tokens: int | None = Field(default=None, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _number_is_usd(cls, given: Any) -> Any:
+        return {"usd": given} if isinstance(given, int | float) else given

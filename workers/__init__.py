@@ -1,0 +1,1 @@
+"""The worker, the plugin and the local Temporal server."""

@@ -1,0 +1,1 @@
+"""Deterministic code: the run, a file per shape, and the agent loop."""
