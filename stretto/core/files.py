@@ -85,6 +85,11 @@ class File(Data):
         _check_size(str(source), source.stat().st_size)
         return cls.from_bytes(path or source.name, source.read_bytes())
 
+    @property
+    def unstored(self) -> bool:
+        """Whether the content is still carried here rather than in a blob."""
+        return self._content is not None or self.base64 is not None
+
     def read_bytes(self) -> bytes:
         """The content. This blocks, so read files in a step rather than in a flow."""
         if self._content is not None:
@@ -117,23 +122,21 @@ class File(Data):
         fields = dump(self)
         if isinstance(info.context, FoundFiles):
             info.context.files.append(self)
-        if self._content is not None:
-            if isinstance(info.context, FoundFiles) and info.context.storing:
-                info.context.unstored.append(self._content)
-            else:
-                fields["base64"] = base64.b64encode(self._content).decode()
+        if isinstance(info.context, FoundFiles) and info.context.storing:
+            fields["base64"] = None
+        elif self._content is not None:
+            fields["base64"] = base64.b64encode(self._content).decode()
         if fields.get("base64") is None:
             fields.pop("base64", None)
         return fields
 
 
 class FoundFiles:
-    """A serialisation context that collects the files in a value."""
+    """A serialisation context that collects the files in a value, to store them if `storing`."""
 
     def __init__(self, *, storing: bool) -> None:
         self.storing = storing
         self.files: list[File] = []
-        self.unstored: list[bytes] = []
 
 
 def missing_blob(blob: str) -> StepError:

@@ -1,0 +1,47 @@
+"""One call in progress, as the code that carries it out sees it."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from stretto.activities.deltas import Stream
+from stretto.activities.services import Services
+from stretto.core.calls import CallNote
+from stretto.core.data import digest
+from stretto.core.errors import TransientError
+from stretto.core.usage import NOTHING, Spend
+
+
+class Call:
+    """A handler is `async def (request, call)`. It returns its answer or raises a `StepError`.
+
+    It is cancelled like any task. Heartbeats, retries and receipts happen around it.
+    """
+
+    def __init__(self, note: CallNote, services: Services) -> None:
+        self.note = note
+        self.services = services
+        self.stream = Stream(note, services)
+        self.cancelled = threading.Event()
+        self.meter: Callable[[], Spend] = lambda: NOTHING
+        """Says what the call has cost so far. It is read however the call ends."""
+
+    @property
+    def idempotency_key(self) -> str:
+        return digest(self.note.name)
+
+    @asynccontextmanager
+    async def timed(self) -> AsyncIterator[None]:
+        """Applies the step's timeout. Enter it after any queueing, which uses up none of it."""
+        try:
+            async with asyncio.timeout(self.note.timeout) as clock:
+                yield
+        except TimeoutError:
+            if not clock.expired():
+                raise
+            self.cancelled.set()
+            raise TransientError(
+                f"no result within its timeout of {self.note.timeout:g} s. Raise `timeout`.",
+                "timeout",
+            ) from None
