@@ -1,0 +1,59 @@
+"""A request as the scripted server saw it, in the same form for every API."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stretto.core.data import Json
+
+
+class Message(NamedTuple):
+    role: str
+    """`user`, `assistant` or `tool`."""
+    text: str
+
+
+@dataclass(eq=False)
+class Request:
+    """Times are `time.time()`. `headers` ignores letter case."""
+
+    model: str
+    api: str
+    instructions: str = field(repr=False)
+    prompt: str = field(init=False)
+    """The last user message."""
+    messages: list[Message] = field(repr=False)
+    tools: list[str]
+    body: Json = field(repr=False)
+    headers: Mapping[str, str] = field(repr=False)
+    path: str = field(repr=False)
+    started_at: float = field(repr=False)
+    ended_at: float | None = field(default=None, repr=False)
+    status: int | None = None
+    finished: bool = False
+    """A whole answer was written. An error or a cut stream is none."""
+    disconnected: bool = False
+    """The client left first."""
+
+    def __post_init__(self) -> None:
+        self.prompt = next((m.text for m in reversed(self.messages) if m.role == "user"), "")
+
+    @property
+    def tool_results(self) -> list[str]:
+        """The texts of the tool messages since the last assistant turn."""
+        results: list[str] = []
+        for role, text in self.messages:
+            if role == "assistant":
+                results.clear()
+            elif role == "tool":
+                results.append(text)
+        return results
+
+
+def text_of(content: Json) -> str:
+    """Every API gives content as a string, or as parts of which some have a `text`."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content or () if "text" in part)

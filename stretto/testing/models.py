@@ -1,0 +1,142 @@
+"""A model server on loopback that says what it is told to."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
+
+from aiohttp import web
+from pydantic import SecretStr
+
+from stretto.core.settings import Provider, Settings
+from stretto.testing.exchange import serve
+from stretto.testing.log import Request
+from stretto.testing.replies import Gate
+from stretto.testing.script import Match, Rule, Script, is_model
+
+_KEY = "sk-scripted-0000-not-a-real-key"
+_POLL = 0.005
+
+_Found = TypeVar("_Found")
+
+
+class Models:
+    """Speaks OpenAI chat completions, OpenAI Responses and Anthropic Messages, streamed or not.
+
+    It runs on a thread of its own, so it serves sync tests and other processes too. Leaving the
+    `with` block fails if a call was unscripted, or if a reply function raised.
+    """
+
+    def __init__(self, port: int = 0) -> None:
+        self.requests: list[Request] = []
+        """Every model call, in order of arrival."""
+        self._port = port
+        self._script = Script()
+
+    def on(self, match: Match, *replies: Any, instructions: str = "", prompt: str = "") -> Self:
+        """Answer the matching calls with `replies` in order, the last of them from then on.
+
+        `match` is a model's name, `"*"`, or a predicate on the `Request`. The call must also
+        contain `instructions` and `prompt`. The latest rule that matches wins.
+
+        A reply is text, a value to send as JSON, a `Say`, `Use`, `Fail`, `Cut`, `Stall` or `Raw`,
+        or a function from the request to a reply. Functions run on the server's own loop.
+        """
+        if not replies:
+            raise TypeError(f"on({match!r}) needs a reply: models.on({match!r}, 'its reply')")
+        self._script.rules.append(Rule(match, instructions, prompt, list(replies)))
+        return self
+
+    def calls(self, name: str | None = None) -> list[Request]:
+        """The calls to this model so far, or to any."""
+        return [request for request in self.requests if is_model(name or "*", request)]
+
+    @property
+    def unscripted(self) -> list[Request]:
+        """The calls that matched no rule. Clear this list to let them pass."""
+        return self._script.unscripted
+
+    async def wait_for(self, condition: Callable[[], _Found], timeout: float = 10) -> _Found:
+        """Return what `condition()` gives once that is true. Fails after `timeout` seconds."""
+        pauses = self._pauses(timeout)
+        while not (found := condition()):
+            await asyncio.sleep(next(pauses))
+        return found
+
+    def wait_for_sync(self, condition: Callable[[], _Found], timeout: float = 10) -> _Found:
+        """`wait_for`, blocking."""
+        pauses = self._pauses(timeout)
+        while not (found := condition()):
+            time.sleep(next(pauses))
+        return found
+
+    def _pauses(self, timeout: float) -> Iterator[float]:
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            yield _POLL
+        raise AssertionError(
+            f"the condition was still false after {timeout:g} s. "
+            f"The last of {len(self.requests)} calls: {self.requests[-5:]}"
+        )
+
+    @property
+    def url(self) -> str:
+        """Without `/v1`."""
+        return f"http://127.0.0.1:{self._port}"
+
+    @property
+    def env(self) -> dict[str, str]:
+        """Variables that point a process at this server."""
+        return {
+            "OPENAI_BASE_URL": f"{self.url}/v1",
+            "OPENAI_API_KEY": _KEY,
+            "ANTHROPIC_BASE_URL": self.url,
+            "ANTHROPIC_API_KEY": _KEY,
+        }
+
+    def provider(self, api: str = "openai") -> Provider:
+        """A provider's settings that point at this server."""
+        base_url = self.url if api == "anthropic" else f"{self.url}/v1"
+        return Provider(api=api, base_url=base_url, api_key=SecretStr(_KEY))
+
+    @property
+    def settings(self) -> Settings:
+        """The built-in providers pointed at this server, and no wait between retries."""
+        apis = ("openai", "openai-responses", "anthropic")
+        return Settings(providers={api: self.provider(api) for api in apis}, retry_delay=0)
+
+    def __enter__(self) -> Self:
+        # Listening starts here, so calls queue up until the thread takes them.
+        listener = socket.create_server(("127.0.0.1", self._port), backlog=4096)
+        self._port = listener.getsockname()[1]
+        self._stop = Gate()
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(self._serve(listener)), name="scripted-models", daemon=True
+        )
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        __tracebackhide__ = True
+        self._stop.open()
+        self._thread.join()
+        if error is None or isinstance(error, Exception):
+            self._script.check()
+
+    async def _serve(self, listener: socket.socket) -> None:
+        server = web.Server(
+            lambda http: serve(http, self._script, self.requests),
+            handler_cancellation=True,
+            access_log=None,
+        )
+        async with await asyncio.get_running_loop().create_server(
+            server, sock=listener, backlog=4096
+        ):
+            await self._stop.wait()
+            for connection in server.connections:
+                if connection.transport:
+                    connection.transport.abort()

@@ -1,0 +1,80 @@
+"""Which reply a request gets."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from stretto.testing.log import Request
+from stretto.testing.replies import Fail
+
+Match = str | Callable[[Request], object]
+
+
+@dataclass
+class Rule:
+    match: Match
+    instructions: str
+    prompt: str
+    replies: list[Any]
+
+    def fits(self, request: Request) -> bool:
+        if self.instructions not in request.instructions or self.prompt not in request.prompt:
+            return False
+        return (
+            is_model(self.match, request)
+            if isinstance(self.match, str)
+            else bool(self.match(request))
+        )
+
+    def take(self) -> Any:
+        return self.replies.pop(0) if len(self.replies) > 1 else self.replies[0]
+
+
+def is_model(name: str, request: Request) -> bool:
+    """A server never sees the provider in `openai:tone`, so a name may come with or without it."""
+    return name == "*" or request.model in (name, name.partition(":")[2] or name)
+
+
+class Script:
+    def __init__(self) -> None:
+        self.rules: list[Rule] = []
+        self.unscripted: list[Request] = []
+        self.faults: list[Exception] = []
+
+    async def reply_to(self, request: Request) -> Any:
+        """A 400 where the script is at fault, since no client tries that again."""
+        try:
+            rule = next((rule for rule in reversed(self.rules) if rule.fits(request)), None)
+            if rule is None:
+                self.unscripted.append(request)
+                return Fail(400, _how_to_script(request))
+            reply = rule.take()
+            while callable(reply):
+                reply = reply(request)
+                reply = await reply if inspect.isawaitable(reply) else reply
+            return reply
+        except Exception as error:
+            return self.fault(error)
+
+    def fault(self, error: Exception) -> Fail:
+        self.faults.append(error)
+        return Fail(400, f"the scripted reply raised {error!r}")
+
+    def check(self) -> None:
+        __tracebackhide__ = True
+        if self.faults:
+            raise self.faults[0]
+        if self.unscripted:
+            lines = list(dict.fromkeys(map(_how_to_script, self.unscripted)))
+            raise AssertionError("\n".join(lines[:10]))
+
+
+def _how_to_script(request: Request) -> str:
+    return (
+        f"unscripted call to the model {request.model!r}, with the instructions "
+        f"{request.instructions[:80]!r} and the prompt {request.prompt[:80]!r}. "
+        f"Script it: models.on({request.model!r}, 'its reply')"
+    )
