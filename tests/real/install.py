@@ -1,0 +1,134 @@
+"""Installs the real components into the user's cache folder, and lists them in a manifest.
+
+The manifest maps each name to `{"path": ...}`, or to `{"error": ...}` if it can't be had.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache, partial
+from pathlib import Path
+
+from filelock import FileLock
+
+from stretto.workers.binary import cache_folder, conda_prefix, temporal_binary
+
+CONDA = {
+    "llama-server": "llama.cpp ==9222 cpu*",
+    "minio": "minio-server=2025.01.20.14.49.07",
+}
+NODE = "nodejs=22.22.3"
+# Each package, with its program under node_modules. Native programs are run without their
+# JavaScript launchers, which need install scripts.
+NPM = {
+    "opencode": ("opencode-ai@1.19.5", "opencode-*/bin/opencode"),
+    "codex-acp": ("@zed-industries/codex-acp@0.16.0", "@zed-industries/codex-acp-*/bin/codex-acp"),
+    "claude-agent-acp": ("@zed-industries/claude-agent-acp@0.23.1", ".bin/claude-agent-acp"),
+    "gemini": ("@google/gemini-cli@0.72.0", ".bin/gemini"),
+    "mcp-filesystem": (
+        "@modelcontextprotocol/server-filesystem@2026.8.31",
+        ".bin/mcp-server-filesystem",
+    ),
+    "mcp-everything": (
+        "@modelcontextprotocol/server-everything@2026.8.31",
+        ".bin/mcp-server-everything",
+    ),
+}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONVERTER = ["gguf==0.19.0", "huggingface_hub==2.9.0"]
+
+FOLDER = cache_folder() / "real"
+MANIFEST = FOLDER / "components.json"
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1200, **options)
+    if done.returncode:
+        raise RuntimeError(" ".join(done.stderr.strip().splitlines()[-3:]))
+    return done.stdout
+
+
+def once(name, pins, build):
+    """The folder that `build` fills. It is built again when `pins` change."""
+    folder = FOLDER / name
+    stamp = folder / ".installed"
+    if not (stamp.exists() and stamp.read_text() == pins):
+        print(f"Installing {pins} into {folder} (once)", file=sys.stderr)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        build(folder)
+        stamp.write_text(pins)
+    return folder
+
+
+def from_conda(name):
+    return conda_prefix(f"real/{name}", [CONDA[name]]) / "bin" / name
+
+
+@cache
+def node():
+    found = shutil.which("node")
+    if (
+        found
+        and shutil.which("npm")
+        and int(run(found, "-p", "parseInt(process.versions.node)")) >= 20
+    ):
+        return Path(found)
+    return conda_prefix("real/node", [NODE]) / "bin" / "node"
+
+
+def from_npm(name):
+    package, program = NPM[name]
+
+    def build(folder):
+        env = os.environ | {"PATH": f"{node().parent}{os.pathsep}{os.environ['PATH']}"}
+        quiet = ["--no-audit", "--no-fund", "--no-update-notifier"]
+        run("npm", "install", "--ignore-scripts", *quiet, f"--prefix={folder}", package, env=env)
+
+    # The shortest name is the plain build for this platform, rather than -musl or -baseline.
+    found = (once(name, package, build) / "node_modules").glob(program)
+    if path := min(found, key=lambda path: len(str(path)), default=None):
+        return path
+    raise RuntimeError(f"{package} has no program for this platform")
+
+
+def model():
+    def build(folder):
+        # The converter's libraries stay out of the environment under test.
+        work = folder / "work"
+        run(sys.executable, "-m", "pip", "install", f"--target={work}", *CONVERTER)
+        script = Path(__file__).with_name("to_gguf.py")
+        env = os.environ | {"PYTHONPATH": str(work), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        run(sys.executable, script, MODEL, work / "weights", folder / "model.gguf", env=env)
+        shutil.rmtree(work)
+
+    return once("model", MODEL, build) / "model.gguf"
+
+
+def install():
+    """Installs what is missing, and writes the manifest. One failure stops no other install."""
+    recipes = {
+        "temporal": temporal_binary,
+        "node": node,
+        **{name: partial(from_npm, name) for name in NPM},
+        **{name: partial(from_conda, name) for name in CONDA},
+        "model": model,
+    }
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    manifest = {}
+    with FileLock(FOLDER / "install.lock"):
+        for name, recipe in recipes.items():
+            try:
+                manifest[name] = {"path": str(recipe())}
+            except Exception as error:
+                manifest[name] = {"error": f"{type(error).__name__}: {error}"}
+                print(f"Can't install {name}, so its tests will skip: {error}", file=sys.stderr)
+        draft = MANIFEST.with_suffix(".new")
+        draft.write_text(json.dumps(manifest, indent=2))
+        draft.replace(MANIFEST)
+
+
+if __name__ == "__main__":
+    install()
