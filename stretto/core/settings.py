@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, SecretStr
+from pydantic import Field, SecretStr, model_validator
 
 from stretto.core.data import Data
 
@@ -54,6 +54,14 @@ class McpServer(Data):
     env: dict[str, SecretStr] = {}
     pass_env: list[str] = []
     approval: bool = False
+    connect_timeout: float = Field(default=60, gt=0)
+    """Seconds to start or connect, and again to list the tools."""
+
+    @model_validator(mode="after")
+    def _has_one_address(self) -> "McpServer":
+        if bool(self.command) == bool(self.url):
+            raise ValueError("an MCP server needs either a command or a url")
+        return self
 
 
 class PoolSettings(Data):
