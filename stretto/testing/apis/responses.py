@@ -130,6 +130,6 @@ def _usage(answer: Answer) -> Json:
         "input_tokens": tokens.input,
         "output_tokens": tokens.output,
         "total_tokens": tokens.input + tokens.output,
-        "input_tokens_details": {"cached_tokens": tokens.cached},
+        "input_tokens_details": {"cached_tokens": tokens.cached, "cache_write_tokens": 0},
         "output_tokens_details": {"reasoning_tokens": 0},
     }

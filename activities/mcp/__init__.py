@@ -1,0 +1,49 @@
+"""The tools of MCP servers."""
+
+import asyncio
+import importlib
+from typing import TYPE_CHECKING
+
+from stretto.activities.call import Call
+from stretto.activities.services import Services
+from stretto.core.calls import McpCall, McpListing, McpTools, Returned
+from stretto.core.errors import StepError, suggest
+
+if TYPE_CHECKING:
+    from stretto.activities.mcp.server import Server
+
+
+async def list_tools(request: McpListing, call: Call) -> McpTools:
+    """Each of the server's tools, once."""
+    server = await call.services.get(_Servers).get(request.server)
+    tools = await server.list_tools()
+    return McpTools(tools=tools, gated=[tool.name for tool in tools if server.settings.approval])
+
+
+async def call_tool(request: McpCall, call: Call) -> Returned:
+    """A call that may have reached the server is never sent a second time."""
+    server = await call.services.get(_Servers).get(request.server)
+    return await server.call_tool(request, call)
+
+
+class _Servers:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._servers: dict[str, Server] = {}
+
+    async def get(self, name: str) -> "Server":
+        known = self._services.settings.mcp
+        if name not in known:
+            raise StepError(
+                f'this worker has no MCP server "{name}".{suggest(name, known)} '
+                f"Define it as [mcp.{name}] in stretto.toml.",
+                "config",
+            )
+        if name not in self._servers:
+            # The library takes a second to import, which would hold up every other call.
+            module = await asyncio.to_thread(importlib.import_module, f"{__name__}.server")
+            self._servers.setdefault(name, module.Server(name, self._services))
+        return self._servers[name]
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(server.aclose() for server in self._servers.values()))

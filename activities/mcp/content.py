@@ -1,0 +1,61 @@
+"""An MCP tool's result as text and files."""
+
+import base64
+import mimetypes
+import re
+from urllib.parse import unquote
+
+from mcp import types
+
+from stretto.activities.call import Call
+from stretto.core.calls import Returned
+from stretto.core.data import as_text, blob_id
+from stretto.core.errors import StepError
+from stretto.core.files import File
+
+
+async def returned(result: types.CallToolResult, call: Call) -> Returned:
+    """Structured content stands in where there is no text, which otherwise says the same."""
+    secrets = call.services.secrets
+    texts: list[str] = []
+    files: list[File] = []
+    for block in result.content:
+        match block:
+            case types.TextContent():
+                texts.append(block.text)
+            case types.ResourceLink():
+                texts.append(f"{block.name}: {block.uri} {block.description or ''}".rstrip())
+            case types.ImageContent() | types.AudioContent():
+                files.append(_file(block.type, _decoded(block.data), block.mime_type))
+            case types.EmbeddedResource(resource=types.TextResourceContents() as text):
+                content = secrets.scrub(text.text).encode()
+                files.append(
+                    _file(secrets.scrub(text.uri), content, text.mime_type or "text/plain")
+                )
+            case types.EmbeddedResource(resource=types.BlobResourceContents() as blob):
+                files.append(_file(secrets.scrub(blob.uri), _decoded(blob.blob), blob.mime_type))
+    if not texts and not files and result.structured_content is not None:
+        texts.append(as_text(result.structured_content))
+    if result.is_error:
+        raise StepError(
+            secrets.scrub_error("\n".join(texts)) or "the tool failed without a reason."
+        )
+    texts += [f"{file.path} is attached." for file in files]
+    stored = [await call.services.blobs.put_file(file, call.note.path) for file in files]
+    return Returned(output=secrets.scrub("\n".join(texts)), files=stored)
+
+
+def _decoded(data: str) -> bytes:
+    try:
+        return base64.b64decode(data)
+    except ValueError:
+        raise StepError("the tool ran, but a file in its result is not base64.") from None
+
+
+def _file(uri: str, content: bytes, media_type: str | None) -> File:
+    """In a folder named by its content, so that two results never claim one path."""
+    last = unquote(uri.partition("?")[0]).rstrip("/").rpartition("/")[2]
+    name = re.sub(r"[^\w.-]+", "-", last)[-50:].strip(".-") or "resource"
+    if "." not in name:
+        name += mimetypes.guess_extension(media_type or "") or ""
+    return File.from_bytes(f"{blob_id(content)[-8:]}/{name}", content, media_type)

@@ -1,0 +1,98 @@
+"""A configured MCP server: one warm connection, and a new one when that is lost."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import httpx2
+from mcp import Client
+from mcp.types import CallToolResult
+
+from stretto.activities.call import Call
+from stretto.activities.mcp.connection import Connection
+from stretto.activities.mcp.content import returned
+from stretto.activities.mcp.transports import answers
+from stretto.activities.services import Services
+from stretto.core.calls import McpCall, Returned
+from stretto.core.errors import StepError
+from stretto.core.turns import ToolSpec
+
+_MAX_PAGES = 200
+
+_Answer = TypeVar("_Answer")
+
+
+class Server:
+    def __init__(self, name: str, services: Services) -> None:
+        self.settings = services.settings.mcp[name]
+        self._name = name
+        self._services = services
+        self._connections: list[Connection] = []
+
+    async def list_tools(self) -> list[ToolSpec]:
+        async def ask(client: Client, connection: Connection) -> list[ToolSpec]:
+            try:
+                async with asyncio.timeout(self.settings.connect_timeout):
+                    return await self._pages(client)
+            except TimeoutError:
+                connection.usable = False
+                raise connection.too_slow() from None
+
+        return await self._request(ask)
+
+    async def _pages(self, client: Client) -> list[ToolSpec]:
+        tools: dict[str, ToolSpec] = {}
+        cursor = None
+        for _ in range(_MAX_PAGES):
+            page = await client.list_tools(cursor=cursor)
+            for tool in page.tools:
+                about = tool.description or tool.title or ""
+                spec = ToolSpec(name=tool.name, description=about, parameters=tool.input_schema)
+                tools.setdefault(tool.name, spec)
+            if not (cursor := page.next_cursor):
+                return list(tools.values())
+        raise StepError(
+            f'MCP server "{self._name}" was still listing tools after {_MAX_PAGES} pages. '
+            "Its last page must have no cursor.",
+            "limit",
+        )
+
+    async def call_tool(self, request: McpCall, call: Call) -> Returned:
+        async def ask(client: Client, connection: Connection) -> CallToolResult:
+            async with call.timed():
+                return await client.call_tool(request.tool, request.arguments)
+
+        return await returned(await self._request(ask), call)
+
+    async def _request(
+        self, ask: Callable[[Client, Connection], Awaitable[_Answer]], *, again: bool = True
+    ) -> _Answer:
+        connection = self._connection()
+        seen: list[httpx2.Response] = []
+        answers.set(seen)
+        with connection.in_use():
+            client = await connection.client()
+            try:
+                return await ask(client, connection)
+            except Exception as error:
+                if not (again and seen and _session_is_gone(seen[-1])):
+                    raise connection.explain(error, seen) from None
+                connection.usable = False
+        return await self._request(ask, again=False)
+
+    def _connection(self) -> Connection:
+        if not self._connections or not self._connections[-1].usable:
+            closing = [old for old in self._connections if not old.task.done()]
+            self._connections = [*closing, Connection(self._name, self._services)]
+        return self._connections[-1]
+
+    async def aclose(self) -> None:
+        for connection in self._connections:
+            connection.close()
+        if self._connections:
+            await asyncio.wait([connection.task for connection in self._connections])
+
+
+def _session_is_gone(response: httpx2.Response) -> bool:
+    """A restarted server turns the request away unread: with 404 by the spec, or often with 400."""
+    return response.status_code in (400, 404) and "mcp-session-id" in response.request.headers
