@@ -110,7 +110,7 @@ def _is_content(name: str) -> bool:
 
 def _split(text: str, file: Path) -> tuple[dict[str, object], str]:
     import yaml
-    from frontmatter import YAMLHandler
+    from frontmatter.default_handlers import YAMLHandler
 
     handler, text = YAMLHandler(), text.strip()
     try:
