@@ -43,6 +43,12 @@ class AcpAgent(Data):
     isolate: Literal["worktree"] | None = None
     env: dict[str, SecretStr] = {}
     pass_env: list[str] = []
+    reports_cost: bool | None = None
+    """Whether it says what its turns cost. Known for the built-in agents."""
+    start_timeout: float = Field(default=60, gt=0)
+    """Seconds to start, and again to open a session."""
+    stall_timeout: float = Field(default=900, gt=0)
+    """Seconds without a message after which a turn counts as stalled."""
 
 
 class McpServer(Data):
