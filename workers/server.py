@@ -8,6 +8,7 @@ import fcntl
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -27,11 +28,10 @@ from stretto.workers.server_command import command, environment
 _HOST = "127.0.0.1"
 _NAMESPACE = "default"
 _NAMESPACE_PATH = f"/api/v1/namespaces/{_NAMESPACE}"
-_STOCK_RETENTION = "86400s"
 _RETENTION = f"{365 * 86400}s"
 _PATIENCE = 60
 
-_DATABASE, _LOG, _PID, _RECORD = "temporal.db", "server.log", "server.pid", "server.json"
+_DATABASE, _LOG, _PID, _RECORD = "temporal", "server.log", "server.pid", "server.json"
 
 
 @dataclass(frozen=True)
@@ -159,17 +159,15 @@ def _start(home: Path, binary: Path) -> ServerInfo:
     _end(home, signal.SIGKILL)  # one whose start was interrupted was never handed to anyone
     grpc, ui = (_free_port(wanted) for wanted in _wanted_ports(home))
     http = _free_port(None)
-    arguments = command(binary, home / _DATABASE, grpc=grpc, ui=ui, http=http)
+
+    def launch(folder: str) -> None:
+        # Relative, because Temporal reads the path as a URL, in which # ? and % mean other things.
+        _launch(home, command(binary, f"{folder}/temporal.db", grpc=grpc, ui=ui, http=http), ui)
+
     try:
-        _launch(home, arguments, ui)
-        if _request(ui).get("config", {}).get("workflowExecutionRetentionTtl") == _STOCK_RETENTION:
-            update = {"config": {"workflowExecutionRetentionTtl": _RETENTION}}
-            if not _request(http, "/update", update):
-                raise _failure(home, "refused to keep runs for a year")
-            # The server caches the namespace for seconds. A run that closed meanwhile would
-            # still be deleted after a day, so start afresh.
-            _end(home, signal.SIGKILL)
-            _launch(home, arguments, ui)
+        if not (home / _DATABASE).exists():
+            _create_database(home, launch, http)
+        launch(_DATABASE)
         if (pid := _live_pid(home)) is None:
             raise _failure(home, "stopped while starting")
     except BaseException:
@@ -180,6 +178,19 @@ def _start(home: Path, binary: Path) -> ServerInfo:
     draft.write_text(json.dumps(asdict(info)))
     draft.replace(home / _RECORD)
     return info
+
+
+def _create_database(home: Path, launch: Callable[[str], None], http: int) -> None:
+    # A server of its own makes it, off to one side. Temporal can't open a half-made database,
+    # and it caches retention for seconds, so the first runs would be kept for only a day.
+    draft = home / f"{_DATABASE}.new"
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+    launch(draft.name)
+    if not _request(http, "/update", {"config": {"workflowExecutionRetentionTtl": _RETENTION}}):
+        raise _failure(home, "refused to keep runs for a year")
+    _end(home, signal.SIGKILL)
+    draft.rename(home / _DATABASE)
 
 
 def _launch(home: Path, arguments: list[str], ui: int) -> None:

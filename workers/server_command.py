@@ -35,7 +35,7 @@ DYNAMIC_CONFIG: dict[str, object] = {
 }
 
 
-def command(binary: Path, database: Path, *, grpc: int, ui: int, http: int) -> list[str]:
+def command(binary: Path, database: str, *, grpc: int, ui: int, http: int) -> list[str]:
     """The arguments that start a persistent server, with every port on loopback."""
     return [
         str(binary),
