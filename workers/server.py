@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
@@ -157,8 +158,7 @@ def _answering(home: Path) -> ServerInfo | None:
 
 def _start(home: Path, binary: Path) -> ServerInfo:
     _end(home, signal.SIGKILL)  # one whose start was interrupted was never handed to anyone
-    grpc, ui = (_free_port(wanted) for wanted in _wanted_ports(home))
-    http = _free_port(None)
+    grpc, ui, http = _free_ports(*_wanted_ports(home), None)
 
     def launch(folder: str) -> None:
         # Relative, because Temporal reads the path as a URL, in which # ? and % mean other things.
@@ -248,15 +248,18 @@ def _wanted_ports(home: Path) -> tuple[int | None, int | None]:
     return None, None
 
 
-def _free_port(wanted: int | None) -> int:
-    # A server that has just died frees its ports a moment after its lock.
-    if wanted and _wait(lambda: _is_free(wanted), 0.3):
-        return wanted
-    # Below the range of outgoing connections, which could take the port during a restart.
-    for port in random.SystemRandom().sample(range(10_000, 32_768), 100):
-        if _is_free(port):
-            return port
-    raise ServerError(f"can't listen on {_HOST}. Check that the loopback interface is up.")
+def _free_ports(*wanted: int | None) -> Iterator[int]:
+    # Below the range of outgoing connections, which could take a port during a restart.
+    candidates = random.SystemRandom().sample(range(10_000, 32_768), 100)
+    spare = (port for port in candidates if port not in wanted and _is_free(port))
+    for port in wanted:
+        # A server that has just died frees its ports a moment after its lock.
+        if port and _wait(partial(_is_free, port), 0.3):
+            yield port
+        elif other := next(spare, None):
+            yield other
+        else:
+            raise ServerError(f"can't listen on {_HOST}. Check that the loopback interface is up.")
 
 
 def _is_free(port: int) -> bool:
