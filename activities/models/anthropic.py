@@ -1,0 +1,171 @@
+"""Anthropic's Messages API."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable
+
+from stretto.activities.models.api import Ending, ModelApi, ModelRequest, ToolDraft, count
+from stretto.activities.models.attachments import is_pdf
+from stretto.core.data import Json
+from stretto.core.turns import Message
+
+# The API demands a limit. Old models and small servers refuse the first.
+_MAX_TOKENS, _MODEST_MAX_TOKENS = 32_000, 4096
+_ENDINGS: dict[str, Ending] = {
+    "max_tokens": "truncated",
+    "pause_turn": "truncated",
+    "refusal": "refused",
+    "model_context_window_exceeded": "context_length",
+}
+_NOT_IN_IDS = re.compile(r"[^a-zA-Z0-9_-]")
+
+
+class Messages(ModelApi):
+    optional = {
+        "long_answers": ("max_tokens",),
+        "schema": ("output_config", "output format", "structured output", "schema", "grammar"),
+    }
+
+    def __init__(self, request: ModelRequest, say: Callable[[str], None]) -> None:
+        super().__init__(request, say)
+        self._blocks: dict[int, dict[str, Json]] = {}
+        self._pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
+        self._uncached: int | None = None
+
+    @staticmethod
+    def path(base: str) -> str:
+        return f"{base.removesuffix('/v1')}/v1/messages"
+
+    @staticmethod
+    def headers(key: str | None) -> dict[str, str]:
+        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
+
+    def body(self) -> dict[str, Json]:
+        request = self.request
+        limit = _MODEST_MAX_TOKENS if "long_answers" in request.without else _MAX_TOKENS
+        body: dict[str, Json] = {
+            "model": request.model,
+            "system": request.instructions or None,
+            "messages": _messages(request.messages),
+            "stream": True,
+            "temperature": request.temperature,
+            "max_tokens": request.max_tokens or limit,
+        }
+        if request.tools:
+            body["tools"] = [
+                {
+                    "name": tool.name,
+                    "description": tool.description,
+                    "input_schema": tool.parameters,
+                }
+                for tool in request.tools
+            ]
+        if request.schema:
+            body["output_config"] = {"format": {"type": "json_schema", "schema": request.schema}}
+        return body
+
+    def read_event(self, event: dict[str, Json]) -> None:
+        match event.get("type"):
+            case "content_block_delta":
+                for name in ("text", "partial_json", "thinking", "signature"):
+                    if piece := event["delta"].get(name):
+                        self._pieces[event.get("index", 0), name].append(piece)
+                        if name == "text":
+                            self.say(piece)
+            case "content_block_start":
+                self._start(event.get("index", 0), event["content_block"])
+            case "message_start":
+                self._read_input((event.get("message") or {}).get("usage"))
+            case "message_delta":
+                self._read_end(event["delta"].get("stop_reason"), event.get("usage"))
+            case "message_stop":
+                self._read_end("end_turn", None)
+                self.closed = True
+
+    def read_whole(self, body: dict[str, Json]) -> None:
+        for index, block in enumerate(body["content"]):
+            self._start(index, block)
+        self._read_end(body.get("stop_reason") or "end_turn", body.get("usage"))
+
+    def reasoning(self) -> Json:
+        """All the blocks: thinking must go back unchanged, and in its place among the others."""
+        if not any(block["type"].endswith("thinking") for block in self._blocks.values()):
+            return None
+        blocks = {index: dict(block) for index, block in self._blocks.items()}
+        for (index, name), pieces in self._pieces.items():
+            if name != "partial_json" and index in blocks:
+                blocks[index][name] = (blocks[index].get(name) or "") + "".join(pieces)
+        return [block for block in blocks.values() if block.get("text", "-").strip()]
+
+    def _start(self, index: int, block: dict[str, Json]) -> None:
+        self._blocks[index] = block
+        if block["type"] == "text" and block.get("text"):
+            self.say(block["text"])
+        elif block["type"] == "tool_use":
+            given = block.pop("input", None)
+            pieces = [json.dumps(given)] if given else self._pieces[index, "partial_json"]
+            self.tools.append(ToolDraft(block.get("id") or "", block["name"], pieces))
+
+    def _read_end(self, reason: str | None, usage: Json) -> None:
+        self._read_input(usage)
+        if (written := count(usage, "output_tokens")) is not None:
+            self.output_tokens = written
+        if reason:
+            self.ending = self.ending or _ENDINGS.get(reason, "complete")
+
+    def _read_input(self, usage: Json) -> None:
+        """Counts are cumulative, and `input_tokens` leaves out the cached ones."""
+        if (uncached := count(usage, "input_tokens")) is not None:
+            self._uncached = uncached or self._uncached or 0
+        self.cache_read_tokens = count(usage, "cache_read_input_tokens") or self.cache_read_tokens
+        self.cache_write_tokens = (
+            count(usage, "cache_creation_input_tokens") or self.cache_write_tokens
+        )
+        if self._uncached is not None:
+            self.input_tokens = self._uncached + self.cache_read_tokens + self.cache_write_tokens
+
+
+def _messages(messages: list[Message]) -> list[Json]:
+    """All the results of one turn must share a message, and no message may be empty."""
+    written: list[Json] = []
+    for message in messages:
+        role = "assistant" if message.role == "assistant" else "user"
+        blocks = _blocks(message)
+        if written and written[-1]["role"] == role:
+            written[-1]["content"] += blocks
+        elif blocks or role == "user":
+            written.append({"role": role, "content": blocks or [_text("(empty)")]})
+    return written
+
+
+def _blocks(message: Message) -> list[Json]:
+    calls = [
+        {"type": "tool_use", "id": _id(call.id), "name": call.name, "input": call.arguments}
+        for call in message.tool_requests
+    ]
+    if message.reasoning:
+        mended = iter(calls)
+        return [next(mended) if b["type"] == "tool_use" else b for b in message.reasoning]
+    content = [_text(message.text)] if message.text.strip() else []
+    for file in message.files:
+        source = {"type": "base64", "media_type": file.media_type, "data": file.base64}
+        content.append({"type": "document" if is_pdf(file) else "image", "source": source})
+    if message.role != "tool":
+        return content + calls
+    result = {
+        "type": "tool_result",
+        "tool_use_id": _id(message.tool_id or ""),
+        "content": content if message.files else message.text,
+        "is_error": message.is_error,
+    }
+    return [result]
+
+
+def _text(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _id(tool_id: str) -> str:
+    """Another provider's model may have made it."""
+    return _NOT_IN_IDS.sub("_", tool_id)

@@ -1,0 +1,109 @@
+"""What a model API must say for itself: how to write a request, and how to read the answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from stretto.core.data import Json, Schema
+from stretto.core.turns import Message, ToolSpec
+
+Ending = Literal["complete", "truncated", "refused", "context_length"]
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    """One request, in no API's form.
+
+    Text files are already part of each message's `text`. Its `files` are images and PDFs, with
+    `base64` set. Its `reasoning` is there only if this model made it.
+    """
+
+    model: str
+    """The name without its provider."""
+    host: str
+    instructions: str
+    messages: list[Message]
+    tools: list[ToolSpec]
+    schema: Schema | None
+    """The output's schema in the subset that strict modes take, if it can be put that way."""
+    temperature: float | None
+    max_tokens: int | None
+    without: Set[str] = frozenset()
+    """The `optional` features that this server has refused."""
+
+
+@dataclass
+class ToolDraft:
+    """A tool call as it arrives. `arguments` are pieces of JSON text."""
+
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+
+
+class ServerFault(Exception):
+    """An error object that came inside a successful response."""
+
+    def __init__(self, body: Json) -> None:
+        self.body = body
+
+
+class ModelApi(ABC):
+    """One request and its answer in an API's wire format. Each call gets a new instance.
+
+    The readers pass text to `say`, add to `tools`, set the token counts that the server gives,
+    and set `ending` once the answer is whole. A stream that stops before that is tried again.
+    """
+
+    optional: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """Features that a request can do without, and the words by which a 400 names each."""
+
+    def __init__(self, request: ModelRequest, say: Callable[[str], None]) -> None:
+        self.request = request
+        self.say = say
+        self.tools: list[ToolDraft] = []
+        self.ending: Ending | None = None
+        self.refusal = ""
+        self.closed = False
+        """Set at the stream's last event."""
+        self.input_tokens: int | None = None
+        """With the cached ones."""
+        self.output_tokens: int | None = None
+        self.cache_read_tokens = 0
+        self.cache_write_tokens = 0
+
+    @staticmethod
+    @abstractmethod
+    def path(base: str) -> str:
+        """The request's path, given that of the provider's `base_url` without a final slash."""
+
+    @staticmethod
+    def headers(key: str | None) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"} if key else {}
+
+    @abstractmethod
+    def body(self) -> dict[str, Json]:
+        """The request's JSON. Fields that are None are left out."""
+
+    @abstractmethod
+    def read_event(self, event: dict[str, Json]) -> None:
+        """Take in the data of one server-sent event."""
+
+    @abstractmethod
+    def read_whole(self, body: dict[str, Json]) -> None:
+        """Take in an answer that came as one JSON object."""
+
+    def read_done(self) -> None:
+        """Take in the event `[DONE]`."""
+        self.closed = True
+
+    def reasoning(self) -> Json:
+        """Whatever this model must be given back with its message in a later request."""
+        return None
+
+
+def count(usage: Json, name: str) -> int | None:
+    """A token count from a usage object, if it is there and makes sense."""
+    tokens = usage.get(name) if isinstance(usage, dict) else None
+    return int(tokens) if isinstance(tokens, int | float) and 0 <= tokens < 2**40 else None

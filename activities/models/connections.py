@@ -1,0 +1,220 @@
+"""A worker's HTTP connections to model servers. Importing this takes a while."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import urllib.request
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import aiohttp
+import httpx
+from httpx_aiohttp import AiohttpTransport
+from httpx_sse import EventSource
+
+from stretto.activities.models.api import ModelApi, ServerFault
+from stretto.activities.models.failures import Failure
+from stretto.activities.models.providers import Endpoint
+from stretto.activities.services import Services
+from stretto.core.data import Json
+from stretto.core.errors import StepError, TransientError
+
+MAX_RESPONSE_BYTES = 256 * 2**20
+_MAX_ERROR_BYTES = 2**16
+_CONNECT_SECONDS = 10.0
+_LINGER_SECONDS = 0.1
+"""How long to wait, after the last event, for the end that lets a connection be used again."""
+
+_HEADERS = {"content-type": "application/json", "user-agent": "stretto"}
+_BROKEN = (httpx.RequestError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_on_connect: ContextVar[Callable[[bool], None]] = ContextVar("on_connect")
+_url = functools.lru_cache(maxsize=64)(httpx.URL)
+
+
+class _Transport(AiohttpTransport):
+    """Tells each request when it has a connection, and whether that one was used before."""
+
+    def get_client(self) -> aiohttp.ClientSession:
+        async def connected(reused: bool, *_: Any) -> None:
+            _on_connect.get()(reused)
+
+        trace = aiohttp.TraceConfig()
+        trace.on_connection_create_end.append(functools.partial(connected, False))
+        trace.on_connection_reuseconn.append(functools.partial(connected, True))
+        trace.freeze()
+        session = super().get_client()
+        session.trace_configs.append(trace)
+        return session
+
+
+class Connections:
+    """Requests go straight to the transport: no redirects, no cookies, no URL in a log."""
+
+    def __init__(self, services: Services) -> None:
+        self._by_proxy: dict[str | None, _Transport] = {}
+        self._by_address: dict[str, _Transport] = {}
+
+    async def aclose(self) -> None:
+        for transport in self._by_proxy.values():
+            await transport.aclose()
+
+    async def exchange(
+        self,
+        endpoint: Endpoint,
+        body: bytes,
+        idempotency_key: str,
+        api: ModelApi,
+        billable: Callable[[bool], None],
+    ) -> None:
+        """Sends the request and feeds `api` its answer. Raises `Failure` or a `StepError`.
+
+        `billable` is told whenever it changes whether the server may be charging for this.
+        """
+        stall = endpoint.limits.stall_timeout
+        request = httpx.Request(
+            "POST",
+            _url(endpoint.url),
+            headers={**_HEADERS, "idempotency-key": idempotency_key, **endpoint.headers},
+            content=body,
+            extensions={"timeout": {"connect": _CONNECT_SECONDS, "read": stall}},
+        )
+        try:
+            async with asyncio.timeout(stall):  # the read timeout starts only after the upload
+                response = await self._send(self._transport(endpoint), request, billable)
+            try:
+                if not response.is_success:
+                    billable(False)
+                    raise Failure(await _error(response), response.status_code, response.headers)
+                await _read(response, api, endpoint)
+            finally:
+                await response.aclose()
+        except _BROKEN as error:
+            if api.ending is None:  # otherwise the answer is whole, and paid for
+                raise _broken(error, endpoint) from None
+        except ServerFault as fault:
+            raise Failure(fault.body, None, response.headers) from None
+
+    async def _send(
+        self, transport: _Transport, request: httpx.Request, billable: Callable[[bool], None]
+    ) -> httpx.Response:
+        reused = False
+
+        def connected(again: bool) -> None:
+            nonlocal reused
+            reused = again
+            billable(True)
+
+        _on_connect.set(connected)
+        while True:
+            try:
+                return await transport.handle_async_request(request)
+            except (httpx.ConnectError, aiohttp.ClientError):
+                billable(False)
+                # The server had closed an idle connection. Each try uses one up, so this ends.
+                if not reused:
+                    raise
+                reused = False
+
+    def _transport(self, endpoint: Endpoint) -> _Transport:
+        if endpoint.address not in self._by_address:
+            url, proxies = _url(endpoint.url), urllib.request.getproxies()
+            direct = urllib.request.proxy_bypass(url.netloc.decode())
+            proxy = None if direct else proxies.get(url.scheme) or proxies.get("all")
+            if proxy not in self._by_proxy:
+                through = proxy and httpx.Proxy(proxy if "://" in proxy else f"http://{proxy}")
+                limits = httpx.Limits(max_connections=None, keepalive_expiry=30)
+                self._by_proxy[proxy] = _Transport(limits=limits, proxy=through or None)
+            self._by_address[endpoint.address] = self._by_proxy[proxy]
+        return self._by_address[endpoint.address]
+
+
+async def _read(response: httpx.Response, api: ModelApi, endpoint: Endpoint) -> None:
+    kind = response.headers.get("content-type", "").lower()
+    if "event-stream" not in kind:
+        content = await _content(response, MAX_RESPONSE_BYTES)
+        if not content.lstrip().startswith((b"data:", b"event:", b":")):
+            if content and "json" not in kind and not content.lstrip().startswith(b"{"):
+                raise StepError(
+                    f"{endpoint.address} answered with {kind or 'no content type'}, which is not "
+                    f"a model's answer. Check the base URL of {endpoint.name}.",
+                    "config",
+                )
+            _feed(api.read_whole, content)
+            return
+        response = httpx.Response(200, content=content)
+    response.headers["content-type"] = "text/event-stream"
+    response.encoding = "utf-8-sig"
+    async with contextlib.aclosing(EventSource(response).aiter_sse()) as events:
+        async for event in events:
+            if event.event == "error":
+                raise ServerFault(_loaded(event.data))
+            if (data := event.data.strip()) == "[DONE]":
+                api.read_done()
+            elif data and event.event != "ping":
+                _feed(api.read_event, data)
+            if api.closed:
+                async with asyncio.timeout(_LINGER_SECONDS):
+                    async for _ in events:
+                        pass
+            elif response.num_bytes_downloaded > MAX_RESPONSE_BYTES:
+                raise StepError(
+                    f"{endpoint.name} sent over {MAX_RESPONSE_BYTES:,} bytes. Set `max_tokens`.",
+                    "limit",
+                )
+
+
+def _feed(read: Callable[[dict[str, Json]], None], data: str | bytes) -> None:
+    try:
+        event = json.loads(data)
+        if event.get("error") or "error" in (event.get("type"), event.get("object")):
+            raise ServerFault(event)
+        read(event)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        # Skipping it could leave a hole in the answer.
+        raise ServerFault(f"something that is not in its API's form ({error!r})") from None
+
+
+async def _content(response: httpx.Response, limit: int) -> bytes:
+    content = bytearray()
+    async for chunk in response.aiter_bytes():
+        content += chunk
+        if len(content) > limit:
+            break
+    return bytes(content)
+
+
+async def _error(response: httpx.Response) -> Json:
+    with contextlib.suppress(*_BROKEN):  # the status still says what is wrong
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            return _loaded((await _content(response, _MAX_ERROR_BYTES)).decode(errors="replace"))
+    return ""
+
+
+def _loaded(text: str) -> Json:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _broken(error: Exception, endpoint: Endpoint) -> StepError:
+    name, cause = endpoint.name, error.__cause__ or error
+    if isinstance(error, httpx.ReadTimeout | TimeoutError):
+        return TransientError(
+            f"{name} sent nothing for {endpoint.limits.stall_timeout:g} s. If the model needs "
+            f"longer to think, raise stall_timeout in [providers.{name}].",
+            "stall",
+        )
+    if isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        reason = getattr(cause, "os_error", "timed out")
+        return TransientError(
+            f"can't connect to {name} at {endpoint.address} ({reason}). "
+            "Check that the server is up and the URL is right.",
+            "connection",
+        )
+    return TransientError(
+        f"the connection to {name} broke before the answer was whole ({type(cause).__name__}).",
+        "connection",
+    )

@@ -1,0 +1,148 @@
+"""From a model's name to the API, URL and key that serve it."""
+
+import functools
+import os
+import re
+from dataclasses import dataclass, field
+from urllib.parse import SplitResult, urlsplit
+
+from stretto.activities.models.anthropic import Messages
+from stretto.activities.models.api import ModelApi
+from stretto.activities.models.chat import ChatCompletions
+from stretto.activities.models.responses import Responses
+from stretto.core.errors import StepError, suggest
+from stretto.core.settings import Provider, Settings
+
+_APIS: dict[str, type[ModelApi]] = {
+    "openai": ChatCompletions,
+    "openai-responses": Responses,
+    "anthropic": Messages,
+}
+
+_MAKERS = {"openai": "openai", "openai-responses": "openai", "anthropic": "anthropic"}
+"""The providers that need no entry. Each speaks the API of its own name."""
+_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
+_NO_ENTRY = Provider()
+_LOOPBACK = re.compile(r"https?://(localhost|127\.[\d.]+|\[::1\])([:/]|$)")
+_PUBLIC_HEADER = re.compile(r"referer|title|user-agent|beta|version|^accept|^content-")
+
+
+def register_api(name: str, api: type[ModelApi]) -> None:
+    """Lets a provider in this process say `api = name`."""
+    _APIS[name] = api
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A provider, with the environment as it is now."""
+
+    name: str
+    api: type[ModelApi]
+    limits: Provider
+    host: str
+    address: str
+    """The URL without its query, which may hold a key."""
+    key_place: str | None
+    """Where the key comes from, for messages."""
+    url: str = field(repr=False)
+    headers: dict[str, str] = field(repr=False)
+    credentials: tuple[str, ...] = field(repr=False)
+
+
+def provider_for(model: str, settings: Settings) -> Endpoint:
+    """Where requests for `provider:model` go. It sends nothing.
+
+    Raises `StepError`: of kind `auth` for a missing key, and `config` for anything else.
+    """
+    name, _, model_name = model.partition(":")
+    if not name or not model_name:
+        raise _wrong(f'model "{model}" must be provider:model, such as "openai:gpt-5-mini".')
+    if name not in settings.providers and name not in _MAKERS:
+        raise _wrong(
+            f'model "{model}" names an unknown provider.'
+            f"{suggest(name, {*_MAKERS, *settings.providers, 'acp'})} "
+            f"To add one, put [providers.{name}] in stretto.toml."
+        )
+    entry = settings.providers.get(name, _NO_ENTRY)
+    api_name = _api_name(name, entry)
+    if api_name not in _APIS:
+        raise _wrong(f'provider {name} has the unknown api "{api_name}".{suggest(api_name, _APIS)}')
+    api = _APIS[api_name]
+    # A maker's key goes to no other provider's URL.
+    maker = None if entry.base_url and name not in _MAKERS else _MAKERS.get(api_name)
+    base = _base_url(name, entry, maker)
+    key, key_place = _key(name, entry, maker)
+    extra = {h.lower(): value.get_secret_value().strip() for h, value in entry.headers.items()}
+    headers = api.headers(key) | extra
+    if not all(value.isascii() and value.isprintable() for value in headers.values()):
+        raise _wrong(
+            f"the key or a header of provider {name} has a line break or a character that is "
+            "not ASCII. Copy it again."
+        )
+    secret = [value for header, value in extra.items() if not _PUBLIC_HEADER.search(header)]
+    secret += re.findall(r"(?:key|token|sig|code)=([^&]+)", base.query, re.IGNORECASE)
+    address = f"{base.scheme}://{base.netloc}{api.path(base.path.rstrip('/'))}"
+    return Endpoint(
+        name=name,
+        api=api,
+        limits=entry,
+        host=base.hostname or "",
+        address=address,
+        key_place=key_place,
+        url=f"{address}?{base.query}" if base.query else address,
+        headers=headers,
+        credentials=(key, *secret) if key else tuple(secret),
+    )
+
+
+def maker_of(name: str, settings: Settings) -> tuple[str, str | None] | None:
+    """The name and URL under which a price list may know this provider."""
+    entry = settings.providers.get(name, _NO_ENTRY)
+    if name in _MAKERS:
+        return _MAKERS[name], entry.base_url or _maker_url(_MAKERS[name])
+    if name not in settings.providers or _LOOPBACK.match(entry.base_url or ""):
+        return None
+    return (name, entry.base_url) if entry.base_url else (_MAKERS.get(entry.api, name), None)
+
+
+def _api_name(name: str, entry: Provider) -> str:
+    return name if name in _MAKERS and "api" not in entry.model_fields_set else entry.api
+
+
+def _maker_url(maker: str) -> str:
+    return os.environ.get(f"{maker.upper()}_BASE_URL", "").strip() or _URLS[maker]
+
+
+def _base_url(name: str, entry: Provider, maker: str | None) -> SplitResult:
+    from_maker = maker and not entry.base_url
+    if base := _parsed(_maker_url(maker) if maker and from_maker else entry.base_url or ""):
+        return base
+    place = f"{maker}_BASE_URL".upper() if from_maker else f"base_url of provider {name}"
+    raise _wrong(f"{place} must be a URL such as http://localhost:11434/v1, with no login in it.")
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(url: str) -> SplitResult | None:
+    try:
+        base = urlsplit(url.strip())
+        usable = base.scheme in ("http", "https") and base.hostname and base.port != 0
+    except ValueError:
+        return None
+    return base if usable and "@" not in base.netloc else None
+
+
+def _key(name: str, entry: Provider, maker: str | None) -> tuple[str | None, str | None]:
+    if entry.api_key:
+        return entry.api_key.get_secret_value().strip(), f"api_key of [providers.{name}]"
+    variable = entry.api_key_env or (maker and f"{maker.upper()}_API_KEY")
+    if variable and (key := os.environ.get(variable, "").strip()):
+        return key, variable
+    if variable and (entry.api_key_env or not entry.base_url):
+        raise StepError(
+            f"{name} needs a key, and {variable} is not set. Set it where the worker runs.", "auth"
+        )
+    return None, None
+
+
+def _wrong(message: str) -> StepError:
+    return StepError(message, "config")
