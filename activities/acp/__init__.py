@@ -1,0 +1,21 @@
+"""Coding agents that speak the Agent Client Protocol, as the models `acp:<id>[/<model>]`."""
+
+import asyncio
+import importlib
+
+from stretto.activities.acp.catalog import command_for, reports_cost
+from stretto.activities.call import Call
+from stretto.core.turns import Message, Reply, Setup, Turn
+
+__all__ = ["command_for", "converse", "reports_cost"]
+
+
+async def converse(
+    model: str, setup: Setup, messages: list[Message], turn: Turn, call: Call
+) -> Reply:
+    """The agent's checked answer to the conversation, from a session of its own."""
+    # The protocol's library takes a second to import, which would hold up every heartbeat.
+    await asyncio.to_thread(importlib.import_module, "acp")
+    from stretto.activities.acp import conversation
+
+    return await conversation.converse(model, setup, messages, turn, call)

@@ -1,0 +1,142 @@
+"""The coding agents that Stretto knows by name, and what `acp:<id>[/<model>]` starts."""
+
+import json
+import os
+import shutil
+from dataclasses import dataclass, field
+
+from stretto.activities.processes import child_env, expanded
+from stretto.activities.secrets import Secrets
+from stretto.core.errors import StepError, suggest
+from stretto.core.settings import AcpAgent, Settings
+
+
+@dataclass(frozen=True)
+class Maker:
+    """How one maker's agent is installed and started, and where it differs from the others."""
+
+    command: str = ""
+    install: str = ""
+    variables: str = ""
+    """The worker's variables that it gets, as patterns."""
+    env: dict[str, str] = field(default_factory=dict)
+    asking_env: dict[str, str] = field(default_factory=dict)
+    asking_mode: str | None = None
+    """With `asking_env`, what makes it ask before it acts. A policy only sees what is asked."""
+    reports_cost: bool = False
+    counts_last_request: bool = False
+    """Its token counts cover only the last of a turn's requests to its model."""
+    notice: str | None = None
+    """The start of a warning that it sends as if it were part of the answer."""
+
+
+_NPM = "npm install -g "
+_ANY_PROVIDER = "ANTHROPIC_API_KEY OPENAI_API_KEY OPENROUTER_API_KEY GEMINI_API_KEY"
+# "*_*" covers other folders and the tools of MCP servers.
+_ASK_FIRST = json.dumps(dict.fromkeys(["edit", "bash", "webfetch", "websearch", "*_*"], "ask"))
+
+BUILT_IN = {
+    "claude": Maker(
+        "claude-agent-acp",
+        _NPM + "@zed-industries/claude-agent-acp",
+        "ANTHROPIC_* CLAUDE_CODE_OAUTH_TOKEN CLAUDE_CODE_DISABLE_* CLAUDE_CONFIG_DIR",
+        env={"CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1"},  # it would carry one prompt into the next
+        asking_mode="default",
+        reports_cost=True,
+    ),
+    "codex": Maker(
+        "codex-acp",
+        _NPM + "@zed-industries/codex-acp",
+        "OPENAI_API_KEY OPENAI_BASE_URL CODEX_*",
+        asking_mode="read-only",
+        notice="Model metadata for `",
+    ),
+    "gemini": Maker(
+        "gemini --acp",
+        _NPM + "@google/gemini-cli",
+        "GEMINI_* GOOGLE_API_KEY GOOGLE_GEMINI_* GOOGLE_GENAI_* GOOGLE_CLOUD_*",
+        asking_mode="default",
+    ),
+    "opencode": Maker(
+        "opencode acp",
+        _NPM + "opencode-ai",
+        f"OPENCODE_* {_ANY_PROVIDER}",
+        asking_env={"OPENCODE_PERMISSION": _ASK_FIRST},
+        reports_cost=True,
+        counts_last_request=True,
+    ),
+    "copilot": Maker("copilot --acp", _NPM + "@github/copilot", "COPILOT_*"),
+    "cline": Maker("cline --acp", _NPM + "cline", "CLINE_*"),
+    "auggie": Maker("auggie --acp", _NPM + "@augmentcode/auggie", "AUGMENT_*"),
+    "qwen": Maker(
+        "qwen --acp",
+        _NPM + "@qwen-code/qwen-code",
+        "QWEN_* DASHSCOPE_API_KEY",
+        asking_mode="default",
+    ),
+    "kilo": Maker(
+        "kilo acp", _NPM + "@kilocode/cli", "KILO_*", asking_env={"KILO_PERMISSION": _ASK_FIRST}
+    ),
+    "cursor": Maker("agent acp", "see https://cursor.com/cli", "CURSOR_*"),
+    "droid": Maker("droid exec --output-format acp", "see https://docs.factory.ai", "FACTORY_*"),
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An agent, the model that it is to use, and the worker's settings for it."""
+
+    name: str
+    """As the user wrote it, such as `acp:claude/haiku`."""
+    id: str
+    model: str | None
+    maker: Maker
+    settings: AcpAgent
+
+    @property
+    def section(self) -> str:
+        return f"[acp.{self.id}] in stretto.toml"
+
+    def environment(self, secrets: Secrets) -> dict[str, str]:
+        passed = [*self.maker.variables.split(), *self.settings.pass_env]
+        given = child_env(self.settings.env, passed, secrets, self.section)
+        asking = {} if self.settings.permission == "allow" else self.maker.asking_env
+        own = {name: given[name] for name in self.settings.env}
+        return self.maker.env | given | asking | own
+
+
+def choose(model: str, settings: Settings) -> Choice:
+    agent, _, variant = model.removeprefix("acp:").partition("/")
+    configured = settings.acp.get(agent, AcpAgent())
+    if agent not in BUILT_IN and not configured.command:
+        others = {*BUILT_IN, *settings.acp} - {agent}
+        raise StepError(
+            f'{model}: "{agent}" is not a built-in coding agent. '
+            f"Give it a `command` under [acp.{agent}] in stretto.toml.{suggest(agent, others)}",
+            "config",
+        )
+    return Choice(model, agent, variant or None, BUILT_IN.get(agent, Maker()), configured)
+
+
+def command_for(model: str, settings: Settings, secrets: Secrets | None = None) -> list[str]:
+    """The command that starts this model's agent. A `StepError` says how to get a missing one."""
+    choice = choose(model, settings)
+    secrets = secrets or Secrets()
+    words = choice.settings.command or choice.maker.command.split()
+    program, *arguments = (expanded(word, secrets, choice.section) for word in words)
+    wanted = settings.folder / os.path.expanduser(program) if "/" in program else program
+    if found := shutil.which(wanted, path=choice.environment(secrets).get("PATH")):
+        return [os.path.abspath(found), *arguments]
+    remedy = (
+        f"Install it, or correct `command` under {choice.section}."
+        if choice.settings.command
+        else f"Install it: {choice.maker.install}"
+    )
+    raise StepError(f'{model}: the worker has no program "{program}" to run. {remedy}', "config")
+
+
+def reports_cost(model: str, settings: Settings) -> bool:
+    """Whether a budget in USD can hold: the agent says what it costs, or `[prices]` does."""
+    choice = choose(model, settings)
+    declared = choice.settings.reports_cost
+    return model in settings.prices or (choice.maker.reports_cost if declared is None else declared)

@@ -1,0 +1,66 @@
+"""What an agent's error means. Most pass on their model server's error as prose."""
+
+import re
+
+from acp import RequestError
+
+from stretto.activities.acp.catalog import Choice
+from stretto.activities.model_text import whole_characters
+from stretto.activities.models.chat import ChatCompletions
+from stretto.activities.models.failures import Failure, classify
+from stretto.activities.models.providers import Endpoint
+from stretto.activities.secrets import Secrets
+from stretto.core.data import as_text
+from stretto.core.errors import StepError, TransientError
+from stretto.core.settings import Provider
+
+AUTH_REQUIRED = -32000
+
+_STATUS_BY_CODE = {AUTH_REQUIRED: 401, -32003: 402, -32004: 529}
+_STATUS = re.compile(r"(?:status|error|code|http)\W{0,3}([45]\d\d)\b", re.I)
+_STATUS_BY_WORDS = {
+    r"usage.limit|exceeded your current quota|out of credits": 402,
+    r"rate.?limit|too many requests|resource.exhausted": 429,
+    r"unauthori[sz]ed|authenticat|autherror|forbidden|api.?key|/login|logged in": 401,
+    r"contextoverflow": 413,
+    r"overloaded|unavailable|server.error|had an error|bad gateway": 529,
+}
+_CONNECTION = re.compile(
+    r"econn|enotfound|etimedout|timed out|fetch failed|socket|disconnected|(unable to|cannot) connect"
+    r"|connection.(error|refused|reset|closed|failed)|error sending request|exited unexpectedly",
+    re.I,
+)
+_UNSEEN = Endpoint("", ChatCompletions, Provider(), "", "", None, "", {}, ())
+"""The server behind an agent. Only the kind of its errors is of use, not the advice."""
+
+
+def detail_of(error: RequestError) -> str:
+    return whole_characters(f"{error} {as_text(error.data)}" if error.data else str(error))
+
+
+def explain(error: RequestError, choice: Choice, secrets: Secrets) -> StepError:
+    detail = secrets.scrub_error(detail_of(error))
+    said = "It said: " + " ".join(detail.split())[:700]
+    status = _status(error.code, detail[:10_000])
+    if status is None and _CONNECTION.search(detail):
+        return TransientError(f"{choice.name} lost its connection. {said}", "connection")
+    verdict = classify(Failure(detail, status or 400, {}), _UNSEEN, choice.name, secrets)
+    advice = {
+        "auth": f"has no valid login. Log in with the agent itself, or name its key's variable in "
+        f"`pass_env` under {choice.section}.",
+        "quota": "has used up its quota. Add credit or raise the account's limit.",
+        "context_length": "ran out of context. Give it a smaller job.",
+    }.get(verdict.kind, "failed.")
+    kind = "error" if status is None and verdict.kind == "bad_request" else verdict.kind
+    return StepError(f"{choice.name} {advice} {said}", kind, transient=verdict.transient)
+
+
+def _status(code: int, detail: str) -> int | None:
+    if code in range(400, 600):
+        return code
+    if code in _STATUS_BY_CODE:
+        return _STATUS_BY_CODE[code]
+    if quoted := _STATUS.search(detail):
+        return int(quoted[1])
+    found = (status for words, status in _STATUS_BY_WORDS.items() if re.search(words, detail, re.I))
+    return next(found, None)

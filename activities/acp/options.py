@@ -1,0 +1,81 @@
+"""Sets a new session's model, mode and options. What can't be set is an error."""
+
+from acp import RequestError
+
+from stretto.activities.acp.failures import detail_of
+from stretto.activities.acp.process import AgentProcess
+from stretto.core.data import Json, as_text
+from stretto.core.errors import StepError, suggest
+
+_TUNING = ("thought_level", "model_config", "speed")
+"""A plan may set these categories. Others, such as the mode, can loosen permissions."""
+
+
+async def configure(
+    process: AgentProcess, session: dict[str, Json], options: dict[str, Json]
+) -> None:
+    """`session` is the answer to `session/new`."""
+    choice = process.choice
+    of_session = {"sessionId": session["sessionId"]}
+    offered = session.get("configOptions") or []
+
+    modes, asking = session.get("modes") or {}, choice.maker.asking_mode
+    others = {mode["id"] for mode in modes.get("availableModes", [])} - {modes.get("currentModeId")}
+    if choice.settings.permission != "allow" and asking in others:
+        await process.set_up("session/set_mode", {**of_session, "modeId": asking})
+
+    older = session.get("models") or {}
+    selector = next((o for o in offered if "model" in (o.get("category"), o["id"])), None)
+    if choice.model and selector:
+        offered = await _select(process, of_session, selector, choice.model)
+    elif choice.model:
+        known = [listed["modelId"] for listed in older.get("availableModels") or []]
+        try:
+            await process.set_up("session/set_model", {**of_session, "modelId": choice.model})
+        except RequestError as error:
+            raise _refused(process, "model", choice.model, detail_of(error), known) from None
+
+    tunable = {option["id"]: option for option in offered if option.get("category") in _TUNING}
+    for name, value in options.items():
+        if name not in tunable:
+            raise StepError(
+                f'{choice.name} has no option "{name}" that a step may set. '
+                f"Take it out of `options`.{suggest(name, tunable)}",
+                "config",
+            )
+        await _select(process, of_session, tunable[name], as_text(value))
+
+
+async def _select(
+    process: AgentProcess, of_session: dict[str, Json], option: dict[str, Json], wanted: str
+) -> list[dict[str, Json]]:
+    """Returns the options that are on offer afterwards."""
+    name = option["id"]
+    listed = [one for group in option.get("options", []) for one in group.get("options", [group])]
+    known = [one["value"] for one in listed]
+    by_name = (one["value"] for one in listed if one.get("name", "").lower() == wanted.lower())
+    value = wanted if wanted in known else next(by_name, wanted)  # else maybe an alias of its own
+    try:
+        change = {**of_session, "configId": name, "value": value}
+        offered = (await process.set_up("session/set_config_option", change)).get("configOptions")
+    except RequestError as error:
+        raise _refused(process, name, wanted, detail_of(error), known) from None
+    now = next((o["currentValue"] for o in offered or [] if o["id"] == name), value)
+    is_alias = value not in known and now != option["currentValue"]
+    if not (now == value or is_alias or _describes(listed, now, value)):
+        raise _refused(process, name, wanted, f'it stayed with "{now}"', known)
+    return offered or []
+
+
+def _describes(listed: list[dict[str, Json]], current: str, alias: str) -> bool:
+    """Whether an unlisted alias, such as "opus", means what was selected anyway."""
+    values = [one["value"] for one in listed]
+    about = (f"{current} {o.get('description')}" for o in listed if o["value"] == current)
+    return alias not in values and alias.lower() in next(about, "").lower()
+
+
+def _refused(process: AgentProcess, name: str, value: str, why: str, known: list[str]) -> StepError:
+    remedy = suggest(value, known) or " Leave it out, and set it in the agent's own configuration."
+    return StepError(
+        f'{process.choice.name}: its {name} can\'t be set to "{value}" ({why}).{remedy}', "config"
+    )
