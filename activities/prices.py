@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterator
 from typing import Any
 
 from stretto.activities.models.providers import maker_of
@@ -60,6 +61,22 @@ async def has_price(model: str, settings: Settings) -> bool:
     if key not in _listings:
         await asyncio.to_thread(_listing, key)
     return _listings[key] is not None
+
+
+@contextlib.asynccontextmanager
+async def loading_price(model: str, settings: Settings) -> AsyncIterator[None]:
+    """Loads the model's price, if need be, while the block waits for the model."""
+    key = None if model in settings.prices else _key(model, settings)
+    if key is None or key in _listings:
+        yield
+        return
+    loading = asyncio.ensure_future(has_price(model, settings))
+    try:
+        yield
+    except Exception:
+        await loading
+        raise
+    await loading
 
 
 def unpriced(model: str) -> StepError:

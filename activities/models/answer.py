@@ -1,21 +1,54 @@
-"""An answer as it arrives, and as the message that it becomes."""
+"""An answer as it arrives: what it has cost so far, and the message that it becomes."""
 
 import json
 
+import pydantic_core
+
 from stretto.activities.call import Call
 from stretto.activities.model_text import parse_json, whole_characters
-from stretto.activities.models.api import ModelApi, ToolDraft
+from stretto.activities.models.api import ModelApi, ModelRequest, ToolDraft
+from stretto.activities.models.failures import unfinished
+from stretto.activities.prices import estimate_tokens, spend_of
 from stretto.core.data import digest
 from stretto.core.turns import Message, ToolRequest
+from stretto.core.usage import NOTHING, Spend
+
+_TOKENS_PER_ATTACHMENT = 1500
 
 
 class Answer:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, model: str, api: type[ModelApi], request: ModelRequest, call: Call) -> None:
+        self.api = api(request, self._say)
+        self._model = model
         self._call = call
         self._parts: list[str] = []
         self._half = ""
 
-    def say(self, delta: str) -> None:
+    def set_billable(self, billable: bool) -> None:
+        self._call.meter = self._spend if billable else lambda: NOTHING
+
+    def message(self) -> Message:
+        """Raises for an answer that is broken off, truncated or refused."""
+        api = self.api
+        if api.ending != "complete" or api.refusal:
+            raise unfinished(api.ending, self._model, self._clean(api.refusal))
+        requests: dict[str, ToolRequest] = {}
+        for number, draft in enumerate(api.tools):
+            tool_id = self._clean(str(draft.id))
+            if not tool_id or tool_id in requests:
+                tool_id = digest(self._call.note.key, number)[:9]  # Mistral takes no other length
+            requests[tool_id] = self._request(draft, tool_id)
+        if reasoning := api.reasoning():
+            reasoning = json.loads(self._clean(json.dumps(reasoning, ensure_ascii=False)))
+        return Message(
+            role="assistant",
+            text=self._clean("".join(self._parts) + self._half),
+            tool_requests=list(requests.values()),
+            model=self._model,
+            reasoning=reasoning,
+        )
+
+    def _say(self, delta: str) -> None:
         """Passes text on in whole characters: a server may split one between two events."""
         delta, self._half = self._half + delta, ""
         if "\ud800" <= delta[-1:] <= "\udbff":
@@ -24,36 +57,39 @@ class Answer:
             self._parts.append(delta)
             self._call.stream.text(delta)
 
-    def characters(self, api: ModelApi) -> int:
-        """How much the model has written so far."""
-        pieces = self._parts + [piece for tool in api.tools for piece in tool.arguments]
-        thought = api.reasoning()
-        return sum(map(len, pieces)) + (len(json.dumps(thought)) if thought else 0)
-
-    def message(self, api: ModelApi, model: str) -> Message:
-        requests: dict[str, ToolRequest] = {}
-        for number, draft in enumerate(api.tools):
-            tool_id = self.clean(str(draft.id))
-            if not tool_id or tool_id in requests:
-                tool_id = digest(self._call.note.key, number)[:9]  # Mistral takes no other length
-            requests[tool_id] = self._request(draft, tool_id)
-        if reasoning := api.reasoning():
-            reasoning = json.loads(self.clean(json.dumps(reasoning, ensure_ascii=False)))
-        return Message(
-            role="assistant",
-            text=self.clean("".join(self._parts) + self._half),
-            tool_requests=list(requests.values()),
-            model=model,
-            reasoning=reasoning,
+    def _spend(self) -> Spend:
+        api = self.api
+        counted = api.input_tokens is not None and api.output_tokens is not None
+        read, written = (0, 0) if counted else self._estimates()
+        return spend_of(
+            self._model,
+            self._call.services.settings,
+            api.input_tokens,
+            api.output_tokens,
+            cache_read_tokens=api.cache_read_tokens,
+            cache_write_tokens=api.cache_write_tokens,
+            input_estimate=read,
+            output_estimate=written,
+            cut_off=api.ending is None and not (counted and api.closed),
         )
 
-    def clean(self, text: str) -> str:
+    def _estimates(self) -> tuple[int, int]:
+        request, thought = self.api.request, self.api.reasoning()
+        said = [(message.text, message.tool_requests) for message in request.messages]
+        read = estimate_tokens(
+            len(pydantic_core.to_json([request.instructions, request.tools, said]))
+        )
+        read += _TOKENS_PER_ATTACHMENT * sum(len(message.files) for message in request.messages)
+        pieces = self._parts + [piece for tool in self.api.tools for piece in tool.arguments]
+        return read, estimate_tokens(sum(map(len, pieces)) + len(str(thought or "")))
+
+    def _clean(self, text: str) -> str:
         return self._call.services.secrets.scrub(whole_characters(text))
 
     def _request(self, draft: ToolDraft, tool_id: str) -> ToolRequest:
-        name = self.clean(str(draft.name)) or "unnamed"
+        name = self._clean(str(draft.name)) or "unnamed"
         try:
-            arguments = parse_json(self.clean("".join(draft.arguments)).strip() or "null")
+            arguments = parse_json(self._clean("".join(draft.arguments)).strip() or "null")
             if isinstance(arguments, str):  # encoded twice
                 arguments = parse_json(arguments or "null")
         except ValueError as error:

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import groupby
 
 from stretto.activities.models.api import (
     Ending,
@@ -93,7 +94,7 @@ class ChatCompletions(ModelApi):
     def reasoning(self) -> Json:
         fields: dict[str, Json] = {name: "".join(parts) for name, parts in self._thoughts.items()}
         if self._details:
-            fields["reasoning_details"] = self._details
+            fields["reasoning_details"] = _rejoined(self._details)
         if fields or self._signatures:
             return {"fields": fields, "signatures": self._signatures}
         return None
@@ -141,6 +142,19 @@ class ChatCompletions(ModelApi):
             count(details, "cached_tokens") or count(usage, "prompt_cache_hit_tokens") or 0
         )
         self.cache_write_tokens = count(details, "cache_write_tokens") or 0
+
+
+def _rejoined(pieces: list[dict[str, Json]]) -> list[Json]:
+    """OpenRouter streams a block of reasoning in pieces, but its signature is for the whole."""
+    blocks: list[Json] = []
+    for (kind, _), run in groupby(pieces, lambda piece: (piece.get("type"), piece.get("index"))):
+        parts = list(run)
+        if kind in ("reasoning.text", "reasoning.summary"):
+            name = kind.removeprefix("reasoning.")
+            fields = {k: v for part in parts for k, v in part.items() if v not in (None, "")}
+            parts = [fields | {name: "".join(part.get(name) or "" for part in parts)}]
+        blocks += parts
+    return blocks
 
 
 def _is_another(draft: ToolDraft, call_id: str, name: str, position: int) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import json
+import time
 import urllib.request
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -26,6 +27,8 @@ _MAX_ERROR_BYTES = 2**16
 _CONNECT_SECONDS = 10.0
 _LINGER_SECONDS = 0.1
 """How long to wait, after the last event, for the end that lets a connection be used again."""
+_STALE_TRIES, _STALE_SECONDS = 3, 2.0
+"""A kept-alive connection that breaks this soon had been closed by the server while idle."""
 
 _HEADERS = {"content-type": "application/json", "user-agent": "stretto"}
 _BROKEN = (httpx.RequestError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
@@ -107,15 +110,16 @@ class Connections:
             billable(True)
 
         _on_connect.set(connected)
-        while True:
+        started = time.monotonic()
+        for _ in range(_STALE_TRIES):
             try:
                 return await transport.handle_async_request(request)
             except (httpx.ConnectError, aiohttp.ClientError):
-                billable(False)
-                # The server had closed an idle connection. Each try uses one up, so this ends.
-                if not reused:
+                if not reused or time.monotonic() - started > _STALE_SECONDS:
                     raise
                 reused = False
+                billable(False)
+        return await transport.handle_async_request(request)
 
     def _transport(self, endpoint: Endpoint) -> _Transport:
         if endpoint.address not in self._by_address:

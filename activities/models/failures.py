@@ -52,7 +52,14 @@ class Failure(Exception):
         self.words = f"{names} {self.message.lower()}"
         self.headers = headers
         self.in_stream = status is None
+        self.too_long = bool(_CONTEXT.search(self.words))
         self.status = status or _implied_status(fields.get("code"), names)
+
+    def names(self, features: Mapping[str, tuple[str, ...]]) -> set[str]:
+        """Those of the features for which the server turned the request down."""
+        if self.in_stream or self.status not in (400, 422):
+            return set()
+        return {name for name, words in features.items() if any(w in self.words for w in words)}
 
 
 def _implied_status(code: Json, names: str) -> int:
@@ -80,7 +87,7 @@ def classify(failure: Failure, endpoint: Endpoint, model: str, secrets: Secrets)
             return StepError(f"{name} wants a valid key ({code}). {advice}{said}", "auth")
         text = f"{name} refused the key in {endpoint.key_place} ({code}). Fix the key."
         return StepError(text + said, "auth")
-    if status == 413 or (status <= 500 and _CONTEXT.search(words)):
+    if status == 413 or (status <= 500 and failure.too_long):
         advice = "Shorten the input, or use a model with a larger context."
         text = f"the conversation is too long for {model} ({code}). {advice}{said}"
         return StepError(text, "context_length")
@@ -101,8 +108,10 @@ def classify(failure: Failure, endpoint: Endpoint, model: str, secrets: Secrets)
     )
 
 
-def unfinished(ending: Ending, model: str, refusal: str) -> StepError:
+def unfinished(ending: Ending | None, model: str, refusal: str) -> StepError:
     """For an answer that was paid for, but is no success."""
+    if ending is None:
+        return TransientError(f"the answer of {model} stopped before it was whole.", "connection")
     if ending == "truncated":
         text = f"the answer of {model} was cut off by the token limit. Raise `max_tokens`."
         return StepError(text, "truncated")

@@ -58,6 +58,7 @@ class Responses(ModelApi):
                 self.read_whole({"status": kind.removeprefix("response."), **event["response"]})
 
     def read_whole(self, body: dict[str, Json]) -> None:
+        self.closed = True
         usage = body.get("usage") or {}
         self.input_tokens = count(usage, "input_tokens")
         self.output_tokens = count(usage, "output_tokens")
@@ -76,7 +77,6 @@ class Responses(ModelApi):
             self.ending = "refused"
         else:
             self.ending = "truncated"
-        self.closed = True
 
     def reasoning(self) -> Json:
         """All the items: each piece of reasoning must go back beside what followed it."""
