@@ -44,6 +44,8 @@ def check_answer(
     text = text.strip()
     if text.startswith("<think>"):
         text = text.partition("</think>")[2].strip()
+    if text in schema.get("enum", ()):  # a label without its quotes
+        return _check(text, schema, output_type)
     try:
         value = parse_json(text)
     except ValueError as error:
@@ -63,25 +65,23 @@ def check_answer(
             valid.append(output)
     if len(valid) > 1:
         return None, ["value: the answer holds several different JSON values; give only one"]
-    if valid:
-        return valid[0], []
-    if "enum" in schema and text in schema["enum"]:  # a label without its quotes
-        return _check(text, schema, output_type)
-    return None, faults
+    return (valid[0], []) if valid else (None, faults)
 
 
 def _candidates(text: str) -> list[str]:
     """The parts that may be the answer. One that ends the text outranks drafts and examples."""
     marks = list(_FENCE.finditer(text))
-    spans = [(a.end(), b.start(), b.end()) for a, b in zip(marks[::2], marks[1::2], strict=False)]
-    spans = spans or [(start, end, end) for start, end in _bracketed(text)]
-    if not spans:
-        return [text.rpartition("\n")[2].rpartition(": ")[2].strip("`. ")]
-    start, end, after = spans[-1]
-    if not text[after:].strip("`. \r\n"):
-        return [text[start:end]]
-    found = [text[start:end] for start, end, _ in spans[-_MAX_CANDIDATES:]]
-    return [part for part in found if part not in ("{}", "[]") or len(found) == 1]
+    fenced = [(a.end(), b.start()) for a, b in zip(marks[::2], marks[1::2], strict=False)]
+    last = len(text.rstrip("`. \r\n"))
+    if fenced and fenced[-1][1] >= last:
+        return [text[slice(*fenced[-1])]]
+    # Empty brackets in prose are a figure of speech.
+    bare = [(start, end) for start, end in _bracketed(text) if end - start > 2]
+    if bare and bare[-1][1] >= last:
+        return [text[slice(*bare[-1])]]
+    if spans := fenced or bare:
+        return [text[start:end] for start, end in spans[-_MAX_CANDIDATES:]]
+    return [text.rpartition("\n")[2].rpartition(": ")[2].strip("`. ")]
 
 
 def _bracketed(text: str) -> Iterator[tuple[int, int]]:
