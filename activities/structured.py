@@ -99,6 +99,8 @@ def _bracketed(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _check(value: Json, schema: Schema, output_type: str | None) -> tuple[Json, list[str]]:
+    if value == schema:  # it would pass for an object whose fields are all optional
+        return None, ["value: this is the schema; give an answer that matches it"]
     output, faults = _validate(value, schema, output_type)
     if faults and not is_object(schema) and isinstance(value, dict) and list(value) == [WRAPPER]:
         return _validate(value[WRAPPER], schema, output_type)

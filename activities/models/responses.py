@@ -72,7 +72,9 @@ class Responses(ModelApi):
         for item in self._items:
             self._read_item(item)
         if status == "completed":
-            self.ending = "complete"
+            # llama.cpp says "completed" also when it stopped at the limit.
+            at_limit = self.output_tokens and self.output_tokens == self.request.max_tokens
+            self.ending = "truncated" if at_limit else "complete"
         elif (body.get("incomplete_details") or {}).get("reason") == "content_filter":
             self.ending = "refused"
         else:

@@ -46,6 +46,7 @@ def test_json_is_found_however_it_is_wrapped(text):
         '{"outer": {"inner": 1}, "cut": "o',
         'Here: {"outer": {"inner": 1}, oops}',
         'Either {"a": 1} or {"a": 2}, as you like',
+        '{"type": "object"}',
         '{"a": NaN}',
         '{"a": 1e999}',
         '{"a":' * 100 + "1" + "}" * 100,
