@@ -9,7 +9,7 @@ from stretto.activities.deltas import Stream
 from stretto.activities.services import Services
 from stretto.core.calls import CallNote
 from stretto.core.data import digest
-from stretto.core.errors import TransientError
+from stretto.core.errors import timed_out
 from stretto.core.usage import NOTHING, Spend
 
 
@@ -41,7 +41,4 @@ class Call:
             if not clock.expired():
                 raise
             self.cancelled.set()
-            raise TransientError(
-                f"no result within its timeout of {self.note.timeout:g} s. Raise `timeout`.",
-                "timeout",
-            ) from None
+            raise timed_out(self.note.timeout or 0) from None

@@ -1,1 +1,105 @@
-"""Durable multi-agent workflows on Temporal."""
+"""Durable multi-agent workflows on Temporal.
+
+Names are imported on first use, so that the command line starts quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from stretto.core import runner as _runner
+
+if TYPE_CHECKING:
+    from stretto.client.client import Client as Client, connect as connect
+    from stretto.client.handle import Handle as Handle
+    from stretto.core.agent import Agent as Agent
+    from stretto.core.calls import Approval as Approval
+    from stretto.core.contests import (
+        Stage as Stage,
+        cascade as cascade,
+        failover as failover,
+        race as race,
+    )
+    from stretto.core.context import Context as Context
+    from stretto.core.errors import (
+        DefinitionError as DefinitionError,
+        ErrorInfo as ErrorInfo,
+        RunFailed as RunFailed,
+        RunNotFound as RunNotFound,
+        ServerError as ServerError,
+        StepError as StepError,
+        StrettoError as StrettoError,
+        TransientError as TransientError,
+        UsageError as UsageError,
+    )
+    from stretto.core.files import File as File
+    from stretto.core.functions import flow as flow, step as step
+    from stretto.core.graph import Graph as Graph, graph as graph
+    from stretto.core.loop import loop as loop
+    from stretto.core.pipeline import Pipeline as Pipeline, compose as compose, pipeline as pipeline
+    from stretto.core.prompts import PromptContext as PromptContext
+    from stretto.core.results import (
+        Attempt as Attempt,
+        Result as Result,
+        StageResult as StageResult,
+        ToolCall as ToolCall,
+    )
+    from stretto.core.settings import (
+        AcpAgent as AcpAgent,
+        McpServer as McpServer,
+        Price as Price,
+        Provider as Provider,
+        Settings as Settings,
+    )
+    from stretto.core.step import Step as Step, saved as saved
+    from stretto.core.tools import Tool as Tool
+    from stretto.core.usage import Budget as Budget, Usage as Usage
+    from stretto.core.values import Input as Input
+    from stretto.workers.plugin import StrettoPlugin as StrettoPlugin
+
+_HOMES = {
+    "client.client": "Client connect",
+    "client.handle": "Handle",
+    "core.agent": "Agent",
+    "core.calls": "Approval",
+    "core.context": "Context",
+    "core.contests": "Stage cascade failover race",
+    "core.errors": "DefinitionError ErrorInfo RunFailed RunNotFound ServerError StepError "
+    "StrettoError TransientError UsageError",
+    "core.files": "File",
+    "core.functions": "flow step",
+    "core.graph": "Graph graph",
+    "core.loop": "loop",
+    "core.pipeline": "Pipeline compose pipeline",
+    "core.prompts": "PromptContext",
+    "core.results": "Attempt Result StageResult ToolCall",
+    "core.settings": "AcpAgent McpServer Price Provider Settings",
+    "core.step": "Step saved",
+    "core.tools": "Tool",
+    "core.usage": "Budget Usage",
+    "core.values": "Input",
+    "workers.plugin": "StrettoPlugin",
+}
+_MODULES = {name: module for module, names in _HOMES.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_MODULES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'stretto' has no attribute {name!r}")
+        found = globals()[name] = getattr(
+            importlib.import_module(f"stretto.{_MODULES[name]}"), name
+        )
+        return found
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+def _outside(client: _runner.Runner | None) -> _runner.Runner:
+    from stretto.client.ambient import runner_here
+
+    return runner_here(client)
+
+
+_runner.outside = _outside

@@ -12,12 +12,17 @@ from stretto.core.values import Value
 CallKind = Literal["model", "function", "mcp_tools", "mcp", "skill", "prices", "seat", "load"]
 """Each is the activity type `stretto.<kind>`."""
 
+CHORES = ("prices", "load")
+"""The kinds that are free and safe to repeat, so nothing remembers them."""
+
 
 class Mark(Data):
     """Something that happened in workflow code. Marks ride into history on other events."""
 
     type: str
     path: str
+    span: str
+    """Which run of the step at `path` this is about."""
     at: float
     data: dict[str, Json] = {}
 
@@ -31,6 +36,7 @@ class CallNote(Data):
     """Shared by a run and its resumes, and by nothing else."""
     key: str
     path: str
+    span: str = ""
     attempt: int = 1
     pulse: float = 1.0
     """Seconds between heartbeats, which is how soon a cancellation arrives from another host."""
@@ -64,8 +70,6 @@ class Outcome(Data):
 class FunctionCall(Data):
     code: str
     value: Value
-    arguments: bool = False
-    """The value's data is a tool call: an object with a field for each parameter."""
     values: dict[str, Json] = {}
 
 
@@ -111,7 +115,7 @@ class SeatRequest(Data):
 
 
 class BlobLoad(Data):
-    blob: str
+    blob: str | None = None
 
 
 class Approval(Data):

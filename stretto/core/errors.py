@@ -13,7 +13,10 @@ StrettoError
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+import os
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import ValidationError
@@ -114,6 +117,16 @@ class RunFailed(StrettoError):
         return f"run {self.result.id} {ended} at {self.error.step}: {self.error.message}"
 
 
+def cancelled() -> StepError:
+    return StepError("it was asked to stop.", "cancelled")
+
+
+def timed_out(seconds: float) -> TransientError:
+    return TransientError(
+        f"no result within its timeout of {seconds:g} s. Raise `timeout`.", "timeout"
+    )
+
+
 def describe(error: BaseException, step: str) -> ErrorInfo:
     """Any exception as the error of `step`. A nested step's failure keeps its own place."""
     match error:
@@ -127,7 +140,10 @@ def describe(error: BaseException, step: str) -> ErrorInfo:
             )
         case DefinitionError():
             return ErrorInfo(kind="config", message=str(error), step=step)
-    return ErrorInfo(kind="error", message=f"{type(error).__name__}: {error}", step=step)
+    message = f"{type(error).__name__}: {error}"
+    for frame, line in list(traceback.walk_tb(error.__traceback__))[-1:]:
+        message += f" ({os.path.basename(frame.f_code.co_filename)}:{line})"
+    return ErrorInfo(kind="error", message=message, step=step)
 
 
 def problems(error: ValidationError) -> list[str]:
@@ -136,6 +152,15 @@ def problems(error: ValidationError) -> list[str]:
         f"{'.'.join(map(str, fault['loc'])) or 'value'}: {fault['msg']}"
         for fault in error.errors(include_url=False, include_input=False)[:20]
     ]
+
+
+@contextmanager
+def defining(name: str) -> Iterator[None]:
+    """Reports a definition's invalid fields as a `DefinitionError`."""
+    try:
+        yield
+    except ValidationError as error:
+        raise DefinitionError(f'step "{name}": {"; ".join(problems(error))}') from None
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

@@ -24,8 +24,12 @@ LARGE = 1_500_000
 def pack(model: BaseModel, *, inline: int = SMALL, whole: bool = False) -> RawValue:
     """Leaves out fields that have their default, unless `whole`."""
     data = model.__pydantic_serializer__.to_json(model, exclude_defaults=not whole)
+    return payload_of(data, inline)
+
+
+def payload_of(json: bytes, inline: int = SMALL) -> RawValue:
     return RawValue(
-        Payload(metadata={"encoding": b"json/plain", INLINE: b"%d" % inline}, data=data)
+        Payload(metadata={"encoding": b"json/plain", INLINE: b"%d" % inline}, data=json)
     )
 
 

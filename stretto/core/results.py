@@ -27,7 +27,7 @@ class ToolCall(Data):
     is_error: bool = False
 
 
-class Attempt(Data):
+class Attempt(BaseModel):
     """One candidate's try in a failover, race or cascade."""
 
     step: str

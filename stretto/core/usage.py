@@ -65,3 +65,20 @@ class Budget(Data):
     @classmethod
     def _number_is_usd(cls, given: Any) -> Any:
         return {"usd": given} if isinstance(given, int | float) else given
+
+
+class Account(Data):
+    """The calls under a step. `total` includes those that an earlier run paid for."""
+
+    total: Spend = NOTHING
+    fresh: Spend = NOTHING
+    reused: int = 0
+    made: int = 0
+
+    def __add__(self, other: Account) -> Account:
+        return Account(
+            total=self.total + other.total,
+            fresh=self.fresh + other.fresh,
+            reused=self.reused + other.reused,
+            made=self.made + other.made,
+        )

@@ -50,14 +50,14 @@ class Input:
 class Value(Data):
     """An input as it travels: JSON, any prose that goes with it, and files.
 
-    `form` is `upstream` when `data` is an earlier stage's structured output, and `results` when
-    it holds `Result`s, whose ids and timings must stay out of `key`.
+    `form` says what `data` is: an earlier stage's structured output (`upstream`), a tool call's
+    `arguments`, or `results`, whose ids and timings `identity` keeps out of the key.
     """
 
     data: Json = None
     text: str | None = None
     files: list[File] = []
-    form: Literal["plain", "upstream", "results"] = "plain"
+    form: Literal["plain", "upstream", "arguments", "results"] = "plain"
     identity: str | None = None
 
     @staticmethod

@@ -1,0 +1,228 @@
+"""What happens around every call, so that one that has finished is never made again.
+
+A call is a task of its own, which outlives the activity that began it: when Temporal delivers
+the activity again, it joins that task. A call that ends leaves a receipt in the blob store, which
+answers for it on any worker even if Temporal never heard of its end.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from temporalio import activity
+from temporalio.client import WorkflowExecutionStatus
+from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError, RPCStatusCode
+
+from stretto.activities.call import Call
+from stretto.activities.services import Services
+from stretto.core.calls import CHORES, CallKind, CallNote, Outcome
+from stretto.core.errors import StrettoError, TransientError, cancelled, describe
+from stretto.core.payloads import payload_of, unpack
+
+Handler = Callable[[Any, Call], Awaitable[Any]]
+
+MAX_RETRY_AFTER = 300.0
+"""A server that asks for a longer wait fails the call. Resume when it is back."""
+_MAX_BACKOFF = 30.0
+_LEASE_RENEWAL = 2.0
+_LEASE = 4.5
+_ORPHAN_CHECK = 3.0
+
+log = logging.getLogger("stretto")
+
+
+class Flight:
+    """One call, from its start to its outcome."""
+
+    def __init__(self, kind: CallKind, call: Call, work: Callable[[], Awaitable[Any]]) -> None:
+        self.call = call
+        self.holders = 0
+        self.encoded = b""
+        """The outcome as JSON, with no secret in it."""
+        self.ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self._kind = kind
+        self._blobs = call.services.blobs
+        self._leased_at = time.monotonic()
+        self._working = False
+        self._task = asyncio.create_task(self._fly(work))
+
+    def abort(self) -> None:
+        """Ends at once, even if the work ignores its cancellation."""
+        if not self.ended.done():
+            error = describe(cancelled(), self.call.note.path)
+            outcome = Outcome(error=error, spend=self.call.meter(), origin="aborted")
+            self._end(outcome, self._encode(outcome))
+            self.call.cancelled.set()
+            self._task.cancel()
+
+    async def wait(self, seconds: float) -> bool:
+        """Whether it has ended. Meanwhile a lease tells other workers that it is being made."""
+        await asyncio.wait([self.ended], timeout=seconds)
+        due = time.monotonic() - self._leased_at >= _LEASE_RENEWAL
+        if due and self._working and not self.ended.done():
+            self._leased_at = time.monotonic()
+            await self._note(".lease", b"%f" % time.time())
+        return self.ended.done()
+
+    async def _fly(self, work: Callable[[], Awaitable[Any]]) -> None:
+        note, info = self.call.note, activity.info()
+        origin = f"{info.workflow_run_id}/{note.attempt}"
+        remembered = self._kind not in CHORES
+        try:
+            outcome = None
+            if remembered and (note.doubt or info.attempt > 1):
+                outcome = await self._made_elsewhere(origin)
+            if outcome is None:
+                self._working = remembered
+                outcome = Outcome(value=await work(), spend=self.call.meter())
+            encoded = self._encode(outcome)
+        except BaseException as error:  # a step that calls exit() must not take the worker along
+            if self.ended.done():
+                return
+            outcome = self._failed(error, origin)
+            encoded = self._encode(outcome)
+        if self._working:
+            await self._note("", encoded)
+        self._end(outcome, encoded)
+
+    def _end(self, outcome: Outcome, encoded: bytes) -> None:
+        if not self.ended.done():
+            self.encoded = encoded
+            self.ended.set_result(outcome)
+
+    def _encode(self, outcome: Outcome) -> bytes:
+        text = outcome.model_dump_json(exclude_defaults=True)
+        return self.call.services.secrets.scrub(text).encode()
+
+    async def _made_elsewhere(self, origin: str) -> Outcome | None:
+        name = self.call.note.name
+        while True:
+            lease = await self._blobs.get_receipt(f"{name}.lease")
+            receipt = await self._blobs.get_receipt(name)
+            try:
+                outcome = Outcome.model_validate_json(receipt or b"")
+                if outcome.error is None or outcome.origin == origin:
+                    return outcome
+            except ValidationError:
+                pass  # none yet, or cut short by a crash
+            if not lease or abs(time.time() - float(lease)) > _LEASE:
+                return None
+            await asyncio.sleep(0.2)
+
+    async def _note(self, suffix: str, text: bytes) -> None:
+        try:
+            await self._blobs.put_receipt(self.call.note.name + suffix, text)
+        except Exception as error:  # Temporal is about to record the same
+            log.warning("can't write a receipt to the blob store: %s", error)
+
+    def _failed(self, error: BaseException, origin: str) -> Outcome:
+        call, secrets = self.call, self.call.services.secrets
+        info = describe(error, call.note.path)
+        message = secrets.scrub_error(info.message)[:4000].encode(errors="replace").decode()
+        return Outcome(
+            error=info.model_copy(update={"message": message}),
+            spend=call.meter(),
+            retry_in=self._retry_in(error),
+            origin=origin,
+        )
+
+    def _retry_in(self, error: BaseException) -> float | None:
+        if isinstance(error, TransientError):
+            if error.kind == "timeout" and self._kind == "model":
+                return None  # it may have been answering, and would be paid for again
+            if error.retry_after is not None:
+                return error.retry_after if error.retry_after <= MAX_RETRY_AFTER else None
+        elif self._kind != "function" or isinstance(error, StrettoError):
+            return None
+        backoff: float = self.call.services.settings.retry_delay * 2 ** (self.call.note.attempt - 1)
+        return min(backoff, _MAX_BACKOFF) * random.uniform(0.75, 1)
+
+
+class Flights:
+    """The calls in progress on one worker."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._flights: dict[str, Flight] = {}
+        self._orphans: set[asyncio.Task[None]] = set()
+
+    async def perform(
+        self,
+        kind: CallKind,
+        schema: type[BaseModel],
+        handler: Handler,
+        request: RawValue,
+        raw: RawValue,
+    ) -> RawValue:
+        """The body of every activity."""
+        note = unpack(CallNote, raw)
+        flight = self._flights.get(note.name)
+        if flight is None or flight.ended.done():
+            call = Call(note, self._services)
+            flight = Flight(kind, call, lambda: handler(unpack(schema, request), call))
+            self._flights[note.name] = flight
+            flight.ended.add_done_callback(lambda _: self._forget(flight))
+        flight.holders += 1
+        try:
+            while not await flight.wait(note.pulse):
+                activity.heartbeat(*flight.call.stream.details())
+        except asyncio.CancelledError:
+            why = activity.cancellation_details()
+            if why and (why.cancel_requested or why.worker_shutdown):
+                flight.abort()
+            if not (why and why.cancel_requested):
+                self._adopt(flight)
+                raise
+        finally:
+            flight.holders -= 1
+        outcome = flight.ended.result()
+        packed = payload_of(flight.encoded)
+        if outcome.error is None:
+            return packed
+        raise ApplicationError(
+            outcome.error.message,
+            packed,
+            type=outcome.error.kind,
+            non_retryable=True,  # the workflow retries, so that each try is counted and shown
+            category=ApplicationErrorCategory.BENIGN,
+        )
+
+    def abort(self, name: str) -> None:
+        if flight := self._flights.get(name):
+            flight.abort()
+
+    async def aclose(self) -> None:
+        for flight in list(self._flights.values()):
+            flight.abort()
+        for task in self._orphans:
+            task.cancel()
+
+    def _forget(self, flight: Flight) -> None:
+        if self._flights.get(flight.call.note.name) is flight:
+            del self._flights[flight.call.note.name]
+
+    def _adopt(self, flight: Flight) -> None:
+        task = asyncio.create_task(self._keep_while_wanted(flight))
+        self._orphans.add(task)
+        task.add_done_callback(self._orphans.discard)
+
+    async def _keep_while_wanted(self, flight: Flight) -> None:
+        """Temporal has given up on this delivery, but its run, or a resume, may want the answer."""
+        run = activity.client().get_workflow_handle(flight.call.note.run)
+        unwanted = 0
+        while unwanted < 2:
+            for _ in range(3):
+                if await flight.wait(_ORPHAN_CHECK / 3) or flight.holders:
+                    return
+            try:
+                over = (await run.describe()).status != WorkflowExecutionStatus.RUNNING
+            except RPCError as error:
+                over = error.status == RPCStatusCode.NOT_FOUND
+            unwanted = unwanted + 1 if over else 0
+        flight.abort()

@@ -1,0 +1,59 @@
+"""Which code carries out which kind of call."""
+
+import functools
+import importlib
+import json
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import BaseModel
+from temporalio import activity
+from temporalio.common import RawValue
+
+from stretto.activities.call import Call
+from stretto.activities.durable import Flights, Handler
+from stretto.activities.function import call_function
+from stretto.activities.seats import take_seat
+from stretto.activities.services import Services
+from stretto.activities.skills import read_skill
+from stretto.core import calls
+from stretto.core.data import Json
+from stretto.core.turns import Turn
+
+
+def _from(module: str, name: str) -> Handler:
+    """Imported on first use, since commands that call no model must start quickly."""
+
+    @functools.cache
+    def load() -> Handler:
+        handler: Handler = getattr(importlib.import_module(f"stretto.activities.{module}"), name)
+        return handler
+
+    return lambda request, call: load()(request, call)
+
+
+async def _load(request: calls.BlobLoad, call: Call) -> Json:
+    return json.loads(await call.services.blobs.get(request.blob)) if request.blob else None
+
+
+HANDLERS: dict[calls.CallKind, tuple[type[BaseModel], Handler]] = {
+    "model": (Turn, _from("turn", "take_turn")),
+    "prices": (calls.PriceCheck, _from("turn", "check_prices")),
+    "function": (calls.FunctionCall, call_function),
+    "mcp_tools": (calls.McpListing, _from("mcp", "list_tools")),
+    "mcp": (calls.McpCall, _from("mcp", "call_tool")),
+    "skill": (calls.SkillRead, read_skill),
+    "seat": (calls.SeatRequest, take_seat),
+    "load": (calls.BlobLoad, _load),
+}
+
+
+def activities(services: Services) -> list[Callable[..., Any]]:
+    def define(kind: calls.CallKind) -> Callable[..., Any]:
+        @activity.defn(name=f"stretto.{kind}")
+        async def perform(request: RawValue, note: RawValue) -> RawValue:
+            return await services.get(Flights).perform(kind, *HANDLERS[kind], request, note)
+
+        return perform
+
+    return [define(kind) for kind in HANDLERS]

@@ -1,0 +1,83 @@
+"""A run's open approvals, read from its root's history, and answering them as they come."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Literal
+
+from stretto.activities.function import in_thread
+from stretto.client.histories import LiveHistories, records
+from stretto.client.records import Closed, Reader, Record
+from stretto.core.calls import Answer, Approval, Mark
+
+Verdict = bool | Literal["always"] | None
+OnApproval = Callable[[Approval], Verdict | Awaitable[Verdict]]
+"""True approves, "always" approves this step for the whole run, and None leaves it to others."""
+
+
+class OpenApprovals(dict[str, Approval]):
+    def __init__(self) -> None:
+        self.answered: dict[str, bool] = {}
+
+    def take_in(self, record: Record) -> None:
+        match record:
+            case Mark(type="approval_requested", data=approval):
+                self[approval["id"]] = Approval.model_validate(approval)
+            case Mark(type="approval_resolved", data=answer):
+                self.take_in(Answer.model_validate(answer))
+            case Answer() if self.pop(record.id, None):
+                self.answered[record.id] = record.approved
+            case Mark(type="approval_withdrawn", data=withdrawn):
+                self.pop(withdrawn["id"], None)
+            case Closed():
+                self.clear()
+
+
+async def open_approvals(source: LiveHistories, id: str, run_id: str | None) -> OpenApprovals:
+    pending = OpenApprovals()
+    async for record in records(source, id, run_id):
+        pending.take_in(record)
+    return pending
+
+
+async def answer_each(
+    source: LiveHistories,
+    id: str,
+    run_id: str | None,
+    decide: OnApproval,
+    send: Callable[[Answer], Awaitable[None]],
+) -> None:
+    """One at a time, as a person would. A sync callback runs in a thread, so it may block."""
+    pending, news = OpenApprovals(), asyncio.Event()
+
+    async def listen() -> None:
+        reader = Reader(id, source.converter)
+        async for event in source.events(id, run_id, follow=True):
+            for record in await reader.read(event):
+                pending.take_in(record)
+                news.set()
+
+    listening = asyncio.create_task(listen())
+    listening.add_done_callback(lambda _: news.set())
+    always: set[str] = set()
+    try:
+        while not listening.done():
+            await news.wait()
+            news.clear()
+            while pending:
+                approval = pending.pop(next(iter(pending)))
+                if approval.step in always:
+                    continue
+                given = await in_thread(partial(decide, approval))
+                verdict = await given if inspect.isawaitable(given) else given
+                if verdict == "always":
+                    always.add(approval.step)
+                if verdict is not None:
+                    approved = verdict is True or verdict == "always"
+                    await send(
+                        Answer(id=approval.id, approved=approved, always=verdict == "always")
+                    )
+        listening.result()
+    finally:
+        listening.cancel()

@@ -1,0 +1,292 @@
+"""The client: start, run and resume."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, TypedDict, TypeVar, Unpack, overload
+
+import temporalio.client
+from pydantic import ValidationError
+from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
+from temporalio.exceptions import WorkflowAlreadyStartedError
+
+from stretto.client.approvals import OnApproval
+from stretto.client.connection import Connection, open_connection
+from stretto.client.conversations import Conversations
+from stretto.client.handle import Handle
+from stretto.client.histories import LiveHistories, start_of
+from stretto.client.launcher import Launcher
+from stretto.client.liveness import has_worker
+from stretto.client.resuming import carry_on, same_job
+from stretto.core import runner
+from stretto.core.catalog import Steps
+from stretto.core.errors import StepError, UsageError, problems
+from stretto.core.results import Result
+from stretto.core.runs import Conversation, RunRequest
+from stretto.core.settings import Settings
+from stretto.core.step import Step
+from stretto.core.typed import restore
+from stretto.core.usage import Budget
+from stretto.core.values import Input, to_json
+from stretto.workers.plugin import StrettoPlugin
+from stretto.workers.private_queue import is_private
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+MAX_ID_LENGTH = 200
+
+
+class RunOptions(TypedDict, total=False):
+    id: str | None
+    """Starting an id again attaches to its run, gives its result, or resumes its failure."""
+    budget: float | Budget | None
+    context: dict[str, Any] | None
+    """JSON values for `Context.values`. They are stored with the run, so hold no secrets."""
+    conversation: str | None
+    """Make this the next turn of an agent's conversation of that name."""
+
+
+class Client:
+    """Made by `connect()`."""
+
+    def __init__(
+        self, connection: Connection, plugin: StrettoPlugin, task_queue: str | None
+    ) -> None:
+        self.connection = connection
+        self.plugin = plugin
+        self.task_queue = task_queue
+        self._source = LiveHistories(connection.temporal)
+        self._launcher = Launcher(connection, plugin)
+        self._conversations = Conversations(connection)
+
+    @property
+    def temporal(self) -> temporalio.client.Client:
+        return self.connection.temporal
+
+    @overload
+    async def run(
+        self,
+        step: Step[In, Out],
+        input: In | Input = ...,
+        /,
+        *,
+        on_approval: OnApproval | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Result[Out]: ...
+    @overload
+    async def run(
+        self,
+        step: str,
+        input: Any = ...,
+        /,
+        *,
+        on_approval: OnApproval | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Result[Any]: ...
+    async def run(
+        self, step: Any, input: Any = None, /, *, on_approval: Any = None, **options: Any
+    ) -> Result[Any]:
+        """Run a step, or the one of that name, to its end. Raises `RunFailed`."""
+        handle: Handle[Any] = await self.start(step, input, **options)
+        return await handle.result(on_approval=on_approval)
+
+    @overload
+    async def start(
+        self, step: Step[In, Out], input: In | Input = ..., /, **options: Unpack[RunOptions]
+    ) -> Handle[Out]: ...
+    @overload
+    async def start(
+        self, step: str, input: Any = ..., /, **options: Unpack[RunOptions]
+    ) -> Handle[Any]: ...
+    async def start(
+        self,
+        step: Any,
+        input: Any = None,
+        /,
+        *,
+        id: str | None = None,
+        budget: float | Budget | None = None,
+        context: dict[str, Any] | None = None,
+        conversation: str | None = None,
+    ) -> Handle[Any]:
+        """Start a run and return at once."""
+        name = step if isinstance(step, str) else step.name
+        if isinstance(step, str):
+            step = None if self.task_queue else self.plugin.host.catalog[name]
+        request = await self._request(name, step, input, budget, context)
+        if conversation is not None:
+            return await self._follow_up(conversation, request, step, id)
+        id = _checked(id) if id is not None else f"{name[:100]}-{uuid.uuid4().hex[:10]}"
+        try:
+            return await self._launcher.launch(id, request, step, self.task_queue)
+        except WorkflowAlreadyStartedError:
+            pass
+        latest = await self._source.describe(id)
+        if not same_job((await start_of(self._source, id, latest.run_id)).request, request):
+            raise UsageError(f'run "{id}" exists, with another step or input. Choose a new id.')
+        if latest.status == WorkflowExecutionStatus.COMPLETED or await self._goes_on(latest):
+            return Handle(self.connection, id, latest.run_id, step)
+        return await self._carry_on(latest, step, None, request.budget, request.values)
+
+    async def resume(
+        self,
+        id: str,
+        step: Step[Any, Any] | None = None,
+        *,
+        from_stage: str | int | None = None,
+        budget: float | Budget | None = None,
+        on_approval: OnApproval | None = None,
+    ) -> Result[Any]:
+        """Carry on a run with today's definitions, reusing each call that they leave unchanged.
+
+        `from_stage`, a number from 1 or a name, runs afresh from there. `budget` is the new
+        total, earlier runs included.
+        """
+        handle = await self.start_resume(id, step, from_stage=from_stage, budget=budget)
+        return await handle.result(on_approval=on_approval)
+
+    async def start_resume(
+        self,
+        id: str,
+        step: Step[Any, Any] | None = None,
+        *,
+        from_stage: str | int | None = None,
+        budget: float | Budget | None = None,
+    ) -> Handle[Any]:
+        """Like `resume`, but returns at once. A run that is alive is left alone."""
+        latest = await self._source.describe(id)
+        if not await self._goes_on(latest):
+            return await self._carry_on(latest, step, from_stage, _budget(budget), {})
+        if from_stage is not None or budget is not None:
+            raise UsageError(f'run "{id}" is still running. Cancel it first: stretto cancel {id}')
+        return Handle(self.connection, id, latest.run_id, step)
+
+    def handle(self, id: str) -> Handle[Any]:
+        """The latest run under this id, whoever started it."""
+        return Handle(self.connection, id)
+
+    async def aclose(self) -> None:
+        await self._launcher.aclose()
+
+    async def _request(
+        self, name: str, step: Step[Any, Any] | None, input: Any, budget: Any, context: Any
+    ) -> RunRequest:
+        value = await self.connection.blobs.put_value(input)
+        if step and step.plan.kind in ("pipeline", "graph") and not value.text:
+            try:
+                restore(value.data, Any if step.input_type is Input else step.input_type)
+            except StepError as error:
+                raise UsageError(f'step "{name}": {error}') from None
+        return RunRequest(
+            stretto=1,
+            name=name,
+            value=value,
+            plan=step.plan if step else None,
+            budget=_budget(budget),
+            values=to_json(context) if context else {},
+        )
+
+    async def _follow_up(
+        self, conversation: str, request: RunRequest, step: Step[Any, Any] | None, id: str | None
+    ) -> Handle[Any]:
+        if id is not None:
+            raise UsageError("a conversation numbers its own runs. Leave out `id`.")
+        if step and step.plan.kind != "agent":
+            raise UsageError(f'"{step.name}" is a {step.plan.kind}; a conversation needs an agent.')
+
+        async def launch(id: str, so_far: Conversation) -> Handle[Any]:
+            turn = request.model_copy(update={"conversation": so_far})
+            return await self._launcher.launch(id, turn, step, self.task_queue)
+
+        return await self._conversations.next_turn(_checked(conversation), launch)
+
+    async def _goes_on(self, run: WorkflowExecutionDescription) -> bool:
+        running = run.status == WorkflowExecutionStatus.RUNNING
+        return running and await has_worker(self.connection, run)
+
+    async def _carry_on(
+        self,
+        latest: WorkflowExecutionDescription,
+        step: Step[Any, Any] | None,
+        from_stage: str | int | None,
+        budget: Budget | None,
+        values: dict[str, Any],
+    ) -> Handle[Any]:
+        id, source = latest.id, self._source
+        earlier = (await start_of(source, id, latest.run_id)).request
+        if step and step.name != earlier.name:
+            raise UsageError(f'run "{id}" is of "{earlier.name}", not of "{step.name}".')
+        task_queue, catalog = self.task_queue, self.plugin.host.catalog
+        if task_queue is None and earlier.ad_hoc is None:
+            step = step or catalog.steps.get(earlier.name) or self.plugin.host.own_runs.get(id)
+        if task_queue is None and step is None and not is_private(latest.task_queue):
+            task_queue = latest.task_queue  # only its standing worker knows the step
+        # A plain client's runs don't carry a journal, so those before them are read too.
+        before = [] if earlier.journal else await source.run_ids(id)
+        run_ids = [*(run for run in before if run != latest.run_id), latest.run_id]
+        plan = step.plan if step else earlier.plan
+        request = await carry_on(source, self.connection.blobs, id, run_ids, plan, from_stage)
+        changes = {"budget": budget or request.budget, "values": values or request.values}
+        try:
+            request = request.model_copy(update=changes)
+            return await self._launcher.launch(id, request, step, task_queue, again=True)
+        except WorkflowAlreadyStartedError:  # someone else resumed it just now
+            return Handle(self.connection, id, None, step)
+
+
+@asynccontextmanager
+async def connect(
+    *,
+    steps: Steps = (),
+    project: str | os.PathLike[str] | None = None,
+    settings: Settings | None = None,
+    task_queue: str | None = None,
+    temporal: temporalio.client.Client | None = None,
+    home: str | os.PathLike[str] | None = None,
+    blobs: str | Path | None = None,
+) -> AsyncIterator[Client]:
+    """A client. Inside the block, `step.run(x)` uses it too.
+
+    Runs go to a worker in this process, or to the standing workers of `task_queue`. `steps` and
+    those of the `project` folder can be started by name. Settings are the project's, or else
+    those of a `stretto.toml` in the current folder.
+    """
+    if project is not None:
+        from stretto.project import load_project
+
+        loaded = load_project(project, steps)
+        steps, settings = loaded.steps, settings or loaded.settings
+    elif settings is None and Path("stretto.toml").exists():
+        from stretto.project import load_settings
+
+        settings = load_settings(Path.cwd())
+    connection = await open_connection(temporal, Path(home).resolve() if home else None, blobs)
+    plugin = StrettoPlugin(steps, settings=settings, blobs=connection.blobs, dynamic=True)
+    client = Client(connection, plugin, task_queue)
+    outer = runner.current.get()
+    runner.current.set(client)
+    try:
+        yield client
+    finally:
+        runner.current.set(outer)
+        await client.aclose()
+
+
+def _budget(given: float | Budget | None) -> Budget | None:
+    try:
+        return None if given is None else Budget.model_validate(given)
+    except ValidationError as error:
+        raise UsageError(f"the budget is not valid: {'; '.join(problems(error))}") from None
+
+
+def _checked(id: str) -> str:
+    if not 0 < len(id) <= MAX_ID_LENGTH or not id.isprintable():
+        raise UsageError(
+            f"{id[:50]!r} is not an id. Use 1 to {MAX_ID_LENGTH} printable characters."
+        )
+    return id

@@ -1,0 +1,89 @@
+"""Finds Temporal: the cluster that its standard settings name, or else the local server."""
+
+import asyncio
+import functools
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from temporalio.client import Client
+from temporalio.envconfig import ClientConfig
+from temporalio.runtime import (
+    LogForwardingConfig,
+    LoggingConfig,
+    Runtime,
+    TelemetryConfig,
+    TelemetryFilter,
+)
+
+from stretto.activities.blobs import Blobs
+from stretto.core.errors import DefinitionError, ServerError
+from stretto.core.settings import default_home
+from stretto.workers.server import ensure_server, server_status
+from stretto.workers.storage import open_blobs, with_blobs
+
+
+@dataclass(frozen=True)
+class Connection:
+    temporal: Client
+    blobs: Blobs
+    home: Path
+    ui: str | None
+
+    def link(self, id: str) -> str | None:
+        """The run's page in the web UI, where its address is known."""
+        return (
+            self.ui and f"{self.ui}/namespaces/{self.temporal.namespace}/workflows/{quote(id, '')}"
+        )
+
+
+async def open_connection(
+    temporal: Client | None, home: Path | None, blobs: str | Path | None
+) -> Connection:
+    """Naming a `home` chooses its local server, whatever the environment says."""
+    ui, named_home = None, home is not None
+    home = home or default_home()
+    if temporal is None:
+        options: dict[str, Any] = (
+            {} if named_home else {**ClientConfig.load_client_connect_config()}
+        )
+        if address := options.get("target_host"):
+            local = server_status(home)
+            if local and address.replace("localhost", "127.0.0.1") == local.address:
+                ui = local.ui
+            elif not (blobs or os.environ.get("STRETTO_BLOBS")):
+                raise DefinitionError(
+                    f"Temporal's settings name the cluster at {address}, whose workers need one "
+                    "blob store. Set STRETTO_BLOBS to a shared folder or a bucket's URL."
+                )
+        else:
+            local = await asyncio.to_thread(ensure_server, home)
+            options, ui = {"target_host": local.address, "namespace": local.namespace}, local.ui
+        temporal = await _connect(options)
+    store = open_blobs(blobs, home)
+    config = temporal.config()
+    config["data_converter"] = with_blobs(config["data_converter"], store)
+    return Connection(Client(**config), store, home, ui)
+
+
+async def _connect(options: dict[str, Any]) -> Client:
+    try:
+        return await Client.connect(**options, runtime=_runtime())
+    except RuntimeError as error:
+        raise ServerError(
+            f"can't reach Temporal at {options['target_host']}: {error}. Check that it is up, "
+            "or unset TEMPORAL_ADDRESS to use the local server."
+        ) from None
+
+
+@functools.cache
+def _runtime() -> Runtime:
+    """The SDK's core would log to stdout, which is for a run's output."""
+    logs = LoggingConfig(
+        TelemetryFilter(core_level="ERROR", other_level="ERROR"),
+        forwarding=LogForwardingConfig(logging.getLogger("temporalio.core")),
+    )
+    return Runtime(telemetry=TelemetryConfig(logging=logs), worker_heartbeat_interval=None)

@@ -1,0 +1,119 @@
+"""Where the histories of a run come from."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.client import Client, WorkflowExecutionDescription
+from temporalio.converter import DataConverter
+from temporalio.service import RPCError, RPCStatusCode
+
+from stretto.client.records import Closed, Reader, Record, Started
+from stretto.core.errors import RunNotFound
+
+MAX_OUTAGE = 300
+"""Seconds for which a client waits for a server that is down."""
+
+PASSING = (
+    RPCStatusCode.UNAVAILABLE,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+    RPCStatusCode.CANCELLED,
+    RPCStatusCode.RESOURCE_EXHAUSTED,
+    RPCStatusCode.UNKNOWN,
+    RPCStatusCode.INTERNAL,
+)
+
+
+class Histories(Protocol):
+    """A server, or an exported file."""
+
+    @property
+    def converter(self) -> DataConverter: ...
+
+    def events(self, id: str, run_id: str | None) -> AsyncIterator[HistoryEvent]:
+        """As far as they go now. Raises `RunNotFound`."""
+
+    async def stop(self, id: str, run_id: str | None) -> None:
+        """End this workflow if it is still open, because a resume takes over from it."""
+
+
+class LiveHistories:
+    def __init__(self, temporal: Client) -> None:
+        self._temporal = temporal
+
+    @property
+    def converter(self) -> DataConverter:
+        return self._temporal.data_converter
+
+    async def events(
+        self, id: str, run_id: str | None, *, follow: bool = False
+    ) -> AsyncIterator[HistoryEvent]:
+        """With `follow` it goes on to the workflow's close, and waits out a server's outage."""
+        handle = self._temporal.get_workflow_handle(id, run_id=run_id)
+        seen, failures = 0, 0
+        while True:
+            try:
+                with known(id):
+                    async for event in handle.fetch_history_events(wait_new_event=follow):
+                        if event.event_id > seen:
+                            seen, failures = event.event_id, 0
+                            yield event
+                return
+            except RPCError as error:
+                failures += 1
+                if not follow or error.status not in PASSING or failures > MAX_OUTAGE:
+                    raise
+                await asyncio.sleep(1)
+
+    async def stop(self, id: str, run_id: str | None) -> None:
+        with contextlib.suppress(RunNotFound), known(id):
+            handle = self._temporal.get_workflow_handle(id, run_id=run_id)
+            await handle.terminate(reason="a resume took over")
+
+    async def describe(self, id: str, run_id: str | None = None) -> WorkflowExecutionDescription:
+        with known(id):
+            return await self._temporal.get_workflow_handle(id, run_id=run_id).describe()
+
+    async def run_ids(self, id: str) -> list[str]:
+        """Every run under this id that the server's index has so far, oldest first."""
+        quoted = id.replace("\\", "\\\\").replace("'", "\\'")
+        runs = [run async for run in self._temporal.list_workflows(f"WorkflowId = '{quoted}'")]
+        return [run.run_id for run in sorted(runs, key=lambda run: run.start_time) if run.id == id]
+
+
+async def records(source: Histories, id: str, run_id: str | None) -> AsyncIterator[Record]:
+    reader = Reader(id, source.converter)
+    async for event in source.events(id, run_id):
+        for record in await reader.read(event):
+            yield record
+
+
+async def start_of(source: Histories, id: str, run_id: str | None) -> Started:
+    async for record in records(source, id, run_id):
+        if isinstance(record, Started):
+            return record
+    raise _not_found(id)
+
+
+async def end_of(source: Histories, id: str, run_id: str | None) -> Closed | None:
+    last = None
+    async for record in records(source, id, run_id):
+        last = record
+    return last if isinstance(last, Closed) else None
+
+
+@contextmanager
+def known(id: str) -> Iterator[None]:
+    try:
+        yield
+    except RPCError as error:
+        if error.status == RPCStatusCode.NOT_FOUND:
+            raise _not_found(id) from None
+        raise
+
+
+def _not_found(id: str) -> RunNotFound:
+    return RunNotFound(f'there is no run "{id}". `stretto runs` lists those there are.')

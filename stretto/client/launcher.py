@@ -1,0 +1,85 @@
+"""Starts a run's workflow, on a standing worker's queue or on this process's own worker."""
+
+import asyncio
+import contextvars
+from contextlib import AsyncExitStack
+from datetime import timedelta
+from typing import Any
+
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.worker import Worker
+
+from stretto.client.connection import Connection
+from stretto.client.handle import Handle
+from stretto.client.liveness import pollers
+from stretto.core.payloads import LARGE, pack
+from stretto.core.runs import RUN_WORKFLOW, TASK_TIMEOUT, RunRequest
+from stretto.core.step import Step
+from stretto.workers.plugin import StrettoPlugin
+from stretto.workers.private_queue import private_queue
+from stretto.workers.server import private_home
+from stretto.workers.worker import IDENTITY, make_worker
+
+
+class Launcher:
+    def __init__(self, connection: Connection, plugin: StrettoPlugin) -> None:
+        self._connection = connection
+        self._plugin = plugin
+        self._stack = AsyncExitStack()
+        self._own_queue: str | None = None
+        self._takes_names: dict[str, bool] = {}
+
+    async def launch(
+        self,
+        id: str,
+        request: RunRequest,
+        step: Step[Any, Any] | None,
+        task_queue: str | None,
+        *,
+        again: bool = False,
+    ) -> Handle[Any]:
+        """Raises `WorkflowAlreadyStartedError` if the id is taken or, with `again`, running."""
+        own_runs = self._plugin.host.own_runs
+        if task_queue is None:
+            own_runs[id] = step
+        named = task_queue is None or await self._knows_names(task_queue)
+        policies = WorkflowIDReusePolicy
+        started = await self._connection.temporal.start_workflow(
+            request.name if named else RUN_WORKFLOW,
+            pack(request, inline=LARGE),
+            id=id,
+            task_queue=task_queue or self._own_worker(),
+            id_reuse_policy=policies.ALLOW_DUPLICATE if again else policies.REJECT_DUPLICATE,
+            task_timeout=timedelta(seconds=TASK_TIMEOUT),
+            static_summary=None if named else request.name,
+            request_eager_start=task_queue is None,
+        )
+        return Handle(
+            self._connection, id, started.result_run_id, step, lambda: own_runs.pop(id, None)
+        )
+
+    async def aclose(self) -> None:
+        await self._stack.aclose()
+
+    async def _knows_names(self, task_queue: str) -> bool:
+        if task_queue not in self._takes_names:
+            if not (workers := await pollers(self._connection, task_queue)):
+                return False
+            self._takes_names[task_queue] = all(name.startswith(IDENTITY) for name in workers)
+        return self._takes_names[task_queue]
+
+    def _own_worker(self) -> str:
+        """Started on first use: a client that only looks at runs needs none."""
+        if self._own_queue is None:
+            queue = self._stack.enter_context(private_queue(private_home(self._connection.home)))
+            worker = make_worker(self._connection.temporal, self._plugin, queue)
+            # In a clean context, so that steps don't inherit the caller's variables.
+            serving = asyncio.create_task(worker.run(), context=contextvars.Context())
+            self._stack.push_async_callback(_stop, worker, serving)
+            self._own_queue = queue
+        return self._own_queue
+
+
+async def _stop(worker: Worker, serving: asyncio.Task[None]) -> None:
+    await worker.shutdown()
+    await serving

@@ -1,0 +1,121 @@
+"""Waits for a run to close, and never in vain."""
+
+import asyncio
+import logging
+import time
+
+from temporalio.api.enums.v1 import EventType
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.client import WorkflowExecutionStatus, WorkflowHistoryEventFilterType
+from temporalio.service import RPCError
+
+from stretto.client.connection import Connection
+from stretto.client.histories import MAX_OUTAGE, PASSING, LiveHistories, end_of, known
+from stretto.client.liveness import has_worker
+from stretto.client.records import Closed, Reader
+from stretto.core.errors import ServerError, UsageError
+from stretto.workers.private_queue import is_private
+
+_CHECK_EVERY = 3
+_STUCK_AFTER = 4
+
+log = logging.getLogger("stretto")
+
+
+async def closed(connection: Connection, id: str, run_id: str | None) -> Closed:
+    """If a reset or a resume takes over from this run, that one's end is the answer."""
+    source = LiveHistories(connection.temporal)
+    watch = _Watch(connection, id, run_id)
+    poll = asyncio.create_task(_close_event(connection, id, run_id))
+    try:
+        while not (await asyncio.wait([poll], timeout=_CHECK_EVERY))[0]:
+            await watch.check()
+    finally:
+        poll.cancel()
+    event = poll.result()
+    if event.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_TERMINATED:
+        await asyncio.sleep(0 if watch.stuck else 1)  # a resume needs a moment to start
+        latest = await source.describe(id)
+        if latest.status == WorkflowExecutionStatus.RUNNING or run_id not in (None, latest.run_id):
+            return await closed(connection, id, latest.run_id)
+    if event.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CANCELED:
+        end = await end_of(source, id, run_id)  # its partial result comes before its close
+    else:
+        *_, end = await Reader(id, source.converter).read(event)  # type: ignore[assignment]
+    assert isinstance(end, Closed)
+    if watch.stuck:
+        end.result.status = "failed"
+    return end
+
+
+async def _close_event(connection: Connection, id: str, run_id: str | None) -> HistoryEvent:
+    handle = connection.temporal.get_workflow_handle(id, run_id=run_id)
+    only_close = WorkflowHistoryEventFilterType.CLOSE_EVENT
+    while True:
+        try:
+            with known(id):
+                async for event in handle.fetch_history_events(
+                    wait_new_event=True, event_filter_type=only_close, skip_archival=True
+                ):
+                    return event
+        except RPCError as error:
+            if error.status not in PASSING:
+                raise
+            await asyncio.sleep(0.5)
+
+
+class _Watch:
+    """Looks for the reasons why a run would never close."""
+
+    def __init__(self, connection: Connection, id: str, run_id: str | None) -> None:
+        self._connection, self._id, self._run_id = connection, id, run_id
+        self._source = LiveHistories(connection.temporal)
+        self._reached_at = time.monotonic()
+        self._warned = False
+        self.stuck = False
+
+    async def check(self) -> None:
+        try:
+            await self._check()
+            self._reached_at = time.monotonic()
+        except RPCError as error:
+            if time.monotonic() - self._reached_at > MAX_OUTAGE:
+                raise ServerError(
+                    f"Temporal has not answered for {MAX_OUTAGE} s ({error}). "
+                    f"When it is back: stretto resume {self._id}"
+                ) from None
+
+    async def _check(self) -> None:
+        run = await self._source.describe(self._id, self._run_id)
+        task = run.raw_description.pending_workflow_task
+        if run.status != WorkflowExecutionStatus.RUNNING:
+            return
+        if task.attempt >= _STUCK_AFTER and (cause := await self._task_failure()):
+            self.stuck = True
+            handle = self._connection.temporal.get_workflow_handle(self._id, run_id=run.run_id)
+            await handle.terminate(reason=f"its workflow code keeps failing: {cause[:500]}")
+            return
+        unclaimed = task.attempt > 0 and not task.HasField("started_time")
+        if is_private(run.task_queue):
+            if not await has_worker(self._connection, run):
+                raise UsageError(
+                    f'the process that ran "{self._id}" has ended. '
+                    f"Carry on with: stretto resume {self._id}"
+                )
+        elif unclaimed and not self._warned and not await has_worker(self._connection, run):
+            self._warned = True
+            log.warning(
+                'run %s is waiting for a worker. Start one: stretto worker --task-queue "%s"',
+                self._id,
+                run.task_queue,
+            )
+
+    async def _task_failure(self) -> str | None:
+        """Why the latest workflow task failed, unless it only timed out with its worker."""
+        cause = None
+        async for event in self._source.events(self._id, self._run_id):
+            if event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_FAILED:
+                cause = event.workflow_task_failed_event_attributes.failure.message
+            elif event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED:
+                cause = None
+        return cause

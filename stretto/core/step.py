@@ -1,0 +1,150 @@
+"""The step: the one thing that everything in Stretto is."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any, Generic, Self, TypedDict, Unpack, overload
+
+from typing_extensions import TypeVar
+
+from stretto.core import runner
+from stretto.core.data import Schema
+from stretto.core.errors import DefinitionError, defining, suggest
+from stretto.core.plans import Plan, SavedPlan, ToolMode, ToolOptions, changed
+from stretto.core.results import Result
+from stretto.core.tools import Tool
+from stretto.core.typed import restore
+from stretto.core.usage import Budget
+from stretto.core.values import Input
+
+In = TypeVar("In", contravariant=True, default=Any)
+Out = TypeVar("Out", covariant=True, default=Any)
+New = TypeVar("New")
+
+
+class Limits(TypedDict, total=False):
+    """Options that every step takes. `timeout` is in seconds; a bare `budget` is USD."""
+
+    description: str
+    timeout: float | None
+    retries: int | None
+    budget: float | Budget | None
+    approval: bool
+
+
+class Variant(Limits, total=False):
+    name: str
+    model: str | None
+
+
+class Step(Generic[In, Out]):
+    """Takes an `In` and gives an `Out`. Steps are immutable, and any of them nests in any other."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        *,
+        input_type: Any = Any,
+        output_type: Any = Any,
+        holds: Iterable[object] = (),
+    ) -> None:
+        self._plan = plan
+        self.input_type = input_type
+        self.output_type = output_type
+        self._holds = tuple(holds)  # the registry keeps only what a live step needs
+
+    @property
+    def plan(self) -> Plan:
+        """The definition as data."""
+        return self._plan
+
+    @property
+    def name(self) -> str:
+        return self._plan.name
+
+    def __repr__(self) -> str:
+        return f"<{self._plan.kind} {self.name}>"
+
+    async def run(self, input: In | Input, /, *, id: str | None = None) -> Result[Out]:
+        """Run durably, from a flow, a Temporal workflow or a script. Raises `RunFailed`.
+
+        In a script, running again with the same `id` resumes.
+        """
+        return await runner.runner().run(self, input, id=id)
+
+    @overload
+    def using(self, **changes: Unpack[Variant]) -> Self: ...
+    @overload
+    def using(self, *, output: type[New], **changes: Unpack[Variant]) -> Step[In, New]: ...
+    @overload
+    def using(self, *, output: Schema, **changes: Unpack[Variant]) -> Step[In, Any]: ...
+    def using(self, *, output: Any = None, **changes: Any) -> Step[In, Any]:
+        """A variant with another model, output, timeout, retries, budget, approval or name."""
+        fields = type(self._plan).model_fields.keys() - {"kind", "code"}
+        for unknown in changes.keys() - fields:
+            raise DefinitionError(
+                f'step "{self.name}" has no option "{unknown}".{suggest(unknown, fields)}'
+            )
+        return (self if output is None else self._answering(output))._with(**changes)
+
+    def as_tool(
+        self,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        mode: ToolMode = "sync",
+        approval: bool | None = None,
+        timeout: float | None = None,
+        stream_events: bool = True,
+        title: str | None = None,
+        read_only: bool | None = None,
+    ) -> Tool:
+        """The step as an agent's tool. Flows and shapes need an approval unless it is False here.
+
+        A step that was itself defined with `approval=True` always needs one.
+        """
+        with defining(self.name):
+            options = ToolOptions(
+                name=name,
+                description=description,
+                mode=mode,
+                approval=approval,
+                timeout=timeout,
+                stream_events=stream_events,
+                title=title,
+                read_only=read_only,
+            )
+        return self._tool(options)
+
+    def typed(self, result: Result[Any]) -> Result[Out]:
+        """A result of this step, with its JSON output as the step's Python type."""
+        output = restore(result.output, self.output_type, "invalid_output")
+        return result if output is result.output else result.model_copy(update={"output": output})
+
+    def _tool(self, options: ToolOptions) -> Tool:
+        return Tool.of(self, options)
+
+    def _answering(self, output: Any) -> Step[In, Any]:
+        raise DefinitionError(
+            f'"{self.name}" is a {self._plan.kind}, so `output=` has no model to instruct. '
+            "Set it on the agent that gives the answer."
+        )
+
+    def _with(self, *holds: object, **fields: Any) -> Self:
+        variant = copy.copy(self)
+        with defining(self.name):
+            variant._plan = changed(self._plan, **fields)
+        variant._holds += holds
+        return variant
+
+
+def saved(
+    name: str, *, task_queue: str, output: Any = Any, **limits: Unpack[Limits]
+) -> Step[Any, Any]:
+    """A step that a standing worker on `task_queue` defines. It runs there, as a child workflow."""
+    with defining(name):
+        plan = SavedPlan.model_validate(
+            {"kind": "saved", "name": name, "task_queue": task_queue, **limits}
+        )
+    return Step(plan, output_type=output)

@@ -1,0 +1,43 @@
+"""Between Python types and the JSON that travels."""
+
+import functools
+from typing import Any
+
+import pydantic_core
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from stretto.core.data import Json
+from stretto.core.errors import DefinitionError, ErrorKind, StepError, problems
+
+
+@functools.lru_cache(maxsize=1024)
+def adapter(kind: Any) -> TypeAdapter[Any]:
+    try:
+        return TypeAdapter(kind)
+    except PydanticUserError:
+        raise DefinitionError(
+            f"values of type {_name(kind)} can't travel between steps. "
+            "Use JSON values, pydantic models, dataclasses or File."
+        ) from None
+
+
+def restore(data: Json, kind: Any, fault: ErrorKind = "invalid_input") -> Any:
+    """The JSON value as an instance of `kind`. Text that holds such a value as JSON counts too."""
+    if kind is Any or (kind is str and isinstance(data, str)):
+        return data
+    try:
+        return adapter(kind).validate_json(pydantic_core.to_json(data))
+    except ValidationError as error:
+        if isinstance(data, str):
+            try:
+                return adapter(kind).validate_json(data)
+            except ValidationError as inner:
+                error = error if inner.errors()[0]["type"] == "json_invalid" else inner
+        what = "input" if fault == "invalid_input" else "output"
+        raise StepError(
+            f"the {what} is not a valid {_name(kind)}: {'; '.join(problems(error))}", fault
+        ) from None
+
+
+def _name(kind: Any) -> str:
+    return kind.__name__ if isinstance(kind, type) else str(kind)

@@ -1,0 +1,100 @@
+"""A real Temporal server for each test process, and a scripted model server for each test."""
+
+import os
+import subprocess
+import sys
+import uuid
+from contextlib import asynccontextmanager
+
+import pytest
+
+from stretto import StrettoPlugin, connect
+from stretto.testing import Models
+from stretto.workers.server import ensure_server, stop_server
+from stretto.workers.worker import make_worker
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_outside_settings():
+    for name in list(os.environ):
+        if name.startswith(("TEMPORAL_", "OPENAI_", "ANTHROPIC_")) or name == "STRETTO_BLOBS":
+            del os.environ[name]
+    os.environ["TEMPORAL_CONFIG_FILE"] = os.devnull
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("home")
+    os.environ["STRETTO_HOME"] = str(folder)
+    ensure_server(folder)
+    yield folder
+    stop_server(folder)
+
+
+@pytest.fixture
+def models():
+    with Models() as server:
+        yield server
+
+
+@pytest.fixture
+async def client(home, models):
+    async with connect(home=home, settings=models.settings) as opened:
+        yield opened
+
+
+@pytest.fixture
+def id():
+    """A run id that no other test has."""
+    return f"test-{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def standing_worker(client, models):
+    """`async with standing_worker(steps) as queue:`. Options go to Temporal's worker."""
+
+    @asynccontextmanager
+    async def serve(steps=(), queue=None, settings=None, **options):
+        queue = queue or f"queue-{uuid.uuid4().hex[:12]}"
+        plugin = StrettoPlugin(
+            steps, settings=settings or models.settings, blobs=client.connection.blobs, dynamic=True
+        )
+        async with make_worker(client.temporal, plugin, queue, **options):
+            yield queue
+
+    return serve
+
+
+@pytest.fixture
+def spawn(home, models, tmp_path):
+    """`spawn("run", "x")` starts the command in `tmp_path`. Leftovers are killed afterwards."""
+    started = []
+
+    def start(*arguments, cwd=tmp_path, env=None, **options):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "stretto", *map(str, arguments)],
+            cwd=cwd,
+            env={**os.environ, **models.env, "STRETTO_HOME": str(home), **(env or {})},
+            text=True,
+            **pipes | options,
+        )
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def cli(spawn):
+    """`cli("run", "x")` runs the command to its end."""
+
+    def run(*arguments, input="", **options):
+        process = spawn(*arguments, **options)
+        stdout, stderr = process.communicate(input, timeout=90)
+        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    return run

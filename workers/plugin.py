@@ -1,0 +1,130 @@
+"""Adds Stretto to any Temporal client, worker or replayer."""
+
+import asyncio
+import dataclasses
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from temporalio import activity, workflow
+from temporalio.common import RawValue
+from temporalio.converter import DataConverter
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.plugin import SimplePlugin
+from temporalio.worker import (
+    Interceptor,
+    WorkerConfig,
+    WorkflowInterceptorClassInput,
+    WorkflowRunner,
+)
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from stretto.activities.blobs import Blobs
+from stretto.activities.durable import Flights
+from stretto.activities.registry import activities
+from stretto.activities.services import Services
+from stretto.core.catalog import Catalog, Steps
+from stretto.core.errors import DefinitionError, StrettoError
+from stretto.core.payloads import pack, unpack
+from stretto.core.plans import Plan
+from stretto.core.runs import PLAN_ACTIVITY, RunRequest
+from stretto.core.settings import Settings
+from stretto.core.step import Step
+from stretto.workers.storage import open_blobs, with_blobs
+from stretto.workflows.entry import NamedWorkflow, RunWorkflow
+from stretto.workflows.host import HOST
+
+_HEARTBEAT_THROTTLE = timedelta(seconds=1)
+
+
+class StrettoPlugin(SimplePlugin):
+    """Give it to `Client.connect(plugins=)`. That client's workers then serve `stretto.run`,
+    and their own workflows can `await step.run(x)`.
+
+    `steps` can be started by name. With `dynamic`, each name is also a workflow type, which
+    takes the worker's one slot for a dynamic workflow.
+    """
+
+    def __init__(
+        self,
+        steps: Steps = (),
+        *,
+        settings: Settings | None = None,
+        blobs: Blobs | str | Path | None = None,
+        dynamic: bool = False,
+    ) -> None:
+        store = blobs if isinstance(blobs, Blobs) else open_blobs(blobs)
+        self.services = Services(settings or Settings(), store)
+        self.host = WorkerHost(Catalog(steps), self.services)
+        self._workers = 0
+        super().__init__(
+            "stretto",
+            data_converter=lambda given: with_blobs(given or DataConverter.default, store),
+            interceptors=[self.host],
+            activities=[*activities(self.services), self.host.find_plan],
+            workflows=[RunWorkflow, NamedWorkflow] if dynamic else [RunWorkflow],
+            workflow_runner=_passing_through,
+            workflow_failure_exception_types=[StrettoError],
+            run_context=self._serving,
+        )
+
+    def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        # Cancellation arrives with heartbeats, which the SDK would send only every four seconds.
+        throttle = config.get("max_heartbeat_throttle_interval", _HEARTBEAT_THROTTLE)
+        config["max_heartbeat_throttle_interval"] = min(throttle, _HEARTBEAT_THROTTLE)
+        return super().configure_worker(config)
+
+    @asynccontextmanager
+    async def _serving(self) -> AsyncIterator[None]:
+        self.host.loop = asyncio.get_running_loop()
+        self._workers += 1
+        try:
+            yield
+        finally:
+            self._workers -= 1
+            if not self._workers:
+                await self.services.aclose()
+
+
+class WorkerHost(Interceptor):
+    """What workflow code may ask of its worker. It calls from a thread of its own."""
+
+    loop: asyncio.AbstractEventLoop
+
+    def __init__(self, catalog: Catalog, services: Services) -> None:
+        self.catalog = catalog
+        self.own_runs: dict[str, Step[Any, Any] | None] = {}
+        """Runs that this process started, whose plans are therefore its own."""
+        self._services = services
+
+    def workflow_interceptor_class(self, input: WorkflowInterceptorClassInput) -> None:
+        input.unsafe_extern_functions[HOST] = lambda: self
+
+    def admit(self, plan: Plan) -> None:
+        if workflow.info().workflow_id not in self.own_runs:
+            self.catalog.admit(plan)
+
+    def abort(self, call: str) -> None:
+        self.loop.call_soon_threadsafe(lambda: self._services.get(Flights).abort(call))
+
+    @activity.defn(name=PLAN_ACTIVITY)
+    async def find_plan(self, lookup: RawValue) -> RawValue:
+        request = unpack(RunRequest, lookup)
+        try:
+            plan = self.catalog.plan_for(request.name, request.ad_hoc)
+        except DefinitionError as error:
+            benign = ApplicationErrorCategory.BENIGN
+            raise ApplicationError(str(error), non_retryable=True, category=benign) from None
+        return pack(RunRequest(stretto=1, name=request.name, plan=plan))
+
+
+def _passing_through(runner: WorkflowRunner | None) -> WorkflowRunner:
+    runner = runner or SandboxedWorkflowRunner()
+    if not isinstance(runner, SandboxedWorkflowRunner):
+        return runner
+    modules = ("stretto", "pydantic_core", "annotated_types", "jsonschema")
+    return dataclasses.replace(
+        runner, restrictions=runner.restrictions.with_passthrough_modules(*modules)
+    )

@@ -1,0 +1,28 @@
+"""Stretto's own worker, tuned for many slow calls and short workflow tasks."""
+
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+from temporalio.client import Client
+from temporalio.worker import Worker
+
+from stretto.workers.plugin import StrettoPlugin
+
+IDENTITY = "stretto:"
+"""Starts the identity of workers that take each step's name as a workflow type."""
+
+
+def make_worker(client: Client, plugin: StrettoPlugin, task_queue: str, **options: Any) -> Worker:
+    """`options` go to Temporal's `Worker`."""
+    tuned: dict[str, Any] = {
+        "identity": f"{IDENTITY}{os.getpid()}@{socket.gethostname()}",
+        "build_id": "stretto",  # the default hashes every loaded module
+        "max_concurrent_activities": 2000,
+        "max_eager_activity_reservations_per_workflow_task": 500,
+        # A dead worker's runs wait this long before another may take them.
+        "sticky_queue_schedule_to_start_timeout": timedelta(seconds=1),
+        "max_heartbeat_throttle_interval": timedelta(milliseconds=200),
+    }
+    return Worker(client, task_queue=task_queue, plugins=[plugin], **tuned | options)

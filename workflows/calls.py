@@ -1,0 +1,175 @@
+"""One call as an activity: answered from the journal, or made, counted and retried."""
+
+from __future__ import annotations
+
+import asyncio
+from datetime import timedelta
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel, ValidationError
+from temporalio import workflow
+from temporalio.common import RawValue, RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError, CancelledError, TimeoutError
+
+from stretto.core.calls import BlobLoad, CallKind, CallNote, Outcome
+from stretto.core.data import Json
+from stretto.core.errors import ErrorInfo, StepError
+from stretto.core.payloads import pack, unpack
+from stretto.core.runs import Journal
+from stretto.core.usage import Account
+from stretto.workflows.host import host
+from stretto.workflows.recall import Recall
+
+if TYPE_CHECKING:
+    from stretto.workflows.run import Run
+    from stretto.workflows.scope import Scope
+
+MAX_IN_FLIGHT = 500
+# Temporal terminates a workflow at 51,200 events or 50 MB. Calls in flight need the rest.
+MAX_EVENTS = 40_000
+MAX_HISTORY_BYTES = 40 * 2**20
+
+# A call ends by its own timeout or stall limit. Temporal only has to notice a lost worker.
+_NO_LIMIT = timedelta(days=366)
+_HEARTBEAT_TIMEOUT = timedelta(seconds=5)
+_REDELIVERY = RetryPolicy(
+    initial_interval=timedelta(milliseconds=100),
+    maximum_interval=timedelta(seconds=2),
+    maximum_attempts=20,
+)
+
+
+class Calls:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
+
+    @cached_property
+    def recall(self) -> Recall:
+        return Recall(self._run.journal, lambda: self.chore("load", BlobLoad()))
+
+    async def load(self, blob: str) -> Journal:
+        return Journal.model_validate(await self.chore("load", BlobLoad(blob=blob)))
+
+    async def chore(self, kind: CallKind, request: BaseModel) -> Json:
+        """A call that is free and safe to repeat."""
+        run = self._run
+        note = CallNote(run=run.id, lineage=run.lineage, key=run.key(kind), path="", quiet=True)
+        return _value(await self._activity(kind, request, note, None))
+
+    async def make(
+        self, scope: Scope, kind: CallKind, request: BaseModel, identity: Json, retries: int
+    ) -> Json:
+        run, ambient = self._run, scope.ambient
+        key = run.key(ambient.salt, scope.path, kind, identity)
+        if wasted := run.journal.wasted.get(key):
+            scope.tally.add(Account(total=wasted))
+        if self.recall.has(key):
+            outcome = await self.recall.outcome(key)
+            scope.tally.add(Account(total=outcome.spend, reused=1))
+            return outcome.value
+        attempt = 1
+        while True:
+            async with self._room:
+                await self.check_history()
+                if kind == "model":
+                    await run.afford(scope.tally)
+                note = CallNote(
+                    run=run.id,
+                    lineage=run.lineage,
+                    key=key,
+                    path=scope.path,
+                    span=scope.span,
+                    attempt=attempt,
+                    pulse=ambient.pulse,
+                    timeout=scope.call_timeout,
+                    deadline=ambient.deadline,
+                    doubt=run.doubt,
+                    priced=ambient.priced,
+                    quiet=ambient.quiet,
+                    marks=run.marks.take(),
+                )
+                outcome = await self._activity(kind, request, note, scope)
+            # A worker may have aborted it for a workflow task that then didn't count.
+            spurious = outcome.error is not None and outcome.origin == "aborted"
+            if not spurious and (outcome.retry_in is None or attempt > retries):
+                return _value(outcome)
+            if outcome.retry_in:
+                await workflow.sleep(outcome.retry_in, summary=f"retry {scope.path}")
+            attempt += 1
+
+    async def check_history(self) -> None:
+        info = workflow.info()
+        if (
+            info.get_current_history_length() > MAX_EVENTS
+            or info.get_current_history_size() > MAX_HISTORY_BYTES
+        ):
+            await self._run.loose_ends.idle()
+            raise StepError(
+                "this run's history is nearly as long as Temporal allows. Resume it to carry on "
+                "with a fresh one, or use step.map(), which has no such limit.",
+                "limit",
+            )
+
+    async def _activity(
+        self, kind: CallKind, request: BaseModel, note: CallNote, scope: Scope | None
+    ) -> Outcome:
+        if self._run.loose_ends.closing:
+            raise asyncio.CancelledError
+        handle = workflow.start_activity(
+            f"stretto.{kind}",
+            args=[pack(request), pack(note)],
+            result_type=RawValue,
+            activity_id=note.key,
+            summary=note.path[-200:] or None,
+            start_to_close_timeout=_NO_LIMIT,
+            heartbeat_timeout=_HEARTBEAT_TIMEOUT,
+            retry_policy=_REDELIVERY,
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        )
+        stopped = False
+
+        async def settle() -> Outcome:
+            try:
+                outcome = unpack(Outcome, await handle)
+            except ActivityError as error:
+                outcome = _failure(error)
+            if scope:
+                scope.tally.add(Account(total=outcome.spend, fresh=outcome.spend, made=1))
+            return outcome
+
+        def stop() -> None:
+            nonlocal stopped
+            if not stopped and handle.cancel() and not workflow.unsafe.is_replaying():
+                host().abort(note.name)
+            stopped = True
+
+        return await self._run.loose_ends.follow(settle(), stop)
+
+
+def _value(outcome: Outcome) -> Json:
+    if error := outcome.error:
+        raise StepError(error.message, error.kind, transient=error.transient)
+    return outcome.value
+
+
+def _failure(error: ActivityError) -> Outcome:
+    match error.cause:
+        case ApplicationError(details=[outcome]):
+            try:
+                return Outcome.model_validate(outcome)
+            except ValidationError:
+                info = ErrorInfo(kind="error", message=error.cause.message)
+        case CancelledError():
+            info = ErrorInfo(kind="cancelled", message="the call was cancelled")
+        case TimeoutError():
+            info = ErrorInfo(
+                kind="connection",
+                message=f"{_REDELIVERY.maximum_attempts} times, the worker died or froze during "
+                "this call. Look for a crash, or for blocking code in an async step.",
+                transient=True,
+            )
+        case _:
+            info = ErrorInfo(kind="error", message=str(error.cause or error))
+    return Outcome(error=info)

@@ -1,0 +1,163 @@
+"""The workflow types: a run from its request to its close."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import RawValue, RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError
+
+from stretto.core.errors import DefinitionError, RunFailed, cancelled, describe
+from stretto.core.payloads import LARGE, SMALL, content, pack, unpack
+from stretto.core.plans import Plan, changed
+from stretto.core.results import Result
+from stretto.core.runs import (
+    CLOSING,
+    PLAN_ACTIVITY,
+    RUN_WORKFLOW,
+    Ambient,
+    Closing,
+    RunRequest,
+)
+from stretto.workflows.budgets import Allowance
+from stretto.workflows.host import host
+from stretto.workflows.loose_ends import until_done
+from stretto.workflows.run import Run
+from stretto.workflows.scope import Scope
+from stretto.workflows.shapes import SHAPES
+
+# Not sandboxed: users' modules would have to pass through anyway. Any exception, non-determinism
+# included, fails the run rather than blocking it, because resume is the recovery.
+_OPTIONS: dict[str, Any] = {"sandboxed": False, "failure_exception_types": [Exception]}
+
+
+@workflow.defn(name=RUN_WORKFLOW, **_OPTIONS)
+class RunWorkflow:
+    @workflow.run
+    async def run(self, argument: RawValue) -> RawValue:
+        return await _run([argument])
+
+
+@workflow.defn(dynamic=True, **_OPTIONS)
+class NamedWorkflow:
+    """Makes each step's name a workflow type."""
+
+    @workflow.run
+    async def run(self, arguments: Sequence[RawValue]) -> RawValue:
+        return await _run(arguments)
+
+
+async def _run(arguments: Sequence[RawValue]) -> RawValue:
+    info = workflow.info()
+    try:
+        if len(arguments) > 1:
+            raise DefinitionError("a run takes one argument. Put several values in an object.")
+        request = RunRequest.read(info.workflow_type, content(arguments[0]) if arguments else b"")
+    except Exception as error:
+        raise _failure(_refusal(error, info.workflow_type), Closing(), LARGE) from None
+    run = Run(request, SHAPES)
+    result = await _result(run)
+    if result.status == "failed" and request.parent is None:
+        run.loose_ends.abandon_background()
+    closing = asyncio.create_task(_close(run, result))
+    # A late request to cancel must not cut short the wait for calls that are finishing.
+    with contextlib.suppress(asyncio.CancelledError):
+        await until_done(closing)
+    return await closing
+
+
+async def _result(run: Run) -> Result[Any]:
+    request, parent = run.request, run.request.parent
+    outside = Scope(run, "", Ambient(), run.tally)
+    if parent:
+        outside = Scope(run, parent.path, parent.ambient, run.tally, parent.span)
+    scope = None
+    try:
+        await run.open()
+        plan = await _plan(request)
+        if parent is None and (budget := request.budget or plan.budget):
+            # The root's account holds it, since that counts earlier runs too.
+            run.tally.budget, run.tally.owner = budget, "the run"
+            plan = changed(plan, budget=None)
+            if budget.usd is not None:
+                await outside.require_prices(plan)
+        scope = outside.enter(plan, request.value, parent and parent.label)
+        return await scope.perform(plan, request.value)
+    except RunFailed as failure:
+        return failure.result
+    except asyncio.CancelledError:
+        return scope.result if scope else _refusal(cancelled(), request.name)
+    except Exception as error:
+        return _refusal(error, outside.below(request.name))
+
+
+async def _plan(request: RunRequest) -> Plan:
+    if request.plan is not None:
+        if workflow.info().parent is None and not workflow.unsafe.is_replaying():
+            host().admit(request.plan)
+        return request.plan
+    # Recorded, so that a worker with newer definitions still replays this run.
+    lookup = RunRequest(stretto=1, name=request.name, ad_hoc=request.ad_hoc)
+    try:
+        found = await workflow.execute_local_activity(
+            PLAN_ACTIVITY,
+            pack(lookup),
+            result_type=RawValue,
+            start_to_close_timeout=timedelta(minutes=1),
+            retry_policy=RetryPolicy(maximum_attempts=3),
+        )
+    except (ActivityError, ApplicationError) as error:
+        if workflow.cancellation_reason() is not None:
+            raise asyncio.CancelledError from None
+        raise DefinitionError(getattr(error.cause or error, "message", str(error))) from None
+    plan = unpack(RunRequest, found).plan
+    assert plan
+    return plan
+
+
+async def _close(run: Run, result: Result[Any]) -> RawValue:
+    await run.loose_ends.tie_up()
+    closing: dict[str, Any] = {"transcript": run.transcript}
+    if isinstance(run.tally, Allowance):
+        closing["account"] = run.tally.report()
+    else:
+        result.id, result.usage = run.id, run.tally.spent.usage
+    if result.status == "cancelled" and workflow.cancellation_reason() is not None:
+        # Temporal keeps no details of a cancelled workflow, so they go ahead of the close.
+        if run.request.parent:
+            await run.questions.tell(run.parent_id, "spent", closing["account"].model_dump())
+        else:
+            run.marks.add("run_cancelled", "", "", result.model_dump(mode="json"))
+        run.marks.flush()
+        run.close()
+        raise asyncio.CancelledError
+    run.close()
+    inline = SMALL if run.request.parent else LARGE
+    left = Closing(marks=run.marks.take(), **closing)
+    if result.error:
+        raise _failure(result, left, inline)
+    packed = pack(result, inline=inline, whole=run.request.parent is None)
+    packed.payload.metadata[CLOSING] = content(pack(left))
+    return packed
+
+
+def _refusal(error: Exception, path: str) -> Result[Any]:
+    info = describe(error, path)
+    status = "cancelled" if info.kind == "cancelled" else "failed"
+    return Result.model_validate(
+        {"id": workflow.info().workflow_id, "status": status, "error": info}
+    )
+
+
+def _failure(result: Result[Any], closing: Closing, inline: int) -> ApplicationError:
+    assert result.error
+    return ApplicationError(
+        f"{result.error.step}: {result.error.message}"[:2000],
+        pack(result, inline=inline, whole=True),
+        pack(closing, inline=inline),
+        type=result.error.kind,
+        non_retryable=True,
+    )

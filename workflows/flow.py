@@ -1,0 +1,62 @@
+"""A user's async function as workflow code."""
+
+import asyncio
+from typing import Any
+
+from stretto.core import code, runner
+from stretto.core.errors import DefinitionError
+from stretto.core.plans import FlowPlan
+from stretto.core.results import Result
+from stretto.core.signatures import Signature
+from stretto.core.step import Step
+from stretto.core.typed import restore
+from stretto.core.values import Value
+from stretto.workflows.calls import MAX_IN_FLIGHT
+from stretto.workflows.scope import Scope
+
+
+async def flow(plan: FlowPlan, value: Value, scope: Scope) -> Result[Any]:
+    signature: Signature = code.find(plan.code)
+    steps = _FlowRunner(scope)
+    outer = runner.in_flow.get()
+    runner.in_flow.set(steps)
+    try:
+        returned = Value.of(await signature.bind(value)())
+    finally:
+        runner.in_flow.set(outer)
+        steps.stop()
+    restore(returned.data, signature.output_type, "invalid_output")
+    result = Result.of(returned.data, returned.files)
+    result.text = returned.text or result.text
+    return result
+
+
+class _FlowRunner:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._running: dict[asyncio.Task[Any], None] = {}
+        self._stopped = False
+        # So that a very wide `gather` is spread over many workflow tasks.
+        self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
+
+    async def run(
+        self, step: Step[Any, Any], input: Any, /, *, id: str | None = None
+    ) -> Result[Any]:
+        if id is not None:
+            raise DefinitionError(f'in a flow, "{step.name}" is part of the run. Leave out `id=`.')
+        task = asyncio.current_task()
+        assert task
+        async with self._room:
+            if self._stopped:
+                raise asyncio.CancelledError
+            self._running[task] = None
+            try:
+                return step.typed(await self._scope(step.plan, Value.of(input)))
+            finally:
+                del self._running[task]
+
+    def stop(self) -> None:
+        """A failed `gather` leaves its other steps running, and paying."""
+        self._stopped = True
+        for task in list(self._running):
+            task.cancel()

@@ -1,0 +1,48 @@
+"""Gets what happened in workflow code into history, at nearly no cost.
+
+Marks ride on the next activity or on the run's result. Only when neither comes soon enough do
+they get an event of their own.
+"""
+
+from pydantic import RootModel
+from temporalio import workflow
+
+from stretto.core.calls import Mark
+from stretto.core.data import Json
+from stretto.core.payloads import pack
+from stretto.core.runs import MARKS
+
+_PATIENCE = 1.0
+
+
+class Marks:
+    def __init__(self) -> None:
+        self._waiting: list[Mark] = []
+        self._memo: dict[str, Json] = {}
+        self._taken_at = workflow.time()
+
+    def add(self, type: str, path: str, span: str, data: dict[str, Json]) -> None:
+        self._waiting.append(Mark(type=type, path=path, span=span, at=workflow.time(), data=data))
+
+    def publish(self, field: str, value: Json) -> None:
+        """Set a memo field before this workflow task ends. The marks go with it."""
+        self._memo[field] = value
+
+    def take(self) -> list[Mark]:
+        taken, self._waiting, self._taken_at = self._waiting, [], workflow.time()
+        return taken
+
+    def flush(self) -> None:
+        """Does nothing if there is nothing to record."""
+        memo, self._memo = self._memo, {}
+        if self._waiting:
+            memo[MARKS] = pack(RootModel[list[Mark]](self.take()))
+        workflow.upsert_memo(memo)
+
+    async def keep_flushing(self) -> None:
+        while True:
+            await workflow.wait_condition(self._overdue)
+            self.flush()
+
+    def _overdue(self) -> bool:
+        return bool(self._memo or (self._waiting and workflow.time() - self._taken_at > _PATIENCE))
