@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from stretto.core.graph import Graph as Graph, graph as graph
     from stretto.core.loop import loop as loop
     from stretto.core.pipeline import Pipeline as Pipeline, compose as compose, pipeline as pipeline
+    from stretto.core.pool import Pool as Pool
+    from stretto.core.pool import pool as pool
     from stretto.core.prompts import PromptContext as PromptContext
     from stretto.core.results import (
         Attempt as Attempt,
@@ -70,6 +72,7 @@ _HOMES = {
     "core.graph": "Graph graph",
     "core.loop": "loop",
     "core.pipeline": "Pipeline compose pipeline",
+    "core.pool": "Pool pool",
     "core.prompts": "PromptContext",
     "core.results": "Attempt Result StageResult ToolCall",
     "core.settings": "AcpAgent McpServer Price Provider Settings",
@@ -102,4 +105,11 @@ def _outside(client: _runner.Runner | None) -> _runner.Runner:
     return runner_here(client)
 
 
+def _serving_pool(name: str) -> Any:
+    from stretto.client.pools import serving_pool
+
+    return serving_pool(name)
+
+
 _runner.outside = _outside
+_runner.serving_pool = _serving_pool

@@ -6,7 +6,7 @@ from stretto.core.errors import StepError
 from stretto.core.files import File
 from stretto.core.plans import AgentPlan
 from stretto.core.results import Result
-from stretto.core.turns import WRITE_FILE, Message, Reply, Seat, Setup, Turn
+from stretto.core.turns import WRITE_FILE, Message, Reply, Setup, Turn
 from stretto.core.values import Value
 from stretto.workflows.scope import Scope
 from stretto.workflows.toolbox import Toolbox
@@ -14,12 +14,10 @@ from stretto.workflows.toolbox import Toolbox
 RETRIES = 4
 
 
-async def agent(
-    plan: AgentPlan, value: Value, scope: Scope, seat: Seat | None = None
-) -> Result[Any]:
+async def agent(plan: AgentPlan, value: Value, scope: Scope) -> Result[Any]:
     model = scope.ambient.forced_model or plan.model or scope.ambient.model
     async with Toolbox(plan, value, scope, model) as tools:
-        talk = _Conversation(plan, scope, model, tools, seat)
+        talk = _Conversation(plan, scope, model, tools)
         messages = [Message(role="user", text=value.prompt, files=value.files)]
         turns = 0
         while True:
@@ -41,10 +39,8 @@ async def agent(
 
 
 class _Conversation:
-    def __init__(
-        self, plan: AgentPlan, scope: Scope, model: str | None, tools: Toolbox, seat: Seat | None
-    ) -> None:
-        self._plan, self._scope, self._seat = plan, scope, seat
+    def __init__(self, plan: AgentPlan, scope: Scope, model: str | None, tools: Toolbox) -> None:
+        self._plan, self._scope = plan, scope
         self._setup: Setup | None = Setup(
             model=model,
             instructions=plan.instructions + tools.instructions,
@@ -69,7 +65,8 @@ class _Conversation:
             max_tokens=plan.max_tokens,
             output_type=plan.output_type,
             keep=self._keep,
-            seat=self._seat,
+            seat=scope.seat,
+            repairs=plan.repairs,
         )
         retries = RETRIES if scope.ambient.retries is None else scope.ambient.retries
         reply = Reply.model_validate(await scope.call("model", turn, _identity(turn), retries))

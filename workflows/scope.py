@@ -17,6 +17,7 @@ from stretto.core.errors import RunFailed, StepError, cancelled, describe, timed
 from stretto.core.plans import AgentPlan, FunctionPlan, Options, Plan, PoolPlan, parts
 from stretto.core.results import Result, StageResult
 from stretto.core.runs import Ambient
+from stretto.core.turns import Seat
 from stretto.core.values import Value
 from stretto.workflows.budgets import Tally
 from stretto.workflows.run import Run
@@ -38,6 +39,8 @@ class Scope:
     """The draft that a shape adds its stages and attempts to, so that a failure has them too."""
     call_timeout: float | None = None
     level: int = 0
+    seat: Seat | None = None
+    """Set for an agent that a pool runs."""
 
     @property
     def span(self) -> str:
@@ -162,7 +165,7 @@ class Scope:
             inherited["retries"] = plan.retries
         if plan.model and plan.kind != "agent" and not self.ambient.forced_model:
             inherited["forced_model"] = plan.model
-        timer = None if _is_one_call(plan) else plan.timeout
+        timer = None if self.seat or _is_one_call(plan) else plan.timeout
         if timer:
             ends = workflow.time() + timer
             inherited["deadline"] = min(ends, self.ambient.deadline or ends)

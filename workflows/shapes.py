@@ -9,6 +9,7 @@ from stretto.workflows.function import function
 from stretto.workflows.graph import graph
 from stretto.workflows.loop import loop
 from stretto.workflows.pipeline import pipeline
+from stretto.workflows.pool import pool
 from stretto.workflows.race import race
 from stretto.workflows.run import Shape
 
@@ -21,6 +22,7 @@ SHAPES: dict[str, Shape] = {
     "graph": graph,
     "loop": loop,
     "pipeline": pipeline,
+    "pool": pool,
     "race": race,
     "saved": saved,
 }

@@ -26,8 +26,9 @@ _STATUS_BY_WORDS = {
     r"overloaded|unavailable|server.error|had an error|bad gateway": 529,
 }
 _CONNECTION = re.compile(
-    r"econn|enotfound|etimedout|timed out|fetch failed|socket|disconnected|(unable to|cannot) connect"
-    r"|connection.(error|refused|reset|closed|failed)|error sending request|exited unexpectedly",
+    r"econn|enotfound|etimedout|timed out|fetch failed|socket|disconnected"
+    r"|(unable to|cannot) connect|connection.(error|refused|reset|closed|failed)"
+    r"|error sending request|exited unexpectedly",
     re.I,
 )
 _UNSEEN = Endpoint("", ChatCompletions, Provider(), "", "", None, "", {}, ())
@@ -51,8 +52,10 @@ def explain(error: RequestError, choice: Choice, secrets: Secrets) -> StepError:
         "quota": "has used up its quota. Add credit or raise the account's limit.",
         "context_length": "ran out of context. Give it a smaller job.",
     }.get(verdict.kind, "failed.")
-    kind = "error" if status is None and verdict.kind == "bad_request" else verdict.kind
-    return StepError(f"{choice.name} {advice} {said}", kind, transient=verdict.transient)
+    if status is None and verdict.kind == "bad_request":
+        verdict.kind = "error"
+    verdict.args = (f"{choice.name} {advice} {said}",)
+    return verdict
 
 
 def _status(code: int, detail: str) -> int | None:

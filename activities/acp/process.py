@@ -46,28 +46,14 @@ class AgentProcess:
         self._log = b""
         self._fault = ""
         self._child: asyncio.subprocess.Process | None = None
-        self._stopping = asyncio.Lock()
+        self._changing = asyncio.Lock()
 
     async def start(self) -> None:
         """Does nothing to a process that runs already."""
         if self._child:
             return
-        settings, secrets = self.services.settings, self.services.secrets
-        self._env = self.choice.environment(secrets)
-        self._child = await asyncio.create_subprocess_exec(
-            *guarded(command_for(self.choice.name, settings, secrets), self.scratch),
-            # A built-in agent started in the project would load the project's .env file.
-            cwd=settings.folder if self.choice.settings.command else self.folder,
-            env=self._env,
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-            limit=MAX_LINE_BYTES,
-        )
-        assert self._child.stdin and self._child.stdout and self._child.stderr
-        self._input, self._output = self._child.stdin, self._child.stdout
-        self._logging = asyncio.create_task(self._read_log(self._child.stderr))
-        self._connection = Connection(self._dispatch, self)
+        # Cancelled half way, asyncio would kill the guard and leave the agent.
+        await asyncio.shield(self._spawn())
         hello = {"protocolVersion": acp.PROTOCOL_VERSION, "clientCapabilities": {}}
         self.about = await self.set_up("initialize", hello)
         if self.about.get("protocolVersion") != acp.PROTOCOL_VERSION:
@@ -124,7 +110,7 @@ class AgentProcess:
 
     async def stop(self) -> None:
         """Ends the agent and all that it started, and removes its folder."""
-        async with self._stopping:
+        async with self._changing:
             if self._child:
                 with suppress(ProcessLookupError):
                     self._child.terminate()
@@ -134,6 +120,25 @@ class AgentProcess:
                     ends = self._read_log(self._output), self._logging, self._child.wait()
                     await asyncio.wait_for(asyncio.gather(*ends), 10)
         await asyncio.to_thread(shutil.rmtree, self.scratch, ignore_errors=True)
+
+    async def _spawn(self) -> None:
+        settings, secrets = self.services.settings, self.services.secrets
+        self._env = self.choice.environment(secrets)
+        async with self._changing:
+            self._child = await asyncio.create_subprocess_exec(
+                *guarded(command_for(self.choice.name, settings, secrets), self.scratch),
+                # A built-in agent started in the project would load the project's .env file.
+                cwd=settings.folder if self.choice.settings.command else self.folder,
+                env=self._env,
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.PIPE,
+                limit=MAX_LINE_BYTES,
+            )
+            assert self._child.stdin and self._child.stdout and self._child.stderr
+            self._input, self._output = self._child.stdin, self._child.stdout
+            self._logging = asyncio.create_task(self._read_log(self._child.stderr))
+            self._connection = Connection(self._dispatch, self)
 
     async def _ended(self) -> StepError:
         assert self._child

@@ -3,6 +3,7 @@
 import base64
 import json
 
+from stretto.activities.structured import schema_instructions
 from stretto.core.data import Json
 from stretto.core.files import File
 from stretto.core.turns import Message, Setup
@@ -26,10 +27,7 @@ def opening(setup: Setup, messages: list[Message], files: list[str]) -> str:
     if setup.outputs:
         parts.append(f"Write these files, in the working directory:\n{_listed(setup.outputs)}")
     if setup.output is not None:
-        parts.append(
-            "End with a message that is nothing but JSON that fits this schema:\n"
-            + json.dumps(setup.output, ensure_ascii=False)
-        )
+        parts.append(schema_instructions(setup.output))
     return "\n\n".join(parts)
 
 

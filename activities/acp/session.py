@@ -22,7 +22,7 @@ from stretto.core.results import ToolCall
 SETTLE = 0.1
 """Some agents end a turn before its last text is out. This many quiet seconds really end it."""
 CANCEL_GRACE = 0.2
-"""How long a cancelled agent has to report what it spent, before it is stopped."""
+"""How long a cancelled agent has to end its turn, before it is stopped."""
 _RESULT_CHARS = 500
 _STOPS: dict[str, tuple[ErrorKind, str]] = {
     "max_tokens": ("truncated", "was cut off by its token limit. Ask for less at a time."),

@@ -79,9 +79,10 @@ class Worktree:
             await git.wait()
             raise
         if git.returncode:
+            said = complaint.decode(errors="replace")[-500:]
             raise StepError(
                 f"`isolate` under {self._place} needs `workspace` to be in a sound git repository. "
-                f"In {folder}, git {arguments[0]} said: {complaint.decode(errors='replace')[-500:]}",
+                f"In {folder}, git {arguments[0]} said: {said}",
                 "config",
             )
         return output

@@ -68,6 +68,8 @@ class Handle(Generic[Out]):
                 end.cancel()
                 answering.cancel()
         self._on_end()
+        if self._step:
+            self._step.ended(result)
         if result.error:
             raise RunFailed(result)
         return self._step.typed(result) if self._step else result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -21,6 +22,9 @@ current: ContextVar[Runner | None] = ContextVar("stretto_runner", default=None)
 
 outside: Callable[[Runner | None], Runner]
 """Set by the `stretto` package: the runner for code that is in no flow, given any open client."""
+
+serving_pool: Callable[[str], AbstractAsyncContextManager[None]]
+"""Set by the `stretto` package: what `async with` does for the pool of this name."""
 
 in_flow: ContextVar[Runner | None] = ContextVar("stretto_flow", default=None)
 

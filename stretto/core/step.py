@@ -122,6 +122,9 @@ class Step(Generic[In, Out]):
         output = restore(result.output, self.output_type, "invalid_output")
         return result if output is result.output else result.model_copy(update={"output": output})
 
+    def ended(self, result: Result[Any]) -> None:
+        """A client has seen a run of this step end, in whatever way."""
+
     def _tool(self, options: ToolOptions) -> Tool:
         return Tool.of(self, options)
 

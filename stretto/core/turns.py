@@ -73,6 +73,8 @@ class Turn(Data):
     keep: bool = False
     """Store the transcript even after a final answer, for a follow-up."""
     seat: Seat | None = None
+    repairs: int = 2
+    """For a coding agent, whose answer is mended within the turn."""
 
 
 class Reply(Data):
