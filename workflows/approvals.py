@@ -37,7 +37,7 @@ class Desk:
         if answer is not None:
             self._resolved(approval, answer)
             return answer
-        given = asyncio.get_running_loop().create_future()
+        given: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         self._open[approval.id] = approval, given
         self._marks.add("approval_requested", approval.path, "", approval.model_dump())
         self._marks.publish(WAITING, len(self._open))

@@ -84,7 +84,7 @@ async def _result(run: Run) -> Result[Any]:
             plan = changed(plan, budget=None)
             if budget.usd is not None:
                 await outside.require_prices(plan)
-        scope = outside.enter(plan, request.value, parent and parent.label)
+        scope = outside.enter(plan, request.value, parent.label if parent else None)
         return await scope.perform(plan, request.value)
     except RunFailed as failure:
         return failure.result

@@ -63,8 +63,8 @@ class _Field:
         try:
             await until_done(*self.running.values(), *timer)
         finally:
-            for task in timer:
-                task.cancel()
+            for sleeping in timer:
+                sleeping.cancel()
         for index, task in list(self.running.items()):
             if task.done():
                 del self.running[index]

@@ -198,8 +198,8 @@ async def gather_tools(plan: AgentPlan, scope: Scope) -> list[AnyTool]:
 
 def _delegate(saga: AgentPlan) -> ToolPlan:
     """A copy that does one part: it answers in text, and the limits stay with the whole."""
-    own = {"output": None, "output_type": None, "outputs": [], "budget": None, "timeout": None}
-    part: Step[Any, Any] = Step(changed(saga, saga=False, approval=False, **own))
+    own = dict.fromkeys(["output", "output_type", "budget", "timeout"])
+    part: Step[Any, Any] = Step(changed(saga, saga=False, approval=False, outputs=[], **own))
     return part.as_tool(name="delegate", description="Hand one part of the job to a helper.").plan
 
 

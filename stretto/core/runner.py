@@ -20,7 +20,7 @@ class Runner(Protocol):
 
 current: ContextVar[Runner | None] = ContextVar("stretto_runner", default=None)
 
-outside: Callable[[Runner | None], Runner]
+outside: Callable[[Runner | None], Runner] = NotImplemented
 """Set by the `stretto` package: the runner for code that is in no flow, given any open client."""
 
 serving_pool: Callable[[str], AbstractAsyncContextManager[None]]
