@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import uuid
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
@@ -39,6 +39,10 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 MAX_ID_LENGTH = 200
+
+Opening = AbstractAsyncContextManager[tuple[Connection, StrettoPlugin]]
+stand_in: Callable[[Steps, Settings | None], Opening] | None = None
+"""Set by an open `stretto.testing.Sandbox`, which then decides where each client goes."""
 
 
 class RunOptions(TypedDict, total=False):
@@ -265,16 +269,18 @@ async def connect(
         from stretto.project import load_settings
 
         settings = load_settings(Path.cwd())
-    connection = await open_connection(temporal, Path(home).resolve() if home else None, blobs)
-    plugin = StrettoPlugin(steps, settings=settings, blobs=connection.blobs, dynamic=True)
-    client = Client(connection, plugin, task_queue)
-    outer = runner.current.get()
-    runner.current.set(client)
-    try:
+    async with AsyncExitStack() as stack:
+        if stand_in:
+            connection, plugin = await stack.enter_async_context(stand_in(steps, settings))
+        else:
+            folder = Path(home).resolve() if home else None
+            connection = await open_connection(temporal, folder, blobs)
+            plugin = StrettoPlugin(steps, settings=settings, blobs=connection.blobs, dynamic=True)
+        client = Client(connection, plugin, task_queue)
+        stack.push_async_callback(client.aclose)
+        stack.callback(runner.current.set, runner.current.get())
+        runner.current.set(client)
         yield client
-    finally:
-        runner.current.set(outer)
-        await client.aclose()
 
 
 def _budget(given: float | Budget | None) -> Budget | None:
