@@ -49,6 +49,7 @@ async def serve(http: web.BaseRequest, script: Script, log: list[Request]) -> we
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         return web.json_response(api.error(400, f"malformed request: {error!r}", None), status=400)
+    request.step = script.steps.get(http.headers.get("Idempotency-Key", ""), "")
     log.append(request)
     exchange = Exchange(http, api, request)
     try:

@@ -31,6 +31,8 @@ class Request:
     path: str = field(repr=False)
     started_at: float = field(repr=False)
     ended_at: float | None = field(default=None, repr=False)
+    step: str = ""
+    """The path of the agent that called, such as `review/tone`. Only a `Sandbox` knows it."""
     status: int | None = None
     finished: bool = False
     """A whole answer was written. An error or a cut stream is none."""

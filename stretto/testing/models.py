@@ -16,7 +16,7 @@ from stretto.core.settings import Provider, Settings
 from stretto.testing.exchange import serve
 from stretto.testing.log import Request
 from stretto.testing.replies import Gate
-from stretto.testing.script import Match, Rule, Script, is_model
+from stretto.testing.script import Match, Rule, Script, is_named
 
 _KEY = "sk-scripted-0000-not-a-real-key"
 _POLL = 0.005
@@ -52,13 +52,18 @@ class Models:
         return self
 
     def calls(self, name: str | None = None) -> list[Request]:
-        """The calls to this model so far, or to any."""
-        return [request for request in self.requests if is_model(name or "*", request)]
+        """The calls so far that a rule with this name would match, or all of them."""
+        return [request for request in self.requests if is_named(name or "*", request)]
 
     @property
     def unscripted(self) -> list[Request]:
         """The calls that matched no rule. Clear this list to let them pass."""
         return self._script.unscripted
+
+    def check(self) -> None:
+        """Fails if a call was unscripted, or if a reply function raised."""
+        __tracebackhide__ = True
+        self._script.check()
 
     async def wait_for(self, condition: Callable[[], _Found], timeout: float = 10) -> _Found:
         """Return what `condition()` gives once that is true. Fails after `timeout` seconds."""
@@ -125,7 +130,7 @@ class Models:
         self._stop.open()
         self._thread.join()
         if error is None or isinstance(error, Exception):
-            self._script.check()
+            self.check()
 
     async def _serve(self, listener: socket.socket) -> None:
         server = web.Server(

@@ -24,7 +24,7 @@ class Rule:
         if self.instructions not in request.instructions or self.prompt not in request.prompt:
             return False
         return (
-            is_model(self.match, request)
+            is_named(self.match, request)
             if isinstance(self.match, str)
             else bool(self.match(request))
         )
@@ -33,9 +33,11 @@ class Rule:
         return self.replies.pop(0) if len(self.replies) > 1 else self.replies[0]
 
 
-def is_model(name: str, request: Request) -> bool:
-    """A server never sees the provider in `openai:tone`, so a name may come with or without it."""
-    return name == "*" or request.model in (name, name.partition(":")[2] or name)
+def is_named(name: str, request: Request) -> bool:
+    """Whether `name` is the model, with or without its provider, or ends the agent's path."""
+    if name == "*" or f"/{request.step}".endswith(f"/{name}"):
+        return True
+    return request.model in (name, name.partition(":")[2] or name)
 
 
 class Script:
@@ -43,6 +45,8 @@ class Script:
         self.rules: list[Rule] = []
         self.unscripted: list[Request] = []
         self.faults: list[Exception] = []
+        self.steps: dict[str, str] = {}
+        """The path of each call, by its idempotency key."""
 
     async def reply_to(self, request: Request) -> Any:
         """A 400 where the script is at fault, since no client tries that again."""
@@ -73,8 +77,10 @@ class Script:
 
 
 def _how_to_script(request: Request) -> str:
+    agent = request.step.rpartition("/")[2]
+    caller = request.step and f" from {request.step}"
     return (
-        f"unscripted call to the model {request.model!r}, with the instructions "
+        f"unscripted call{caller} to the model {request.model!r}, with the instructions "
         f"{request.instructions[:80]!r} and the prompt {request.prompt[:80]!r}. "
-        f"Script it: models.on({request.model!r}, 'its reply')"
+        f"Script it: models.on({agent or request.model!r}, 'its reply')"
     )

@@ -1,0 +1,50 @@
+"""The Temporal server that a process's sandboxes share. It and its data end with the process."""
+
+import asyncio
+import atexit
+import functools
+import io
+import shutil
+import tempfile
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr
+from pathlib import Path
+
+from google.protobuf.duration_pb2 import Duration
+from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
+
+from stretto.client.connection import open_connection
+from stretto.workers.binary import temporal_binary
+from stretto.workers.server import ServerInfo, ensure_server, stop_server
+
+
+@functools.cache
+def temporary_home() -> Path:
+    home = Path(tempfile.mkdtemp(prefix="stretto-test-")).resolve()
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    atexit.register(stop_server, home)
+    return home
+
+
+def temporary_server() -> ServerInfo:
+    temporal_binary()  # which may have an installation to announce
+    with redirect_stderr(io.StringIO()):  # nobody need be told how to stop this server
+        return ensure_server(temporary_home())
+
+
+def new_namespace() -> str:
+    """An empty one, so that tests can use the same run ids."""
+    name = f"test-{uuid.uuid4().hex[:12]}"
+    request = RegisterNamespaceRequest(
+        namespace=name, workflow_execution_retention_period=Duration(seconds=86_400)
+    )
+
+    async def register() -> None:
+        home = temporary_home()
+        temporal = (await open_connection(None, home, home / "store")).temporal
+        await temporal.workflow_service.register_namespace(request)
+
+    with ThreadPoolExecutor() as thread:  # this one may be running a loop
+        thread.submit(asyncio.run, register()).result()
+    return name
