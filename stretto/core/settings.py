@@ -62,6 +62,8 @@ class McpServer(Data):
     approval: bool = False
     connect_timeout: float = Field(default=60, gt=0)
     """Seconds to start or connect, and again to list the tools."""
+    stall_timeout: float = Field(default=300, gt=0)
+    """Seconds without an answer or progress that end a call which has no timeout of its own."""
 
     @model_validator(mode="after")
     def _has_one_address(self) -> "McpServer":
