@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+import anyio
 import httpx2
 from mcp import Client
 from mcp.types import CallToolResult
@@ -14,7 +15,7 @@ from stretto.activities.mcp.content import returned
 from stretto.activities.mcp.transports import answers
 from stretto.activities.services import Services
 from stretto.core.calls import McpCall, Returned
-from stretto.core.errors import StepError
+from stretto.core.errors import StepError, TransientError
 from stretto.core.turns import ToolSpec
 
 _MAX_PAGES = 200
@@ -60,9 +61,27 @@ class Server:
     async def call_tool(self, request: McpCall, call: Call) -> Returned:
         async def ask(client: Client, connection: Connection) -> CallToolResult:
             async with call.timed():
-                return await client.call_tool(request.tool, request.arguments)
+                if call.note.timeout:
+                    return await client.call_tool(request.tool, request.arguments)
+                return await self._until_stalled(client, request)
 
         return await returned(await self._request(ask), call)
+
+    async def _until_stalled(self, client: Client, request: McpCall) -> CallToolResult:
+        seconds = self.settings.stall_timeout
+        with anyio.move_on_after(seconds) as patience:
+
+            async def progressed(progress: float, total: float | None, message: str | None) -> None:
+                patience.deadline = anyio.current_time() + seconds
+
+            return await client.call_tool(
+                request.tool, request.arguments, progress_callback=progressed
+            )
+        raise TransientError(
+            f'MCP server "{self._name}" was silent for {seconds:g} s, so the call may or may not '
+            "have taken effect. Raise its stall_timeout.",
+            "stall",
+        )
 
     async def _request(
         self, ask: Callable[[Client, Connection], Awaitable[_Answer]], *, again: bool = True

@@ -9,6 +9,7 @@ import psutil
 import pytest
 from pydantic import ValidationError
 
+from stretto import Agent, RunFailed, connect
 from stretto.activities import mcp
 from stretto.activities.blobs import Blobs
 from stretto.activities.call import Call
@@ -16,6 +17,7 @@ from stretto.activities.services import Services
 from stretto.core.calls import CallNote, McpCall, McpListing
 from stretto.core.errors import StepError, TransientError
 from stretto.core.settings import McpServer, Settings
+from stretto.testing import Fail, Use
 
 COMMAND = [sys.executable, "-IS", str(Path(__file__).with_name("mcp_server.py"))]
 CANARY = "canary-5f0c1d7e9a3b4c68"
@@ -199,6 +201,11 @@ async def test_a_timeout_or_a_cancel_leaves_the_server_usable(tools):
     assert await tools.text("pid") == first
 
 
+async def test_a_silent_call_ends_by_itself(configure):
+    with pytest.raises(TransientError, match="Raise its stall_timeout"):
+        await configure(stall_timeout=0.05).call("wait")
+
+
 async def test_cancelling_the_call_that_started_a_server_spares_the_others(configure):
     tools = configure()
     first, second = (asyncio.create_task(tools.text("echo", text=word)) for word in "ab")
@@ -287,18 +294,71 @@ asyncio.run(main())
     await until(lambda: not psutil.pid_exists(pid))
 
 
-async def test_a_server_of_the_official_library_works(configure):
+async def test_a_server_of_the_official_library_keeps_a_slow_call_alive_with_progress(configure):
     program = """
-from mcp.server.mcpserver import MCPServer
+import asyncio
+from mcp.server.mcpserver import Context, MCPServer
 server = MCPServer("sums")
 @server.tool()
-def add(a: int, b: int) -> int:
+async def add(a: int, b: int, context: Context) -> int:
     "Add two numbers."
+    for done in range(24):
+        await context.report_progress(done)
+        await asyncio.sleep(0.05)
     return a + b
 server.run()
 """
-    tools = configure(command=[sys.executable, "-c", program])
+    tools = configure(command=[sys.executable, "-c", program], stall_timeout=1)
     assert [tool.description for tool in (await tools.list()).tools] == ["Add two numbers."]
     assert await tools.text("add", a=2, b=3) == "5"
     with pytest.raises(StepError, match="valid integer"):
         await tools.call("add", a="two", b=3)
+
+
+@pytest.fixture
+def serving(home, models, tmp_path):
+    def serving(**server):
+        changes = {"mcp": {"test": McpServer(**{"command": COMMAND} | server)}, "folder": tmp_path}
+        return connect(home=home, settings=models.settings.model_copy(update=changes))
+
+    return serving
+
+
+user = Agent("user", model="openai:user", tools=["mcp:test"])
+
+
+async def test_a_model_sees_results_errors_and_a_dead_server(serving, models, tmp_path):
+    uses = [Use("fail"), Use("die"), Use("dotted_name", {"text": "hi"}), Use("picture")]
+    models.on("user", *uses, "done")
+    async with serving() as client:
+        result = await client.run(user, "go")
+    assert [call.is_error for call in result.tool_calls] == [True, True, False, False]
+    _, failed, died, echoed, shown = models.requests
+    assert "no luck" in failed.tool_results[0] and "went away" in died.tool_results[0]
+    assert echoed.tool_results == ["hi"]
+    assert "data:image/png;base64" in json.dumps(shown.body)
+    assert (tmp_path / "calls.log").read_text().split() == ["fail", "die", "dotted.name", "picture"]
+
+
+async def test_a_resumed_run_repeats_no_tool_call(serving, models, tmp_path, id):
+    models.on("user", [Use("echo", {"text": "hi"}), Use("fail")], Fail(401), "done")
+    async with serving() as client:
+        with pytest.raises(RunFailed):
+            await client.run(user, "go", id=id)
+        assert (await client.resume(id, user)).text == "done"
+    assert sorted((tmp_path / "calls.log").read_text().split()) == ["echo", "fail"]
+
+
+async def test_a_denied_call_never_reaches_the_server(serving, models, tmp_path):
+    models.on("user", Use("echo", {"text": "hi"}), "done")
+    async with serving(approval=True) as client:
+        result = await client.run(user, "go", on_approval=lambda request: False)
+    assert result.tool_calls[0].is_error
+    assert not (tmp_path / "calls.log").exists()
+
+
+async def test_a_server_that_cannot_start_fails_the_agent_before_any_model_call(serving, models):
+    async with serving(command=["no-such-server"]) as client:
+        with pytest.raises(RunFailed, match="can't find a program"):
+            await client.run(user, "go")
+    assert models.requests == []

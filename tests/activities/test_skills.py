@@ -1,5 +1,6 @@
 import pytest
 
+from stretto import Agent
 from stretto.activities.blobs import Blobs
 from stretto.activities.call import Call
 from stretto.activities.services import Services
@@ -8,6 +9,7 @@ from stretto.core.calls import CallNote, SkillRead
 from stretto.core.errors import DefinitionError, StepError
 from stretto.core.settings import Settings
 from stretto.core.skills import load_skill
+from stretto.testing import Use
 
 MANUAL = (
     "---\nname: style\ndescription: Our house style.\nlicense: MIT\n---\nBe brief.\n\n---\nEnd.\n"
@@ -123,3 +125,16 @@ async def test_an_absolute_path_is_refused(read, tmp_path):
 async def test_a_wrong_name_gets_a_suggestion(read):
     with pytest.raises(StepError, match=r'Did you mean "more/words\.md"'):
         await read("words.md")
+
+
+async def test_an_agent_loads_a_skill_only_when_it_asks(client, models, folder):
+    files = [{}, {"file": "../outside.md"}, {"file": "more/words.md"}]
+    models.on("editor", *(Use("load_skill", {"name": "style", **file}) for file in files), "done")
+    result = await client.run(Agent("editor", model="openai:editor", skills=[folder]), "Edit.")
+    first, loaded, _, last = models.requests
+    assert "Our house style." in str(first.body) and "Be brief." not in str(first.body)
+    assert loaded.tool_results[0].startswith("Be brief.")
+    assert last.tool_results == ["Say use, not utilise."]
+    assert [call.is_error for call in result.tool_calls] == [False, True, False]
+    history = await client.temporal.get_workflow_handle(result.id).fetch_history()
+    assert folder.name not in str(history.events)
