@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import functools
 import io
+import itertools
 import shutil
 import tempfile
 import uuid
@@ -18,6 +19,11 @@ from stretto.client.connection import open_connection
 from stretto.workers.binary import temporal_binary
 from stretto.workers.server import ServerInfo, ensure_server, stop_server
 
+_NAMESPACES_PER_SERVER = 50
+"""Each costs the server about 5 MB for good, so a long suite gets a fresh server now and then."""
+
+_uses = itertools.count(1)
+
 
 @functools.cache
 def temporary_home() -> Path:
@@ -28,9 +34,15 @@ def temporary_home() -> Path:
 
 
 def temporary_server() -> ServerInfo:
+    """The server for one more sandbox."""
+    home = temporary_home()
+    if next(_uses) % _NAMESPACES_PER_SERVER == 0:
+        stop_server(home)
+        for entry in list(home.iterdir()):
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
     temporal_binary()  # which may have an installation to announce
     with redirect_stderr(io.StringIO()):  # nobody need be told how to stop this server
-        return ensure_server(temporary_home())
+        return ensure_server(home)
 
 
 def new_namespace() -> str:
