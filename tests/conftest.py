@@ -1,5 +1,6 @@
 """A real Temporal server for each test process, and a scripted model server for each test."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -7,8 +8,9 @@ import uuid
 from contextlib import asynccontextmanager
 
 import pytest
+from temporalio.worker import Replayer
 
-from stretto import StrettoPlugin, connect
+from stretto import RunFailed, StrettoPlugin, connect
 from stretto.testing import Models
 from stretto.workers.server import ensure_server, stop_server
 from stretto.workers.worker import make_worker
@@ -98,3 +100,43 @@ def cli(spawn):
         return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
     return run
+
+
+@pytest.fixture
+def failure():
+    """`await failure(client.run(...))` gives the partial result of a run that must fail."""
+
+    async def result_of(run):
+        with pytest.raises(RunFailed) as raised:
+            await run
+        return raised.value.result
+
+    return result_of
+
+
+@pytest.fixture
+def history(client):
+    """`await history(id)` gives the latest run's events, once they have replayed cleanly."""
+
+    async def replayed(id):
+        found = await client.temporal.get_workflow_handle(id).fetch_history()
+        plugin = StrettoPlugin(
+            client.plugin.host.catalog.steps, blobs=client.connection.blobs, dynamic=True
+        )
+        await Replayer(workflows=[], plugins=[plugin]).replay_workflow(found)
+        return found.events
+
+    return replayed
+
+
+@pytest.fixture
+def eventually():
+    """`await eventually(handle.approvals)` gives the first true answer of an async function."""
+
+    async def wait(ask):
+        async with asyncio.timeout(30):
+            while not (answer := await ask()):
+                await asyncio.sleep(0.02)
+        return answer
+
+    return wait
