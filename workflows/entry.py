@@ -25,6 +25,7 @@ from stretto.core.runs import (
 from stretto.workflows.budgets import Allowance
 from stretto.workflows.host import host
 from stretto.workflows.loose_ends import until_done
+from stretto.workflows.map import over_batch
 from stretto.workflows.run import Run
 from stretto.workflows.scope import Scope
 from stretto.workflows.shapes import SHAPES
@@ -78,6 +79,10 @@ async def _result(run: Run) -> Result[Any]:
     try:
         await run.open()
         plan = await _plan(request)
+        if request.model:
+            plan = changed(plan, model=request.model)
+        if request.value.form == "batch":
+            plan = over_batch(plan, request.value)
         if parent is None and (budget := request.budget or plan.budget):
             # The root's account holds it, since that counts earlier runs too.
             run.tally.budget, run.tally.owner = budget, "the run"

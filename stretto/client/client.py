@@ -20,12 +20,13 @@ from stretto.client.conversations import Conversations
 from stretto.client.handle import Handle
 from stretto.client.histories import LiveHistories, start_of
 from stretto.client.launcher import Launcher
+from stretto.client.listing import RunInfo, list_runs
 from stretto.client.liveness import has_worker
 from stretto.client.resuming import carry_on, same_job
 from stretto.core import runner
 from stretto.core.catalog import Steps
 from stretto.core.errors import StepError, UsageError, problems
-from stretto.core.results import Result
+from stretto.core.results import Result, Status
 from stretto.core.runs import Conversation, RunRequest
 from stretto.core.settings import Settings
 from stretto.core.step import Step
@@ -48,6 +49,8 @@ stand_in: Callable[[Steps, Settings | None], Opening] | None = None
 class RunOptions(TypedDict, total=False):
     id: str | None
     """Starting an id again attaches to its run, gives its result, or resumes its failure."""
+    model: str | None
+    """Replaces the model of every agent in the run, also after a resume."""
     budget: float | Budget | None
     context: dict[str, Any] | None
     """JSON values for `Context.values`. They are stored with the run, so hold no secrets."""
@@ -114,6 +117,7 @@ class Client:
         /,
         *,
         id: str | None = None,
+        model: str | None = None,
         budget: float | Budget | None = None,
         context: dict[str, Any] | None = None,
         conversation: str | None = None,
@@ -123,6 +127,8 @@ class Client:
         if isinstance(step, str):
             step = None if self.task_queue else self.plugin.host.catalog[name]
         request = await self._request(name, step, input, budget, context)
+        if model:
+            request = request.model_copy(update={"model": model})
         if conversation is not None:
             return await self._follow_up(conversation, request, step, id)
         id = _checked(id) if id is not None else f"{name[:100]}-{uuid.uuid4().hex[:10]}"
@@ -135,7 +141,7 @@ class Client:
             raise UsageError(f'run "{id}" exists, with another step or input. Choose a new id.')
         if latest.status == WorkflowExecutionStatus.COMPLETED or await self._goes_on(latest):
             return Handle(self.connection, id, latest.run_id, step)
-        return await self._carry_on(latest, step, None, request.budget, request.values)
+        return await self._carry_on(latest, step, None, request.budget, request.values, model)
 
     async def resume(
         self,
@@ -143,6 +149,7 @@ class Client:
         step: Step[Any, Any] | None = None,
         *,
         from_stage: str | int | None = None,
+        model: str | None = None,
         budget: float | Budget | None = None,
         on_approval: OnApproval | None = None,
     ) -> Result[Any]:
@@ -151,7 +158,9 @@ class Client:
         `from_stage`, a number from 1 or a name, runs afresh from there. `budget` is the new
         total, earlier runs included.
         """
-        handle = await self.start_resume(id, step, from_stage=from_stage, budget=budget)
+        handle = await self.start_resume(
+            id, step, from_stage=from_stage, model=model, budget=budget
+        )
         return await handle.result(on_approval=on_approval)
 
     async def start_resume(
@@ -160,19 +169,34 @@ class Client:
         step: Step[Any, Any] | None = None,
         *,
         from_stage: str | int | None = None,
+        model: str | None = None,
         budget: float | Budget | None = None,
     ) -> Handle[Any]:
         """Like `resume`, but returns at once. A run that is alive is left alone."""
         latest = await self._source.describe(id)
         if not await self._goes_on(latest):
-            return await self._carry_on(latest, step, from_stage, _budget(budget), {})
-        if from_stage is not None or budget is not None:
+            return await self._carry_on(latest, step, from_stage, _budget(budget), {}, model)
+        if from_stage is not None or budget is not None or model:
             raise UsageError(f'run "{id}" is still running. Cancel it first: stretto cancel {id}')
         return Handle(self.connection, id, latest.run_id, step)
 
     def handle(self, id: str) -> Handle[Any]:
         """The latest run under this id, whoever started it."""
         return Handle(self.connection, id)
+
+    async def runs(
+        self,
+        *,
+        status: Status | None = None,
+        step: str | None = None,
+        project: str | os.PathLike[str] | None = None,
+        limit: int = 20,
+    ) -> list[RunInfo]:
+        """The latest run of each id, open ones first and then the newest, without their children.
+
+        `project` is a folder, a folder's name or a task queue. A new run takes a moment to show.
+        """
+        return await list_runs(self.connection, status, step, project, limit)
 
     async def aclose(self) -> None:
         await self._launcher.aclose()
@@ -220,6 +244,7 @@ class Client:
         from_stage: str | int | None,
         budget: Budget | None,
         values: dict[str, Any],
+        model: str | None,
     ) -> Handle[Any]:
         id, source = latest.id, self._source
         earlier = (await start_of(source, id, latest.run_id)).request
@@ -235,7 +260,8 @@ class Client:
         run_ids = [*(run for run in before if run != latest.run_id), latest.run_id]
         plan = step.plan if step else earlier.plan
         request = await carry_on(source, self.connection.blobs, id, run_ids, plan, from_stage)
-        changes = {"budget": budget or request.budget, "values": values or request.values}
+        given = {"budget": budget, "values": values, "model": model}
+        changes = {field: value for field, value in given.items() if value}
         try:
             request = request.model_copy(update=changes)
             return await self._launcher.launch(id, request, step, task_queue, again=True)

@@ -79,9 +79,13 @@ class LiveHistories:
 
     async def run_ids(self, id: str) -> list[str]:
         """Every run under this id that the server's index has so far, oldest first."""
-        quoted = id.replace("\\", "\\\\").replace("'", "\\'")
-        runs = [run async for run in self._temporal.list_workflows(f"WorkflowId = '{quoted}'")]
+        runs = [run async for run in self._temporal.list_workflows(f"WorkflowId = {quoted(id)}")]
         return [run.run_id for run in sorted(runs, key=lambda run: run.start_time) if run.id == id]
+
+
+def quoted(text: str) -> str:
+    """A string in a visibility query."""
+    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
 
 async def records(source: Histories, id: str, run_id: str | None) -> AsyncIterator[Record]:

@@ -13,7 +13,7 @@ from stretto.client.connection import Connection
 from stretto.client.handle import Handle
 from stretto.client.liveness import pollers
 from stretto.core.payloads import LARGE, pack
-from stretto.core.runs import RUN_WORKFLOW, TASK_TIMEOUT, RunRequest
+from stretto.core.runs import PROJECT, RUN_WORKFLOW, STEP, TASK_TIMEOUT, RunRequest
 from stretto.core.step import Step
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import private_queue
@@ -40,8 +40,10 @@ class Launcher:
     ) -> Handle[Any]:
         """Raises `WorkflowAlreadyStartedError` if the id is taken or, with `again`, running."""
         own_runs = self._plugin.host.own_runs
+        memo = {STEP: request.name}
         if task_queue is None:
             own_runs[id] = step
+            memo[PROJECT] = str(self._plugin.services.settings.folder.resolve())
         named = task_queue is None or await self._knows_names(task_queue)
         policies = WorkflowIDReusePolicy
         started = await self._connection.temporal.start_workflow(
@@ -51,6 +53,7 @@ class Launcher:
             task_queue=task_queue or self._own_worker(),
             id_reuse_policy=policies.ALLOW_DUPLICATE if again else policies.REJECT_DUPLICATE,
             task_timeout=timedelta(seconds=TASK_TIMEOUT),
+            memo=memo,
             static_summary=None if named else request.name,
             request_eager_start=task_queue is None,
         )

@@ -24,6 +24,10 @@ MARKS = "stretto.events"
 """The memo field that carries marks when no other event does."""
 WAITING = "stretto.waiting"
 """The memo field with the number of open approvals."""
+STEP = "stretto.step"
+"""The memo field with the name of the step that Stretto's own client started."""
+PROJECT = "stretto.project"
+"""The memo field with the project's folder, for a run on the starter's own worker."""
 CLOSING = "stretto-closing"
 """The metadata of a result that holds its `Closing`. A failure has it as its second detail."""
 
@@ -94,6 +98,8 @@ class RunRequest(Data):
     value: Value = Value()
     plan: Plan | None = None
     ad_hoc: AdHoc | None = None
+    model: str | None = None
+    """Replaces the plan's models. It stands apart, so that it outlasts a resume's new plan."""
     budget: Budget | None = None
     values: dict[str, Json] = {}
     conversation: Conversation | None = None
