@@ -1,0 +1,59 @@
+"""The table of commands.
+
+A command is a function, sync or async, that returns its exit status or None. Its module is
+imported only when it runs. It writes with `stretto.cli.output` and raises Stretto's errors.
+"""
+
+from cyclopts import App, Group, Parameter
+
+_COMMANDS = {
+    "Start here": [
+        ("demo", "demo:demo", "Run the bundled review pipeline. Needs no key."),
+        ("init", "init:init", "Write a starter project."),
+    ],
+    "Run": [
+        ("run", "run:run", "Run a step of the project."),
+        ("resume", "resume:resume", "Carry on a run, reusing every finished call."),
+        ("cancel", "cancel:cancel", "Cancel a run, or a race in it."),
+        ("approvals", "approvals:approvals", "List the requests that a run waits on."),
+        ("approve", "approvals:approve", "Approve a request."),
+        ("deny", "approvals:deny", "Deny a request."),
+    ],
+    "Look": [
+        ("runs", "runs:runs", "List runs."),
+        ("files", "files:files", "List or download a run's files."),
+    ],
+    "Project": [
+        ("check", "check:check", "Find faults in the project before anything is spent."),
+        ("diagram", "check:diagram", "Draw a step as Mermaid."),
+    ],
+    "Operate": [
+        ("worker", "worker:worker", "Serve the project on a task queue."),
+        ("server", "server:server", "Start, inspect or stop the local Temporal server."),
+        ("completion", "completion:completion", "Print a shell's completion script."),
+    ],
+}
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("stretto")
+
+
+app = App(
+    name="stretto",
+    help="Durable multi-agent workflows on Temporal.",
+    help_format="plaintext",
+    version=_version,
+    default_parameter=Parameter(negative=(), json_list=False, json_dict=False),
+    print_error=False,
+    exit_on_error=False,
+)
+
+for _title, _rows in _COMMANDS.items():
+    _group = Group.create_ordered(_title)
+    for _place, (_name, _function, _help) in enumerate(_rows):
+        app.command(f"stretto.cli.{_function}", _name, help=_help, group=_group, sort_key=_place)
+for _flag in ("--help", "--version"):
+    app[_flag].group = _group

@@ -1,0 +1,138 @@
+"""Staying with a run until it ends, and saying how it ended."""
+
+import asyncio
+import contextlib
+import json as jsonlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stretto.cli.asking import asker
+from stretto.cli.failures import FAILED, INTERRUPTED
+from stretto.cli.output import command, counted, dollars, emit, emit_json, note
+from stretto.client.client import Client
+from stretto.client.handle import Handle
+from stretto.client.histories import LiveHistories
+from stretto.client.liveness import has_worker
+from stretto.client.progress import progress
+from stretto.core.errors import RunFailed, RunNotFound
+from stretto.core.results import Result
+from stretto.core.values import to_json
+
+_SHOW_CURSOR = "\x1b[?25h"
+
+
+async def attend(
+    handle: Handle[Any], *, json: bool, project: Path | None = None, again: str | None = None
+) -> int:
+    """Show progress, ask for approvals, print the result, and return the exit status.
+
+    `again` is the command that carries on, where that is not `stretto resume`.
+    """
+    again = again or command("resume", handle.id, *(("--project", project) if project else ()))
+    began = time.monotonic()
+    with cancelling_on_interrupt(handle, again):
+        try:
+            result = await handle.result(on_approval=asker(handle, contextlib.nullcontext))
+        except RunFailed as failure:
+            result = failure.result
+    if result.error:
+        note(await failure_text(handle, result, again))
+    else:
+        note(_summary(handle.id, result, time.monotonic() - began))
+    if json:
+        emit_json(result)
+    elif not result.error and (output := to_json(result.output)) is not None:
+        plain = isinstance(output, str)
+        emit(output if plain else jsonlib.dumps(output, ensure_ascii=False, indent=2))
+    return FAILED if result.error else 0
+
+
+async def leave(handle: Handle[Any], *, json: bool) -> int:
+    """For `--detach`."""
+    run = await LiveHistories(handle.connection.temporal).describe(handle.id, handle.run_id)
+    status = await handle.status()
+    if json:
+        emit_json(Result(id=handle.id, status=status))
+    else:
+        emit(handle.id)
+    if status == "running" and not await has_worker(handle.connection, run):
+        note(
+            f'No worker serves the queue "{run.task_queue}", so the run waits. Start one in the '
+            f"project's folder: {command('worker', '--task-queue', run.task_queue)}"
+        )
+    note(f"Follow it with: {command('watch', handle.id)}")
+    return 0
+
+
+async def tell_if_finished(client: Client, id: str | None) -> None:
+    """A stored result would otherwise pass for that of today's definitions."""
+    with contextlib.suppress(RunNotFound):
+        if id and id.isprintable() and await client.handle(id).status() == "completed":
+            note(
+                f"run {id} has completed before. To run what has changed since: "
+                f"{command('resume', id)}"
+            )
+
+
+@contextlib.contextmanager
+def cancelling_on_interrupt(handle: Handle[Any], again: str) -> Iterator[None]:
+    """The first Ctrl-C or SIGTERM cancels the run, and the second ends this process."""
+    loop = asyncio.get_running_loop()
+    asked: list[object] = []
+
+    async def cancel() -> None:
+        note("Cancelling, and keeping the calls that finish. Press Ctrl-C again to leave at once.")
+        await handle.cancel()
+
+    # Not the loop's own handlers: those never run while a step blocks the loop.
+    def interrupted(*_: object) -> None:
+        if asked:
+            cursor = _SHOW_CURSOR if sys.stderr.isatty() else ""
+            with contextlib.suppress(OSError):
+                os.write(2, f"{cursor}\nLeft without waiting. To carry on: {again}\n".encode())
+            os._exit(INTERRUPTED)
+        asked.append(asyncio.run_coroutine_threadsafe(cancel(), loop))
+
+    before = {each: signal.signal(each, interrupted) for each in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler)
+
+
+async def failure_text(handle: Handle[Any], result: Result[Any], again: str) -> str:
+    """The place, the cause, what is kept, and the next move."""
+    assert result.error
+    calls = (await progress(handle.connection, handle.id, handle.run_id)).calls
+    kept = f"{counted(calls, 'finished call')} {'is' if calls == 1 else 'are'} kept"
+    match result.error.kind:
+        case "auth":
+            move = f"Fix the key, then: {again}"
+        case "budget":
+            flag = "--budget-tokens N" if "tokens" in result.error.message else "--budget USD"
+            move = f"To spend more: {again} {flag}"
+        case "denied":
+            move = f"To be asked again: {again}"
+        case "cancelled":
+            move = f"To carry on: {again}"
+        case _:
+            move = f"{'Later' if result.error.transient else 'Fix that, then'}: {again}"
+    return f"{RunFailed(result)}\n  {kept if calls else 'No call had finished'}. {move}"
+
+
+def _summary(id: str, result: Result[Any], seconds: float) -> str:
+    usage, facts = result.usage, [f"run {id} completed in {seconds:.1f} s"]
+    if usage.input_tokens is not None and usage.output_tokens is not None:
+        facts.append(counted(usage.input_tokens + usage.output_tokens, "token"))
+    facts.append("cost unknown" if usage.cost_usd is None else dollars(usage.cost_usd))
+    text = ", ".join(facts)
+    if result.files:
+        fetch = command("files", id, "--out", ".")
+        text += f"\n  It made {counted(len(result.files), 'file')}. To download: {fetch}"
+    return text

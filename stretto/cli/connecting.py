@@ -1,0 +1,56 @@
+"""Loading the project and opening a client, as every command does it."""
+
+from __future__ import annotations
+
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stretto.cli.output import reserve_stdout
+from stretto.core.errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from stretto.client.client import Client
+    from stretto.core.step import Step
+    from stretto.project import Project
+
+
+def folder_of(project: Path | None) -> Path:
+    return (project or Path()).expanduser().resolve()
+
+
+def standing_queue(project: Path | None) -> str:
+    """Where `stretto worker` serves this project unless told otherwise."""
+    return folder_of(project).name or "stretto"
+
+
+def load(project: Path | None) -> Project:
+    """The project of `--project`. Its code may print, so from here on write with `emit`."""
+    from stretto.project import load_project
+
+    reserve_stdout()
+    return load_project(folder_of(project))
+
+
+def step_named(name: str, project: Project) -> Step[Any, Any]:
+    if name in project.steps:
+        return project.steps[name]
+    folder = project.settings.folder
+    if not project.steps:
+        raise UsageError(
+            f"{folder} has no steps. Go to your project's folder, name it with --project, "
+            "or write one here: stretto init"
+        )
+    raise UsageError(f'"{name}" is not a step of {folder}.{suggest(name, project.steps)}')
+
+
+def open_client(
+    project: Project | None = None, task_queue: str | None = None
+) -> AbstractAsyncContextManager[Client]:
+    """Without a project it reads none of the user's files, so a broken one is no obstacle."""
+    from stretto.client.client import connect
+    from stretto.core.settings import Settings
+
+    if project is None:
+        return connect(settings=Settings(), task_queue=task_queue)
+    return connect(steps=project.steps, settings=project.settings, task_queue=task_queue)

@@ -1,0 +1,125 @@
+"""A run's input, context and budget, from the command line's arguments."""
+
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pydantic import ValidationError
+
+from stretto.core.data import Json
+from stretto.core.errors import UsageError, problems
+from stretto.core.files import File
+from stretto.core.usage import Budget
+from stretto.core.values import Input
+
+MAX_INPUT_BYTES = 32 * 2**20
+MAX_DEPTH = 100
+
+
+def read_input(text: str | None, source: Path | None, attached: Sequence[Path] = ()) -> Any:
+    if text is not None and source is not None:
+        raise UsageError("give the input as an argument or with --input-file, not both.")
+    given = _typed(text) if source is None else read_file(source)
+    if not attached:
+        return given
+    files = [_attachment(path) for path in attached]
+    return Input(given, files=files) if isinstance(given, str) else Input(data=given, files=files)
+
+
+def read_file(source: Path) -> Json:
+    """UTF-8 text with plain newlines, or the value of a `.json` file. `-` is standard input."""
+    piped = str(source) == "-"
+    name = "standard input" if piped else str(source)
+    try:
+        with nullcontext(sys.stdin.buffer) if piped else source.open("rb") as stream:
+            content = stream.read(MAX_INPUT_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"can't read {name}: {error.strerror}. Check the path.") from None
+    if len(content) > MAX_INPUT_BYTES:
+        raise UsageError(
+            f"{name} is over the {MAX_INPUT_BYTES // 2**20} MB that an input may have. "
+            "Attach it with --file, or run its rows one by one with --each."
+        )
+    text = _decoded(content, name).replace("\r\n", "\n").replace("\r", "\n")
+    if not text.strip():
+        raise UsageError(f"{name} is empty. Put the input in it.")
+    return _parsed(text, name) if source.suffix.lower() == ".json" else text
+
+
+def read_context(pairs: Sequence[str]) -> dict[str, Json]:
+    """Each is `KEY=TEXT`, or a JSON object for values of other types."""
+    values: dict[str, Json] = {}
+    for pair in map(_typed, pairs):
+        key, equals, value = pair.partition("=")
+        if pair.lstrip().startswith("{"):
+            values.update(_parsed(pair, "--context"))
+        elif key and equals:
+            values[key] = value
+        else:
+            raise UsageError(f'--context "{pair}" must be KEY=VALUE, or a JSON object.')
+    return values
+
+
+def read_budget(usd: float | None, tokens: int | None) -> Budget | None:
+    try:
+        return None if usd is None and tokens is None else Budget(usd=usd, tokens=tokens)
+    except ValidationError as error:
+        raise UsageError(f"the budget is not valid: {'; '.join(problems(error))}.") from None
+
+
+def _typed(text: Any) -> Any:
+    return text and _decoded(text.encode(errors="surrogateescape"), "an argument")
+
+
+def _decoded(content: bytes, name: str) -> str:
+    try:
+        if (place := content.find(b"\0")) < 0:  # UTF-16 can pass for UTF-8, but for these
+            return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        place = error.start
+    line = content.count(b"\n", 0, place) + 1
+    raise UsageError(
+        f"{name}, line {line}: this is not UTF-8 text. Save it as UTF-8, or if it is an image "
+        "or a PDF, attach it with --file."
+    )
+
+
+def _parsed(text: str, name: str) -> Json:
+    def refuse(word: str) -> NoReturn:
+        raise UsageError(f"{name}: {word} is not JSON. Use null, or put it in quotes.")
+
+    def distinct(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+        fields: dict[str, Json] = {}
+        for key, value in pairs:
+            if fields.setdefault(key, value) != value:
+                raise UsageError(f'{name}: the key "{key}" has two values. Remove one.')
+        return fields
+
+    too_deep = UsageError(f"{name} is nested over {MAX_DEPTH} levels deep. Flatten it.")
+    try:
+        value = json.loads(text, parse_constant=refuse, object_pairs_hook=distinct)
+    except ValueError as error:
+        raise UsageError(f"{name} is not valid JSON: {error}. Correct it.") from None
+    except RecursionError:
+        raise too_deep from None
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nests = (each for each in level if isinstance(each, dict | list))
+        level = [v for nest in nests for v in (nest.values() if isinstance(nest, dict) else nest)]
+    if level:
+        raise too_deep
+    return value
+
+
+def _attachment(path: Path) -> File:
+    """A relative path is kept, so that `EU/report.md` and `US/report.md` stay apart."""
+    if not path.is_file():
+        raise UsageError(f"--file {path} is not a file. Check the path.")
+    outside = path.is_absolute() or ".." in path.parts
+    try:
+        return File.from_path(path, path.name if outside else path.as_posix())
+    except OSError as error:
+        raise UsageError(f"can't read {path}: {error.strerror}.") from None

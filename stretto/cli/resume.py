@@ -1,0 +1,98 @@
+"""`stretto resume`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from stretto.cli.connecting import folder_of, load, open_client, standing_queue, step_named
+from stretto.cli.inputs import read_budget
+from stretto.cli.options import (
+    BudgetTokens,
+    BudgetUsd,
+    Detach,
+    JsonFlag,
+    Model,
+    ProjectFolder,
+    TaskQueue,
+)
+from stretto.cli.output import command
+from stretto.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from stretto.project import Project
+
+
+async def resume(
+    id: str,
+    /,
+    *,
+    from_stage: Annotated[str | None, Parameter(name="--from", metavar="STAGE")] = None,
+    model: Model = None,
+    budget: BudgetUsd = None,
+    budget_tokens: BudgetTokens = None,
+    detach: Detach = False,
+    task_queue: TaskQueue = None,
+    project: ProjectFolder = None,
+    json: JsonFlag = False,
+) -> int:
+    """Carry on a failed, cancelled or orphaned run with today's definitions.
+
+    Args:
+        id: The run's id, or a file from `stretto export`.
+        from_stage: Run afresh from this stage: its name, or its number from 1.
+    """
+    from stretto.cli.attending import attend, leave
+
+    cap = read_budget(budget, budget_tokens)
+    loaded, queue = (None, task_queue) if task_queue else await _place(id, project)
+    if detach:
+        queue = queue or standing_queue(project)
+    async with open_client(loaded, queue) as client:
+        handle = await client.start_resume(id, from_stage=from_stage, model=model, budget=cap)
+        if detach:
+            return await leave(handle, json=json)
+        return await attend(handle, json=json, project=project)
+
+
+async def _place(id: str, project: Path | None) -> tuple[Project | None, str | None]:
+    """The project or the standing queue that defines the run's step.
+
+    Another project's step of the same name would pay for every call again, so it is never assumed.
+    """
+    from stretto.client.histories import LiveHistories, start_of
+    from stretto.core.catalog import Catalog
+    from stretto.core.errors import DefinitionError
+    from stretto.core.runs import PROJECT
+    from stretto.workers.private_queue import is_private
+
+    async with open_client() as client:
+        source = LiveHistories(client.temporal)
+        latest = await source.describe(id)
+        request = (await start_of(source, id, latest.run_id)).request
+    if request.parent:
+        raise UsageError(f'"{id}" is part of a run: {command("resume", request.parent.root)}')
+    if project is None and not is_private(latest.task_queue):
+        return None, latest.task_queue
+    origin = await latest.memo_value(PROJECT, None)
+    if project is None and origin and Path(origin) != folder_of(None):
+        raise UsageError(
+            f'run "{id}" belongs to the project in {origin}. Resume it there, or say where that '
+            f"project is now: {command('resume', id, '--project', origin)}"
+        )
+    loaded = load(project)
+    if request.name in loaded.steps or request.ad_hoc:
+        return loaded, None
+    if request.plan is None:
+        step_named(request.name, loaded)
+    try:  # a recorded plan of agents alone needs nothing more from the program that made it
+        Catalog(loaded.steps).admit(request.plan)  # type: ignore[arg-type]
+    except DefinitionError:
+        raise UsageError(
+            f'run "{id}" is of "{request.name}", which is not a step of {folder_of(project)}. '
+            "If a program of yours started it, run that again with the same id. "
+            "Otherwise name its project with --project."
+        ) from None
+    return loaded, None
