@@ -33,6 +33,8 @@ _MAX_BACKOFF = 30.0
 _LEASE_RENEWAL = 2.0
 _LEASE = 4.5
 _ORPHAN_CHECK = 3.0
+_FEW = 8
+_BRISK_PULSE = 0.25
 
 log = logging.getLogger("stretto")
 
@@ -170,7 +172,7 @@ class Flights:
             flight.ended.add_done_callback(lambda _: self._forget(flight))
         flight.holders += 1
         try:
-            while not await flight.wait(note.pulse):
+            while not await flight.wait(self._pulse(kind, note)):
                 activity.heartbeat(*flight.call.stream.details())
         except asyncio.CancelledError:
             why = activity.cancellation_details()
@@ -202,6 +204,11 @@ class Flights:
             flight.abort()
         for task in self._orphans:
             task.cancel()
+
+    def _pulse(self, kind: CallKind, note: CallNote) -> float:
+        """Heartbeats carry text to other hosts. Quick ones are affordable while calls are few."""
+        brisk = kind == "model" and not note.quiet and len(self._flights) <= _FEW
+        return min(note.pulse, _BRISK_PULSE) if brisk else note.pulse
 
     def _forget(self, flight: Flight) -> None:
         if self._flights.get(flight.call.note.name) is flight:

@@ -31,13 +31,36 @@ if TYPE_CHECKING:
         TransientError as TransientError,
         UsageError as UsageError,
     )
+    from stretto.core.events import (
+        ApprovalRequested as ApprovalRequested,
+        ApprovalResolved as ApprovalResolved,
+        ApprovalWithdrawn as ApprovalWithdrawn,
+        AttemptFinished as AttemptFinished,
+        BackgroundFinished as BackgroundFinished,
+        BackgroundStarted as BackgroundStarted,
+        CallFinished as CallFinished,
+        CallStarted as CallStarted,
+        Event as Event,
+        RowFinished as RowFinished,
+        RunFinished as RunFinished,
+        RunStarted as RunStarted,
+        StageFinished as StageFinished,
+        StageSkipped as StageSkipped,
+        StageStarted as StageStarted,
+        StepFinished as StepFinished,
+        StepStarted as StepStarted,
+        TextDelta as TextDelta,
+        TextVoid as TextVoid,
+        ToolFinished as ToolFinished,
+        ToolStarted as ToolStarted,
+    )
     from stretto.core.files import File as File
     from stretto.core.functions import flow as flow, step as step
     from stretto.core.graph import Graph as Graph, graph as graph
     from stretto.core.loop import loop as loop
+    from stretto.core.map import Row as Row
     from stretto.core.pipeline import Pipeline as Pipeline, compose as compose, pipeline as pipeline
-    from stretto.core.pool import Pool as Pool
-    from stretto.core.pool import pool as pool
+    from stretto.core.pool import Pool as Pool, pool as pool
     from stretto.core.prompts import PromptContext as PromptContext
     from stretto.core.results import (
         Attempt as Attempt,
@@ -67,10 +90,15 @@ _HOMES = {
     "core.contests": "Stage cascade failover race",
     "core.errors": "DefinitionError ErrorInfo RunFailed RunNotFound ServerError StepError "
     "StrettoError TransientError UsageError",
+    "core.events": "ApprovalRequested ApprovalResolved ApprovalWithdrawn AttemptFinished "
+    "BackgroundFinished BackgroundStarted CallFinished CallStarted Event "
+    "RowFinished RunFinished RunStarted StageFinished StageSkipped StageStarted "
+    "StepFinished StepStarted TextDelta TextVoid ToolFinished ToolStarted",
     "core.files": "File",
     "core.functions": "flow step",
     "core.graph": "Graph graph",
     "core.loop": "loop",
+    "core.map": "Row",
     "core.pipeline": "Pipeline compose pipeline",
     "core.pool": "Pool pool",
     "core.prompts": "PromptContext",

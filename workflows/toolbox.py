@@ -1,9 +1,10 @@
 """An agent's tools: which it has, and answering the model's requests for them."""
 
 import asyncio
-from typing import Any, Self
+from typing import Self
 
 from stretto.core.errors import DefinitionError, suggest
+from stretto.core.events import brief
 from stretto.core.plans import AgentPlan
 from stretto.core.results import ToolCall
 from stretto.core.turns import WRITE_FILE, Message, ToolRequest, ToolSpec
@@ -72,7 +73,7 @@ class Toolbox:
 
     async def _answer(self, request: ToolRequest) -> Told:
         scope, name = self._scope, request.name
-        scope.mark("tool_started", id=request.id, tool=name, arguments=_brief(request.arguments))
+        scope.mark("tool_started", id=request.id, tool=name, arguments=brief(request.arguments))
         if request.problem:
             told = Told(request.problem, True, [])
         elif name == WRITE_FILE and self._plan.outputs:
@@ -88,7 +89,3 @@ class Toolbox:
                 told = await self._tools[name](use)
         scope.mark("tool_finished", id=request.id, tool=name, is_error=told.failed)
         return told
-
-
-def _brief(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: v if len(str(v)) <= 200 else f"{str(v)[:200]}…" for name, v in arguments.items()}

@@ -6,6 +6,7 @@ import os
 import uuid
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
@@ -64,7 +65,7 @@ class Client:
     def __init__(
         self, connection: Connection, plugin: StrettoPlugin, task_queue: str | None
     ) -> None:
-        self.connection = connection
+        self.connection = connection = replace(connection, services=plugin.services)
         self.plugin = plugin
         self.task_queue = task_queue
         self._source = LiveHistories(connection.temporal)

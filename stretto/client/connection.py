@@ -20,6 +20,7 @@ from temporalio.runtime import (
 )
 
 from stretto.activities.blobs import Blobs
+from stretto.activities.services import Services
 from stretto.core.errors import DefinitionError, ServerError
 from stretto.core.settings import default_home
 from stretto.workers.server import ensure_server, server_status
@@ -32,6 +33,8 @@ class Connection:
     blobs: Blobs
     home: Path
     ui: str | None
+    services: Services | None = None
+    """Those of the worker in this process."""
 
     def link(self, id: str) -> str | None:
         """The run's page in the web UI, where its address is known."""

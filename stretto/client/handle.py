@@ -1,19 +1,23 @@
 """One run, from outside. Nothing here needs a worker."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, Generic
 
 from temporalio.client import WorkflowExecutionStatus
 
 from stretto.client import waiting
 from stretto.client.approvals import OnApproval, answer_each, open_approvals
+from stretto.client.artifacts import artifacts
 from stretto.client.connection import Connection
+from stretto.client.events import read_events
 from stretto.client.histories import LiveHistories, known
 from stretto.client.liveness import has_worker
 from stretto.core.approvals import APPROVE, DENY
 from stretto.core.calls import Answer, Approval
 from stretto.core.errors import RunFailed, RunNotFound, UsageError, suggest
+from stretto.core.events import Event
+from stretto.core.files import File
 from stretto.core.results import Result, Status
 from stretto.core.runs import WAITING
 from stretto.core.step import Out, Step
@@ -73,6 +77,17 @@ class Handle(Generic[Out]):
         if result.error:
             raise RunFailed(result)
         return self._step.typed(result) if self._step else result
+
+    def events(self, cursor: str | None = None, follow: bool = True) -> AsyncGenerator[Event, None]:
+        """The run's events after `cursor`, each once, in the same order for every reader.
+
+        They end with `RunFinished` or, without `follow`, with what has happened so far.
+        """
+        return read_events(self.connection, self.id, self.run_id, cursor, follow)
+
+    async def files(self) -> list[File]:
+        """Every file that a step has made so far, oldest first. `source` is that step's path."""
+        return await artifacts(self._source, self.connection.blobs, self.id, self.run_id)
 
     async def status(self) -> Status:
         run = await self._source.describe(self.id, self.run_id)
