@@ -47,7 +47,11 @@ class Calls:
 
     @cached_property
     def recall(self) -> Recall:
-        return Recall(self._run.journal, lambda: self.chore("load", BlobLoad()))
+        return Recall(self._run.journal, self.pause)
+
+    async def pause(self) -> None:
+        """Go on in the next workflow task: one that computes for 2 s counts as deadlocked."""
+        await self.chore("load", BlobLoad())
 
     async def load(self, blob: str) -> Journal:
         return Journal.model_validate(await self.chore("load", BlobLoad(blob=blob)))
@@ -108,7 +112,7 @@ class Calls:
             await self._run.loose_ends.idle()
             raise StepError(
                 "this run's history is nearly as long as Temporal allows. Resume it to carry on "
-                "with a fresh one, or use step.map(), which has no such limit.",
+                "with a fresh one, or use step.map(), which spreads rows over many.",
                 "limit",
             )
 

@@ -29,14 +29,19 @@ async def in_child(
     key: str | None = None,
     background: bool = False,
     elsewhere: str | None = None,
+    delegated: bool = True,
+    journal: str | None = None,
+    on_start: Callable[[str], None] | None = None,
 ) -> Result[Any]:
     """Like `scope(plan, value)`. `key` names the child across resumes, if its input doesn't.
 
-    On the task queue `elsewhere`, the worker runs its own step of that name.
+    On the task queue `elsewhere`, the worker runs its own step of that name. A child that is not
+    `delegated` work adds no depth. `journal` stands in if it has none. `on_start` gets its id.
     """
     run, label, ambient = scope.run, label or plan.name, scope.ambient
     path = scope.below(label)
-    if ambient.depth >= MAX_DEPTH:
+    depth = ambient.depth + delegated
+    if depth > MAX_DEPTH:
         raise StepError(
             f"delegation is {MAX_DEPTH} deep: {path.replace('/', ' -> ')}. "
             "Look for steps that hand the same work to each other.",
@@ -44,7 +49,8 @@ async def in_child(
         )
     key = key or run.key("child", ambient.salt, path, value.key)
     await run.calls.check_history()
-    if not run.journal.children.get(key):  # one that has run before may need nothing new
+    journal = run.journal.children.get(key, journal)
+    if not journal:  # one that has run before may need nothing new
         await run.afford(scope.tally)
     if run.loose_ends.closing:
         raise asyncio.CancelledError
@@ -55,7 +61,7 @@ async def in_child(
         plan=None if elsewhere else plan,
         values=run.request.values,
         lineage=run.lineage,
-        journal=run.journal.children.get(key),
+        journal=journal,
         doubt=run.doubt,
         redo=run.request.redo,
         parent=Parent(
@@ -64,11 +70,12 @@ async def in_child(
             path=scope.path,
             span=scope.span,
             label=label,
-            ambient=ambient.model_copy(update={"salt": key, "depth": ambient.depth + 1}),
+            ambient=ambient.model_copy(update={"salt": key, "depth": depth}),
             allowance=scope.tally.share(),
         ),
     )
     child = _Child(scope, request, f"{run.id}/{label[:100]}-{key[:10]}", elsewhere, background)
+    child.on_start = on_start
     return await run.loose_ends.follow(child.result(), child.stop, background=background)
 
 
@@ -81,6 +88,8 @@ async def saved(plan: SavedPlan, value: Value, scope: Scope) -> Result[Any]:
 
 
 class _Child:
+    on_start: Callable[[str], None] | None = None
+
     def __init__(
         self, scope: Scope, request: RunRequest, id: str, queue: str | None, background: bool
     ) -> None:
@@ -121,6 +130,8 @@ class _Child:
             parent_close_policy=policies.ABANDON if self._background else policies.REQUEST_CANCEL,
         )
         self._cancel = handle.cancel
+        if self.on_start:
+            self.on_start(self._id)
         if self._stopped:
             await asyncio.sleep(0)  # a handle that hasn't begun to run would drop the request
             handle.cancel()

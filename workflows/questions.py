@@ -83,6 +83,8 @@ class Questions:
     async def _answer(self, message: _Message) -> None:
         data, error = None, None
         try:
+            if message.topic not in self.handlers:  # it came before the step that listens began
+                await workflow.wait_condition(lambda: message.topic in self.handlers)
             data = await self.handlers[message.topic](message.sender, message.data)
         except Exception as failure:
             error = describe(failure, "")

@@ -11,6 +11,7 @@ from temporalio import workflow
 
 from stretto.core.calls import Answer, Approval
 from stretto.core.data import Json, digest
+from stretto.core.errors import ErrorKind, StepError
 from stretto.core.results import Result
 from stretto.core.runs import Journal, RunRequest
 from stretto.core.usage import Account, Budget
@@ -46,12 +47,15 @@ class Run:
         self.children: dict[str, Tally] = {}
         """The open child workflows by id, each with the account it spends from."""
         self.transcript: str | None = None
+        self.rows = 0
+        """How many rows of maps have run in this workflow itself."""
         self.questions = Questions(self.loose_ends)
         self.questions.handlers.update(
             approval=self._child_asks, allowance=self._child_wants_more, spent=self._child_spent
         )
         self._occurrences: Counter[str] = Counter()
         self._asking = asyncio.Lock()
+        self._refusal: tuple[str, ErrorKind] | None = None
         self._chores = [asyncio.create_task(self.marks.keep_flushing())]
 
     async def open(self) -> None:
@@ -91,10 +95,16 @@ class Run:
         """Raises unless every budget around this account has something left."""
         if isinstance(self.tally, Allowance) and self.tally.used_up():
             async with self._asking:
+                if self._refusal:  # budgets don't grow within a run
+                    raise StepError(*self._refusal)
                 if self.tally.used_up():
                     spent = self.tally.report().model_dump()
                     self.tally.budget = Budget(usd=0, tokens=0)  # until the parent says more
-                    more = await self.questions.ask(self.parent_id, "allowance", spent)
+                    try:
+                        more = await self.questions.ask(self.parent_id, "allowance", spent)
+                    except StepError as error:
+                        self._refusal = str(error), error.kind
+                        raise
                     self.tally.budget = Budget.model_validate(more)
         for each in tally.chain():
             each.check()

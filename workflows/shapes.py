@@ -8,6 +8,7 @@ from stretto.workflows.flow import flow
 from stretto.workflows.function import function
 from stretto.workflows.graph import graph
 from stretto.workflows.loop import loop
+from stretto.workflows.map import map
 from stretto.workflows.pipeline import pipeline
 from stretto.workflows.pool import pool
 from stretto.workflows.race import race
@@ -21,6 +22,7 @@ SHAPES: dict[str, Shape] = {
     "function": function,
     "graph": graph,
     "loop": loop,
+    "map": map,
     "pipeline": pipeline,
     "pool": pool,
     "race": race,

@@ -18,6 +18,10 @@ Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f
 Seconds = Annotated[float, Field(gt=0, le=366 * 86400)]
 Handoff = Literal["artifacts", "files", "none"]
 ToolMode = Literal["sync", "background", "model_choice"]
+OnError = Literal["finish", "stop", "collect"]
+
+CONCURRENCY = 20
+MAX_CONCURRENCY = 2000
 
 
 class Options(Data):
@@ -158,6 +162,14 @@ class LoopPlan(Options):
     max_iterations: int = Field(ge=1)
 
 
+class MapPlan(Options):
+    kind: Literal["map"]
+    step: Plan
+    key: str | FunctionPlan | None = None
+    concurrency: int = Field(default=CONCURRENCY, ge=1, le=MAX_CONCURRENCY)
+    on_error: OnError = "finish"
+
+
 class Candidate(Data):
     step: Plan
     accept: Plan | None = None
@@ -183,6 +195,7 @@ Plan = Annotated[
     | PipelinePlan
     | GraphPlan
     | LoopPlan
+    | MapPlan
     | ContestPlan
     | PoolPlan,
     Field(discriminator="kind"),

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
-from typing import Any, Generic, Self, TypedDict, Unpack, overload
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, Unpack, overload
 
 from typing_extensions import TypeVar
 
 from stretto.core import runner
 from stretto.core.data import Schema
 from stretto.core.errors import DefinitionError, defining, suggest
-from stretto.core.plans import Plan, SavedPlan, ToolMode, ToolOptions, changed
+from stretto.core.plans import CONCURRENCY, Plan, SavedPlan, ToolMode, ToolOptions, changed
 from stretto.core.results import Result
 from stretto.core.tools import Tool
 from stretto.core.typed import restore
 from stretto.core.usage import Budget
 from stretto.core.values import Input
+
+if TYPE_CHECKING:
+    from stretto.core.map import Row
 
 In = TypeVar("In", contravariant=True, default=Any)
 Out = TypeVar("Out", covariant=True, default=Any)
@@ -87,6 +90,44 @@ class Step(Generic[In, Out]):
                 f'step "{self.name}" has no option "{unknown}".{suggest(unknown, fields)}'
             )
         return (self if output is None else self._answering(output))._with(**changes)
+
+    @overload
+    def map(
+        self,
+        *,
+        key: str | Callable[[In], object] | None = ...,
+        concurrency: int = ...,
+        on_error: Literal["finish", "stop"] = ...,
+        name: str | None = ...,
+        **limits: Unpack[Limits],
+    ) -> Step[list[In], list[Out]]: ...
+    @overload
+    def map(
+        self,
+        *,
+        key: str | Callable[[In], object] | None = ...,
+        concurrency: int = ...,
+        on_error: Literal["collect"],
+        name: str | None = ...,
+        **limits: Unpack[Limits],
+    ) -> Step[list[In], list[Row[Out]]]: ...
+    def map(
+        self,
+        *,
+        key: Any = None,
+        concurrency: int = CONCURRENCY,
+        on_error: str = "finish",
+        name: str | None = None,
+        **limits: Unpack[Limits],
+    ) -> Step[Any, Any]:
+        """This step for each row of a list. The outputs come in the order of the rows.
+
+        After a row fails, `finish` runs the others and then fails, `stop` fails at once, and
+        `collect` completes with a `Row` for each. `key`, a field or a pure function, names rows.
+        """
+        from stretto.core.map import map_of
+
+        return map_of(self, key, concurrency, on_error, name, **limits)
 
     def as_tool(
         self,

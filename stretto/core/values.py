@@ -52,12 +52,13 @@ class Value(Data):
 
     `form` says what `data` is: an earlier stage's structured output (`upstream`), a tool call's
     `arguments`, or `results`, whose ids and timings `identity` keeps out of the key.
+    A map also takes a `batch` of rows in blobs, and its child workflows each a `shard`.
     """
 
     data: Json = None
     text: str | None = None
     files: list[File] = []
-    form: Literal["plain", "upstream", "arguments", "results"] = "plain"
+    form: Literal["plain", "upstream", "arguments", "results", "batch", "shard"] = "plain"
     identity: str | None = None
 
     @staticmethod
@@ -91,7 +92,7 @@ class Value(Data):
         return Value(
             data=outputs if by_name else list(outputs.values()),
             files=[
-                file.at(f"{_folder(name)}/{file.path}")
+                file.at(f"{folder_name(name)}/{file.path}")
                 for name, result in results.items()
                 for file in result.files
             ],
@@ -147,5 +148,5 @@ def _distinct(files: list[File]) -> list[File]:
     return list(placed.values())
 
 
-def _folder(name: str) -> str:
+def folder_name(name: str) -> str:
     return name.replace(":", "-").replace("/", "-").replace("\\", "-").replace("..", "-")
