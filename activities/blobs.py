@@ -4,78 +4,66 @@ It also holds receipts, which are small notes named by the call that wrote them.
 """
 
 import asyncio
-import os
-import tempfile
+import functools
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, TypeVar
 
+from temporalio import activity
+
+from stretto.activities.stores import Store, StoreFailed, open_store
 from stretto.core import files
-from stretto.core.data import blob_id
+from stretto.core.data import blob_id, digest
 from stretto.core.files import File, FoundFiles
 from stretto.core.values import Value
 
+_T = TypeVar("_T")
 
-class Store(Protocol):
-    """Bytes by key. Every method blocks."""
+COMMAND_PATIENCE = 10.0
+WORKER_PATIENCE = 600.0
+"""Seconds of an outage that are waited out. A worker may be holding answers that were paid for."""
+_SAME_OUTAGE = 60.0
 
-    def read(self, key: str) -> bytes | None: ...
-
-    def write(self, key: str, content: bytes, *, durably: bool) -> None: ...
-
-
-class Folder:
-    def __init__(self, root: Path) -> None:
-        self.root = root
-
-    def read(self, key: str) -> bytes | None:
-        try:
-            return (self.root / key).read_bytes()
-        except FileNotFoundError:
-            return None
-
-    def write(self, key: str, content: bytes, *, durably: bool) -> None:
-        target = self.root / key
-        if durably and target.exists():
-            target.touch()  # clean-up spares what was used lately
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if not durably:
-            target.write_bytes(content)
-            return
-        with tempfile.NamedTemporaryFile(dir=target.parent, delete=False) as draft:
-            draft.write(content)
-            draft.flush()
-            os.fsync(draft.fileno())
-        os.replace(draft.name, target)
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+log = logging.getLogger("stretto")
 
 
 class Blobs:
-    def __init__(self, location: str | Path) -> None:
-        self.location = str(location)
-        self.store: Store = Folder(Path(location))
+    def __init__(self, location: str | Path | Store) -> None:
+        self.store = open_store(location) if isinstance(location, str | Path) else location
+        self.location = self.store.location
+        self.patience = COMMAND_PATIENCE
+        self.namespaces: set[str] = set()
+        """Those that this process has entered in the store's list of its users."""
+        self._outage = (0.0, -_SAME_OUTAGE)
         files.readers[self.location] = self.read
 
     def read(self, blob: str) -> bytes | None:
-        return self.store.read(_key(blob))
+        """Blocks. A damaged blob counts as missing."""
+        content = self.store.read(blob_key(blob))
+        if content is not None and blob_id(content) != blob:
+            log.warning("blob %s in %s is damaged", blob, self.location)
+            return None
+        return content
+
+    async def find(self, blob: str) -> bytes | None:
+        return await self.patiently(self.read, blob)
 
     async def get(self, blob: str) -> bytes:
-        content = await asyncio.to_thread(self.read, blob)
+        content = await self.find(blob)
         if content is None:
             raise files.missing_blob(blob)
         return content
 
     async def put(self, content: bytes) -> str:
         """Returns once the bytes would survive a power cut."""
-        return await asyncio.to_thread(self._put, content)
+        return await self.patiently(self._put, content)
 
     def _put(self, content: bytes) -> str:
         blob = blob_id(content)
-        self.store.write(_key(blob), content, durably=True)
+        self.store.write(blob_key(blob), content, durably=True)
         return blob
 
     async def put_file(self, file: File, source: str | None = None) -> File:
@@ -93,14 +81,57 @@ class Blobs:
         stored = [await self.put_file(file, source) for file in value.files]
         return value.model_copy(update={"files": stored})
 
-    async def put_receipt(self, name: str, content: bytes) -> None:
-        # Inline, so that nothing else runs between a call's end and its receipt.
-        self.store.write(f"receipts/{name}", content, durably=False)
+    def note_now(self, key: str, content: bytes) -> bool:
+        """Writes a receipt before anything else can run, if that needs no waiting."""
+        if self.store.remote:
+            return False
+        try:
+            self.store.write(key, content, durably=False)
+        except StoreFailed:
+            return False
+        return True
 
-    async def get_receipt(self, name: str) -> bytes | None:
-        return self.store.read(f"receipts/{name}")
+    async def note(self, key: str, content: bytes) -> None:
+        await self.patiently(self.store.write, key, content, durably=False)
+
+    async def patiently(self, operation: Callable[..., _T], *arguments: Any, **options: Any) -> _T:
+        """Carries out a blocking operation of the store, and waits out an outage."""
+        work, pause = functools.partial(operation, *arguments, **options), 0.05
+        began = time.monotonic()
+        while True:
+            try:
+                done = await asyncio.get_running_loop().run_in_executor(_threads(), work)
+            except StoreFailed as failure:
+                now, (since, last) = time.monotonic(), self._outage
+                if now - last > _SAME_OUTAGE:
+                    since = began
+                    if failure.passing and self.patience > COMMAND_PATIENCE:
+                        log.warning("waiting up to %g s: %s", self.patience, failure)
+                self._outage = since, now
+                # Temporal repeats a workflow task that waits, so those share the outage's clock.
+                waited = now - (began if activity.in_activity() else since)
+                if waited > self.patience or not (failure.passing or activity.in_activity()):
+                    raise
+                await asyncio.sleep(pause := min(2 * pause, 2))
+            else:
+                self._outage = (0.0, -_SAME_OUTAGE)
+                return done
 
 
-def _key(blob: str) -> str:
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    """Apart from asyncio's own few, which a slow store would take from name look-ups."""
+    return ThreadPoolExecutor(32, "stretto-blobs")
+
+
+def blob_key(blob: str) -> str:
     digits = bytes.fromhex(blob.removeprefix("sha256:")).hex()  # nothing but hex reaches a path
     return f"blobs/{digits[:2]}/{digits}"
+
+
+def receipts_folder(lineage: str) -> str:
+    return f"receipts/{digest(lineage)}"  # hashed, since whoever starts a run chooses it
+
+
+def receipt_key(lineage: str, call: str) -> str:
+    return f"{receipts_folder(lineage)}/{call if call.isalnum() else digest(call)}"

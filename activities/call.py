@@ -24,6 +24,8 @@ class Call:
         self.services = services
         self.stream = Stream(note, services)
         self.cancelled = threading.Event()
+        self.answered = False
+        """Set once only storing is left to do. A cancellation then waits for that."""
         self.meter: Callable[[], Spend] = lambda: NOTHING
         """Says what the call has cost so far. It is read however the call ends."""
 

@@ -19,8 +19,10 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
+from stretto.activities.blobs import receipt_key
 from stretto.activities.call import Call
 from stretto.activities.services import Services
+from stretto.activities.stores import StoreFailed
 from stretto.core.calls import CHORES, CallKind, CallNote, Outcome
 from stretto.core.errors import StrettoError, TransientError, cancelled, describe
 from stretto.core.payloads import payload_of, unpack
@@ -33,6 +35,8 @@ _MAX_BACKOFF = 30.0
 _LEASE_RENEWAL = 2.0
 _LEASE = 4.5
 _ORPHAN_CHECK = 3.0
+_PUTTING_AWAY = 2.0
+"""Seconds that an answer which is in gets to reach the store when its call is stopped."""
 _FEW = 8
 _BRISK_PULSE = 0.25
 
@@ -49,19 +53,32 @@ class Flight:
         """The outcome as JSON, with no secret in it."""
         self.ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self._kind = kind
+        self._receipt = receipt_key(call.note.lineage, call.note.key)
+        self._leasing: asyncio.Task[None] | None = None
         self._blobs = call.services.blobs
         self._leased_at = time.monotonic()
         self._working = False
-        self._task = asyncio.create_task(self._fly(work))
+        self.task = asyncio.create_task(self._fly(work))
+        """Outlasts `ended` while the receipt is on its way to a bucket."""
+
+    @property
+    def failed(self) -> bool:
+        return self.ended.done() and self.ended.result().error is not None
 
     def abort(self) -> None:
-        """Ends at once, even if the work ignores its cancellation."""
+        """Ends at once, even if the work ignores its cancellation, unless it is paid for."""
+        if self.call.answered:
+            asyncio.get_running_loop().call_later(_PUTTING_AWAY, self._cut_off)
+        else:
+            self._cut_off()
+
+    def _cut_off(self) -> None:
         if not self.ended.done():
             error = describe(cancelled(), self.call.note.path)
             outcome = Outcome(error=error, spend=self.call.meter(), origin="aborted")
             self._end(outcome, self._encode(outcome))
             self.call.cancelled.set()
-            self._task.cancel()
+            self.task.cancel()
 
     async def wait(self, seconds: float) -> bool:
         """Whether it has ended. Meanwhile a lease tells other workers that it is being made."""
@@ -69,7 +86,9 @@ class Flight:
         due = time.monotonic() - self._leased_at >= _LEASE_RENEWAL
         if due and self._working and not self.ended.done():
             self._leased_at = time.monotonic()
-            await self._note(".lease", b"%f" % time.time())
+            lease = f"{self._receipt}.lease", b"%f" % time.time()
+            if not self._blobs.note_now(*lease) and (not self._leasing or self._leasing.done()):
+                self._leasing = asyncio.create_task(self._note(*lease))
         return self.ended.done()
 
     async def _fly(self, work: Callable[[], Awaitable[Any]]) -> None:
@@ -89,9 +108,10 @@ class Flight:
                 return
             outcome = self._failed(error, origin)
             encoded = self._encode(outcome)
-        if self._working:
-            await self._note("", encoded)
+        noted = not self._working or self._blobs.note_now(self._receipt, encoded)
         self._end(outcome, encoded)
+        if not noted:
+            await self._note(self._receipt, encoded)
 
     def _end(self, outcome: Outcome, encoded: bytes) -> None:
         if not self.ended.done():
@@ -103,25 +123,28 @@ class Flight:
         return self.call.services.secrets.scrub(text).encode()
 
     async def _made_elsewhere(self, origin: str) -> Outcome | None:
-        name = self.call.note.name
+        blobs = self._blobs
         while True:
-            lease = await self._blobs.get_receipt(f"{name}.lease")
-            receipt = await self._blobs.get_receipt(name)
+            asked_at = time.time()
+            lease = await blobs.patiently(blobs.store.read, f"{self._receipt}.lease")
+            receipt = await blobs.patiently(blobs.store.read, self._receipt)
             try:
                 outcome = Outcome.model_validate_json(receipt or b"")
                 if outcome.error is None or outcome.origin == origin:
                     return outcome
             except ValidationError:
                 pass  # none yet, or cut short by a crash
-            if not lease or abs(time.time() - float(lease)) > _LEASE:
+            if time.time() - asked_at > _LEASE_RENEWAL:
+                await asyncio.sleep(_LEASE)  # after an outage, others have notes to catch up on
+            elif not lease or abs(time.time() - float(lease)) > _LEASE:
                 return None
             await asyncio.sleep(0.2)
 
-    async def _note(self, suffix: str, text: bytes) -> None:
+    async def _note(self, key: str, text: bytes) -> None:
         try:
-            await self._blobs.put_receipt(self.call.note.name + suffix, text)
-        except Exception as error:  # Temporal is about to record the same
-            log.warning("can't write a receipt to the blob store: %s", error)
+            await self._blobs.note(key, text)
+        except StoreFailed as error:  # Temporal records the same
+            log.warning("can't write a receipt: %s", error)
 
     def _failed(self, error: BaseException, origin: str) -> Outcome:
         call, secrets = self.call, self.call.services.secrets
@@ -152,6 +175,8 @@ class Flights:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._flights: dict[str, Flight] = {}
+        self._deliveries: set[asyncio.Task[Any]] = set()
+        self._closing = False
         self._orphans: set[asyncio.Task[None]] = set()
 
     async def perform(
@@ -165,25 +190,29 @@ class Flights:
         """The body of every activity."""
         note = unpack(CallNote, raw)
         flight = self._flights.get(note.name)
-        if flight is None or flight.ended.done():
+        if flight is None or flight.failed:
             call = Call(note, self._services)
             flight = Flight(kind, call, lambda: handler(unpack(schema, request), call))
             self._flights[note.name] = flight
-            flight.ended.add_done_callback(lambda _: self._forget(flight))
+            flight.task.add_done_callback(lambda _: self._forget(flight))
         flight.holders += 1
+        delivery = asyncio.current_task()
+        assert delivery
+        self._deliveries.add(delivery)
         try:
             while not await flight.wait(self._pulse(kind, note)):
                 activity.heartbeat(*flight.call.stream.details())
         except asyncio.CancelledError:
             why = activity.cancellation_details()
-            if why and (why.cancel_requested or why.worker_shutdown):
+            if self._closing or (why and (why.cancel_requested or why.worker_shutdown)):
                 flight.abort()
             if not (why and why.cancel_requested):
                 self._adopt(flight)
                 raise
         finally:
             flight.holders -= 1
-        outcome = flight.ended.result()
+            self._deliveries.discard(delivery)
+        outcome = await asyncio.shield(flight.ended)
         packed = payload_of(flight.encoded)
         if outcome.error is None:
             return packed
@@ -199,11 +228,27 @@ class Flights:
         if flight := self._flights.get(name):
             flight.abort()
 
+    def hand_back(self) -> None:
+        """Stop every call, for Temporal to deliver to another worker."""
+        self._closing = True
+        for delivery in self._deliveries:
+            delivery.cancel()
+
+    async def landed(self) -> None:
+        """Waits for every call, also those that Temporal has given up on, and their receipts."""
+        while self._wanted() and not self._closing:
+            await asyncio.sleep(0.02)
+
     async def aclose(self) -> None:
         for flight in list(self._flights.values()):
             flight.abort()
         for task in self._orphans:
             task.cancel()
+        if last := self._wanted():
+            await asyncio.wait(last, timeout=_PUTTING_AWAY)
+
+    def _wanted(self) -> list[asyncio.Task[None]]:
+        return [flight.task for flight in self._flights.values() if not flight.failed]
 
     def _pulse(self, kind: CallKind, note: CallNote) -> float:
         """Heartbeats carry text to other hosts. Quick ones are affordable while calls are few."""

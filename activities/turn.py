@@ -31,6 +31,7 @@ async def take_turn(turn: Turn, call: Call) -> Reply:
             await _require_price(model, call.services.settings)
         converse = _coding_agent if model.startswith("acp:") else _model_api
         said, reply = await converse(model, setup, messages, turn, call)
+    call.answered = True
     if reply.tool_requests or reply.problems or turn.keep or setup.outputs:
         return reply.model_copy(update={"transcript": await transcripts.store(turn, said)})
     return reply

@@ -2,7 +2,8 @@
 
 import asyncio
 import dataclasses
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -15,13 +16,14 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import (
     Interceptor,
+    Worker,
     WorkerConfig,
     WorkflowInterceptorClassInput,
     WorkflowRunner,
 )
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from stretto.activities.blobs import Blobs
+from stretto.activities.blobs import WORKER_PATIENCE, Blobs
 from stretto.activities.durable import Flights
 from stretto.activities.registry import activities
 from stretto.activities.services import Services
@@ -32,7 +34,7 @@ from stretto.core.plans import Plan
 from stretto.core.runs import PLAN_ACTIVITY, RunRequest
 from stretto.core.settings import Settings
 from stretto.core.step import Step
-from stretto.workers.storage import open_blobs, with_blobs
+from stretto.workers.storage import enrol, open_blobs, with_blobs
 from stretto.workflows.entry import NamedWorkflow, RunWorkflow
 from stretto.workflows.host import HOST
 
@@ -67,7 +69,7 @@ class StrettoPlugin(SimplePlugin):
             workflows=[RunWorkflow, NamedWorkflow] if dynamic else [RunWorkflow],
             workflow_runner=_passing_through,
             workflow_failure_exception_types=[StrettoError],
-            run_context=self._serving,
+            run_context=self.serving,
         )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
@@ -76,8 +78,24 @@ class StrettoPlugin(SimplePlugin):
         config["max_heartbeat_throttle_interval"] = min(throttle, _HEARTBEAT_THROTTLE)
         return super().configure_worker(config)
 
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        blobs = self.services.blobs
+        blobs.patience = WORKER_PATIENCE
+
+        async def enrolled() -> None:
+            try:
+                await enrol(blobs, worker.client)
+            except StrettoError as error:
+                logging.getLogger("stretto").warning("%s", error)
+
+        enrolling = asyncio.create_task(enrolled())  # a plugin that raises would hang `shutdown`
+        try:
+            await super().run_worker(worker, next)
+        finally:
+            enrolling.cancel()
+
     @asynccontextmanager
-    async def _serving(self) -> AsyncIterator[None]:
+    async def serving(self) -> AsyncIterator[None]:
         self.host.loop = asyncio.get_running_loop()
         self._workers += 1
         try:

@@ -1,12 +1,13 @@
 """Keeps large payloads out of history, in the blob store."""
 
-import asyncio
 import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from temporalio.api.common.v1 import Payload
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client
 from temporalio.converter import (
     DataConverter,
     ExternalStorage,
@@ -16,12 +17,16 @@ from temporalio.converter import (
     StorageDriverSelectContext,
     StorageDriverStoreContext,
 )
+from temporalio.service import RPCError, RPCStatusCode
 
 from stretto.activities.blobs import Blobs
+from stretto.core.data import digest
+from stretto.core.errors import ServerError
 from stretto.core.payloads import INLINE, MISSING, SMALL
 from stretto.core.settings import default_home
 from stretto.workers.server import private_home
 
+NAMESPACES = "namespaces"
 _FOREIGN = 256 * 1024
 """The SDK's own threshold, for payloads that aren't Stretto's or that a codec has wrapped."""
 
@@ -30,6 +35,28 @@ def open_blobs(location: str | Path | None = None, home: Path | None = None) -> 
     """The store at `location`, or else at STRETTO_BLOBS, or else in the home folder."""
     location = location or os.environ.get("STRETTO_BLOBS")
     return Blobs(location or private_home(home or default_home()) / "store")
+
+
+async def enrol(blobs: Blobs, temporal: Client) -> None:
+    """Notes in the store that this namespace uses it, for clean-up to spare what it needs."""
+    name = temporal.namespace
+    if name not in blobs.namespaces:
+        await blobs.note(await namespace_key(temporal, name), name.encode())
+        blobs.namespaces.add(name)
+
+
+async def namespace_key(temporal: Client, name: str) -> str:
+    """By its id, since every cluster has a "default"."""
+    try:
+        request = DescribeNamespaceRequest(namespace=name)
+        found = await temporal.workflow_service.describe_namespace(request, retry=True)
+    except RPCError as error:
+        missing = error.status == RPCStatusCode.NOT_FOUND
+        raise ServerError(
+            f"can't use Temporal's namespace \"{name}\": {error.message.rstrip('.')}. "
+            + ("Create it, or set TEMPORAL_NAMESPACE." if missing else "Check Temporal's settings.")
+        ) from None
+    return f"{NAMESPACES}/{digest(found.namespace_info.id)}"
 
 
 def with_blobs(converter: DataConverter, blobs: Blobs) -> DataConverter:
@@ -65,7 +92,7 @@ class _Driver(StorageDriver):
         return [await self._payload(claim.claim_data["blob"]) for claim in claims]
 
     async def _payload(self, blob: str) -> Payload:
-        stored = await asyncio.to_thread(self._blobs.read, blob)
+        stored = await self._blobs.find(blob)
         if stored is None:
             # Raising here would have Temporal retry the workflow task for ever.
             metadata = {"encoding": b"json/plain", MISSING: blob.encode()}

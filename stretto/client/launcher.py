@@ -18,6 +18,7 @@ from stretto.core.step import Step
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import private_queue
 from stretto.workers.server import private_home
+from stretto.workers.storage import enrol
 from stretto.workers.worker import IDENTITY, make_worker
 
 
@@ -39,6 +40,7 @@ class Launcher:
         again: bool = False,
     ) -> Handle[Any]:
         """Raises `WorkflowAlreadyStartedError` if the id is taken or, with `again`, running."""
+        await enrol(self._connection.blobs, self._connection.temporal)
         own_runs = self._plugin.host.own_runs
         memo = {STEP: request.name}
         if task_queue is None:

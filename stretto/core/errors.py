@@ -41,6 +41,7 @@ ErrorKind = (
         "invalid_output",
         "missing_output",
         "missing_blob",
+        "blob_store",
         "max_turns",
         "max_iterations",
         "no_case",

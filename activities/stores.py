@@ -1,0 +1,159 @@
+"""Where blobs are kept: bytes by key, in a folder or a bucket."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import unquote, urlsplit
+
+from stretto.core.errors import DefinitionError, StepError
+
+
+class StoreFailed(StepError):
+    """`passing` says whether waiting may help. It isn't transient: no other model would help."""
+
+    def __init__(self, location: str, cause: object, *, passing: bool) -> None:
+        super().__init__(
+            f"the blob store at {location} can't be used: {cause}. "
+            "Check STRETTO_BLOBS, the store and its permissions, then try again or resume.",
+            "blob_store",
+        )
+        self.passing = passing
+
+
+class Store(Protocol):
+    """Every method blocks for a bounded time, and may raise `StoreFailed`."""
+
+    location: str
+    remote: bool
+
+    def read(self, key: str) -> bytes | None: ...
+
+    def write(self, key: str, content: bytes, *, durably: bool) -> None:
+        """Counts as a use of `key`, even if it already has this content."""
+
+    def list(self, prefix: str) -> dict[str, float]:
+        """The keys under a folder, each with the time of its last write."""
+
+    def remove(self, key: str, *, unused_since: float | None = None) -> bool:
+        """False if it was written after `unused_since`, and so stays."""
+
+
+def open_store(location: str | Path) -> Store:
+    if isinstance(location, Path) or "://" not in location:
+        return Folder(Path(location))
+    url = urlsplit(location)
+    if url.scheme != "file":
+        from stretto.activities.buckets import Bucket
+
+        return Bucket(location)
+    if url.netloc not in ("", "localhost"):
+        raise DefinitionError("a blob store's file URL needs three slashes: file:///mnt/blobs")
+    return Folder(Path(unquote(url.path)))
+
+
+class Folder:
+    """All in it gets the permissions of the folder itself, whatever each writer's umask."""
+
+    remote = False
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.expanduser().absolute()
+        self.location = str(self.root)
+
+    def read(self, key: str) -> bytes | None:
+        with self._reported(), contextlib.suppress(FileNotFoundError):
+            return (self.root / key).read_bytes()
+        return None
+
+    def write(self, key: str, content: bytes, *, durably: bool) -> None:
+        target = self.root / key
+        with self._reported():
+            if not durably:
+                return self._fill(target, content, sync=False)
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                os.utime(target)
+                if target.read_bytes() == content:
+                    return None
+            draft = target.with_name(f"draft-{uuid.uuid4().hex}")
+            try:
+                self._fill(draft, content, sync=True)
+                draft.replace(target)
+            finally:
+                draft.unlink(missing_ok=True)
+            return _sync(target.parent)
+
+    def list(self, prefix: str) -> dict[str, float]:
+        def refuse(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError):
+                raise error
+
+        found = {}
+        with self._reported():
+            for folder, _, names in os.walk(self.root / prefix, onerror=refuse):
+                for path in (Path(folder, name) for name in names):
+                    with contextlib.suppress(FileNotFoundError):
+                        found[path.relative_to(self.root).as_posix()] = path.stat().st_mtime
+        return found
+
+    def remove(self, key: str, *, unused_since: float | None = None) -> bool:
+        target = self.root / key
+        with self._reported(), contextlib.suppress(FileNotFoundError):
+            if unused_since is None:
+                target.unlink()
+                with contextlib.suppress(OSError):  # not empty yet
+                    target.parent.rmdir()
+                return True
+            if target.stat().st_mtime > unused_since:
+                return False
+            # Moved aside first: a writer then either finds it gone, or has left its mark on it.
+            aside = target.rename(target.with_name(f"draft-{uuid.uuid4().hex}"))
+            if aside.stat().st_mtime > unused_since:
+                aside.replace(target)
+                return False
+            aside.unlink()
+        return True
+
+    def _fill(self, path: Path, content: bytes, *, sync: bool) -> None:
+        mode = self._make(path.parent, sync=sync)
+        with path.open("wb") as file:
+            with contextlib.suppress(OSError):  # another user's file, or a mount without modes
+                os.fchmod(file.fileno(), mode & 0o666)
+            file.write(content)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def _make(self, folder: Path, *, sync: bool) -> int:
+        """Gives the folder's mode. A store that nobody has set up for sharing is private."""
+        with contextlib.suppress(FileNotFoundError):
+            return folder.stat().st_mode
+        if folder == self.root:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            return 0o700
+        mode = self._make(folder.parent, sync=sync) & 0o2777
+        folder.mkdir(exist_ok=True)
+        with contextlib.suppress(OSError):
+            folder.chmod(mode)
+        if sync:
+            _sync(folder.parent)
+        return mode
+
+    @contextmanager
+    def _reported(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:  # a full disk or a lost mount may be mended meanwhile
+            passing = not isinstance(error, NotADirectoryError | FileExistsError)
+            raise StoreFailed(self.location, error.strerror or error, passing=passing) from None
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,83 @@
+"""A standing worker, from its start to a signal that stops it."""
+
+import asyncio
+import importlib
+import logging
+import signal
+from collections.abc import Callable
+from datetime import timedelta
+
+from temporalio.client import Client
+
+from stretto.activities.durable import Flights
+from stretto.core.errors import ServerError, UsageError
+from stretto.workers.plugin import StrettoPlugin
+from stretto.workers.storage import enrol
+from stretto.workers.worker import make_worker
+
+GRACE = 25.0
+"""Kubernetes sends SIGKILL 30 s after SIGTERM."""
+_LAST_WORDS = 3.0
+"""Seconds to tell Temporal of the calls that were cut off, so that it hands them on at once."""
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SLOW_IMPORTS = ("stretto.activities.turn", "stretto.activities.models.connections", "genai_prices")
+
+log = logging.getLogger("stretto")
+
+
+async def serve(
+    temporal: Client,
+    plugin: StrettoPlugin,
+    task_queue: str,
+    *,
+    grace: float = GRACE,
+    on_ready: Callable[[], object] = lambda: None,
+) -> None:
+    """Serve `task_queue` until SIGTERM or SIGINT. Call it on the main thread.
+
+    The signal ends the taking of work, and calls in flight get `grace` seconds to finish. A second
+    signal cuts that short. Other workers make the calls that were cut off.
+    """
+    if not 0 <= grace <= 86_400:
+        raise UsageError(f"the grace is {grace:g} s. Give 0 to 86400 seconds.")
+    for module in _SLOW_IMPORTS:
+        importlib.import_module(module)
+    await enrol(plugin.services.blobs, temporal)
+    patience = timedelta(seconds=grace)
+    worker = make_worker(temporal, plugin, task_queue, graceful_shutdown_timeout=patience)
+    loop, signals = asyncio.get_running_loop(), asyncio.Semaphore(0)
+    for number in _SIGNALS:
+        loop.add_signal_handler(number, signals.release)
+    flights = plugin.services.get(Flights)
+
+    async def work() -> None:
+        await worker.run()
+        await flights.landed()
+
+    async with plugin.serving():
+        working = asyncio.create_task(work())
+        tasks = [working]
+        try:
+            on_ready()
+            await _until(working, signals, None)
+            if not working.done():
+                log.warning("stopping: calls have %g s to finish. Signal again to stop now.", grace)
+                tasks.append(asyncio.create_task(worker.shutdown()))
+                await _until(working, signals, grace)
+                flights.hand_back()
+                await _until(working, signals, _LAST_WORDS)
+            if working.done() and (error := working.exception()):
+                raise ServerError(f"the worker stopped: {error.__cause__ or error}") from error
+        finally:
+            for number in _SIGNALS:
+                loop.remove_signal_handler(number)
+            for task in tasks:  # they are still running only if Temporal is out of reach
+                task.cancel()
+
+
+async def _until(
+    task: asyncio.Task[None], signals: asyncio.Semaphore, seconds: float | None
+) -> None:
+    signalled = asyncio.create_task(signals.acquire())
+    await asyncio.wait([task, signalled], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    signalled.cancel()
