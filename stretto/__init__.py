@@ -79,6 +79,14 @@ if TYPE_CHECKING:
     from stretto.core.tools import Tool as Tool
     from stretto.core.usage import Budget as Budget, Usage as Usage
     from stretto.core.values import Input as Input
+    from stretto.project import (
+        Project as Project,
+        load_project as load_project,
+        load_settings as load_settings,
+        load_workflow as load_workflow,
+        named as named,
+        parse_workflow as parse_workflow,
+    )
     from stretto.workers.plugin import StrettoPlugin as StrettoPlugin
 
 _HOMES = {
@@ -108,6 +116,7 @@ _HOMES = {
     "core.tools": "Tool",
     "core.usage": "Budget Usage",
     "core.values": "Input",
+    "project": "Project load_project load_settings load_workflow named parse_workflow",
     "workers.plugin": "StrettoPlugin",
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names.split()}

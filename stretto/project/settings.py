@@ -1,0 +1,66 @@
+"""`stretto.toml`."""
+
+import os
+import tomllib
+import typing
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from stretto.core.errors import suggest
+from stretto.core.settings import Settings
+from stretto.project.sources import place_of, read_text
+
+SETTINGS_FILE = "stretto.toml"
+
+
+def load_settings(folder: str | os.PathLike[str] = ".") -> Settings:
+    """The settings of the project in `folder`: the defaults, if it has no `stretto.toml`."""
+    root = Path(folder).expanduser().resolve()
+    path = root / SETTINGS_FILE
+    if not path.exists():
+        return Settings(folder=root)
+    place = place_of(path)
+    try:
+        given = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise place.error(f"this is not valid TOML: {error}. {_advice(str(error))}") from None
+    except RecursionError:
+        raise place.error("its values are nested too deeply.") from None
+    if "folder" in given:
+        raise place.error("`folder` can't be set: it is the folder that this file is in.")
+    try:
+        return Settings.model_validate({**given, "folder": root})
+    except ValidationError as error:
+        # A misspelt field also shows as a missing one, which says less.
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        raise place.error(_explain(fault)) from None
+
+
+def _advice(problem: str) -> str:
+    if "overwrite" in problem or "twice" in problem:
+        return "A key or table is given twice. Remove one."
+    return (
+        'Text goes in straight quotes, and so does a model in a heading: [prices."local:qwen3"]. '
+        "A path with backslashes goes in single quotes."
+    )
+
+
+def _explain(fault: Any) -> str:
+    """Without the value, which may be a key."""
+    path = [str(part) for part in fault["loc"]]
+    if fault["type"] != "extra_forbidden":
+        return f"{'.'.join(path)}: {fault['msg'].removeprefix('Value error, ')}."
+    *table, field = path
+    if not table:
+        return f'it has the unknown field "{field}".{suggest(field, _fields(Settings))}'
+    section = typing.get_args(Settings.model_fields[table[0]].annotation)[1]
+    hint = suggest(field, _fields(section))
+    if field in _fields(Settings):
+        hint = " Move it to the top of the file, above every [heading]."
+    return f'[{".".join(table)}] has the unknown field "{field}".{hint}'
+
+
+def _fields(model: Any) -> set[str]:
+    return set(model.model_fields) - {"folder"}

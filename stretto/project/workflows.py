@@ -1,0 +1,244 @@
+"""`workflows/*.md`: entries become steps, through the same builders that Python code uses."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from stretto.core import contests
+from stretto.core.errors import suggest
+from stretto.core.graph import graph
+from stretto.core.loop import loop
+from stretto.core.pipeline import pipeline
+from stretto.core.plans import AgentPlan, ContestPlan, Feed, LoopPlan, Options, SavedPlan
+from stretto.core.step import Step, saved
+from stretto.project.entries import FEED, OPTIONS, Entry
+from stretto.project.fields import Fields
+from stretto.project.markdown import Document
+from stretto.project.namespace import Namespace
+from stretto.project.sources import Place
+
+AnyStep = Step[Any, Any]
+
+_EARLIER = re.compile(r"(?<!\{)\{(initial|results)[.\[}]")
+
+
+def build_workflow(name: str, document: Document, names: Namespace) -> AnyStep:
+    """The file is one entry, and its body is the description."""
+    entry = Entry(document.fields, document.place)
+    if entry.get("description") is None and document.body:
+        entry.table["description"] = document.body
+    if entry.kind in ("step", "saved"):  # these have names of their own
+        about = entry.split(["description", *(["name"] if "name" in document.fields else [])])
+        return _Builder(name, names).alias(name, entry, about.text("description") or "")
+    entry.table["name"] = name
+    return _Builder(name, names).fed(entry, whole_file=True)
+
+
+class _Builder:
+    def __init__(self, workflow: str, names: Namespace) -> None:
+        self._workflow, self._names = workflow, names
+        self._unnamed: Counter[str] = Counter()
+
+    def alias(self, name: str, entry: Entry, description: str) -> AnyStep:
+        return pipeline(name, description=description).step(self.fed(entry, whole_file=True))
+
+    def part(self, given: Any, place: Place, role: str) -> AnyStep:
+        return self.fed(Entry(given, place.at(given, role)))
+
+    def fed(self, entry: Entry, whole_file: bool = False) -> AnyStep:
+        """An entry that is not a stage of a longer row, with its prompt if it has one."""
+        feed = entry.split(FEED) if entry.kind not in ("parallel", "branch") else None
+        if feed is None or not feed.table:
+            _check_alone(entry, whole_file)
+            return self._step(entry)
+        _check_alone(feed, whole_file)
+        return _behind(feed, self._step(entry))
+
+    def _step(self, entry: Entry) -> AnyStep:
+        build: Callable[[Entry], AnyStep] = {
+            "step": self._named,
+            "stages": self._pipeline,
+            "parallel": self._lone_stage,
+            "branch": self._lone_stage,
+            "map": self._map,
+            "loop": self._loop,
+            "graph": self._graph,
+            "saved": self._saved,
+        }.get(entry.kind, self._contest)
+        with entry.place.blamed():
+            step = build(entry)
+            options = entry.values(Options, OPTIONS) | self._names.output(entry)
+            return self._names.sized(step.using(**options) if options else step, entry.place)
+
+    def _name(self, entry: Entry) -> str:
+        """By kind and not by position, so that a new stage doesn't rename the others."""
+        if name := entry.text("name"):
+            return name
+        self._unnamed[entry.kind] += 1
+        count = self._unnamed[entry.kind]
+        return f"{self._workflow[:180]}-{entry.kind}" + (f"-{count}" if count > 1 else "")
+
+    def _named(self, entry: Entry) -> AnyStep:
+        given = entry.need("step")
+        if not isinstance(given, str):
+            return self.part(given, entry.place, "")
+        if given not in self._names and re.fullmatch(r"(?!mcp:)[\w.-]+:\S+", given):
+            return contests.agent_for(str(given), entry.place.trail)
+        return self._names.find(str(given), entry.place.at(given))
+
+    def _optional(self, fields: Fields, name: str) -> AnyStep | None:
+        given = fields.get(name)
+        return None if given is None else self.part(given, fields.place, name)
+
+    def _entries(self, entry: Entry, name: str, role: str, *slot: str) -> list[Entry]:
+        if not (listed := entry.listed(name)):
+            raise entry.place.which(f"has no `{name}`. List at least one.")
+        return [
+            Entry(given, entry.place.at(given, f"{role} {number}"), slot)
+            for number, given in enumerate(listed, 1)
+        ]
+
+    def _pipeline(self, entry: Entry) -> AnyStep:
+        name, row = self._name(entry), None
+        for stage in self._entries(entry, "stages", "stage"):
+            with stage.place.blamed():
+                row = self._then(row, name, stage)
+        assert row
+        return row
+
+    def _then(self, row: Any, name: str, stage: Entry) -> AnyStep:
+        limits = stage.values(Options, [option for option in OPTIONS if option != "name"])
+        if stage.kind == "branch":  # only one case runs, so its limits are those of the stage
+            return self._branch(row, name, stage, limits | self._names.output(stage))
+        if stage.kind == "parallel" and not limits and stage.get("output") is None:
+            return self._parallel(row, name, stage)
+        feed = _feed(stage.split(FEED))
+        step = self._step(stage)
+        longer: AnyStep = (row or pipeline(name, step.input_type if not feed else Any)).step(
+            step, **feed
+        )
+        return longer
+
+    def _lone_stage(self, entry: Entry) -> AnyStep:
+        if entry.kind == "branch":
+            return self._branch(None, self._name(entry), entry, {})
+        return self._parallel(None, self._name(entry), entry)
+
+    def _parallel(self, row: Any, name: str, stage: Entry) -> AnyStep:
+        steps = [self.fed(part) for part in self._entries(stage, "steps", "step")]
+        longer: AnyStep = (row or pipeline(name)).parallel(
+            steps,
+            accumulate=self._optional(stage, "accumulate"),
+            name=stage.text("name"),
+            **_feed(stage),
+        )
+        return longer
+
+    def _branch(self, row: Any, name: str, stage: Entry, limits: dict[str, Any]) -> AnyStep:
+        select = stage.need("select")
+        if isinstance(select, str) and select not in self._names:
+            self._check_field(select, row, stage.place.at(select, "select"))
+        else:
+            select = self.part(select, stage.place, "select")
+        cases = {
+            str(case): self.part(given, stage.place, f'case "{case}"').using(**limits)
+            for case, given in stage.mapped("cases").items()
+        }
+        default = self._optional(stage, "default")
+        longer: AnyStep = (row or pipeline(name)).branch(
+            select,
+            cases,
+            default and default.using(**limits),
+            name=stage.text("name"),
+            **_feed(stage),
+        )
+        return longer
+
+    def _check_field(self, field: str, row: Any, place: Place) -> None:
+        """After an agent, a misspelt step needn't pass for a field until the run is half paid."""
+        before = row and getattr(row.plan.stages[-1], "step", None)
+        if not isinstance(before, AgentPlan):
+            return
+        known = {} if before.output is None else before.output.get("properties")
+        if known is not None and field not in known:
+            raise place.which(
+                f'names "{field}", which is neither a step nor a field of the `output` of '
+                f'"{before.name}".{suggest(field, [*known, *self._names.places])}'
+            )
+
+    def _contest(self, entry: Entry) -> AnyStep:
+        name = self._name(entry)
+        candidates = [
+            contests.Stage(self.fed(candidate), self._optional(candidate.slot, "accept"))
+            for candidate in self._entries(entry, "steps", "candidate", "accept")
+        ]
+        if entry.kind == "race":
+            accept, stagger = (
+                self._optional(entry, "accept"),
+                entry.values(ContestPlan, ["stagger"]),
+            )
+            return contests.race(name, candidates, accept=accept, **stagger)
+        return (contests.failover if entry.kind == "failover" else contests.cascade)(
+            name, candidates
+        )
+
+    def _repeated(self, entry: Entry) -> AnyStep:
+        return _behind(entry.inner_feed, self.part(entry.need("step"), entry.place, entry.kind))
+
+    def _map(self, entry: Entry) -> AnyStep:
+        from stretto.core.plans import MapPlan
+
+        options = entry.values(MapPlan, ["concurrency", "on_error"])
+        return self._repeated(entry).map(key=entry.text("key"), **options)
+
+    def _loop(self, entry: Entry) -> AnyStep:
+        until = self.part(entry.need("until"), entry.place, "until")
+        options = entry.values(LoopPlan, ["max_iterations"])
+        return loop(self._repeated(entry), until=until, **options)
+
+    def _saved(self, entry: Entry) -> AnyStep:
+        entry.need("name"), entry.need("task_queue")
+        return saved(**entry.values(SavedPlan, ["name", "task_queue"]))
+
+    def _graph(self, entry: Entry) -> AnyStep:
+        built = graph(self._name(entry))
+        for name, given in entry.mapped("nodes").items():
+            node = Entry(given, entry.place.at(name, f'node "{name}"'), ("after", "when"))
+            feed = _feed(node.split(FEED))
+            after = [str(source) for source in node.slot.listed("after")]
+            step, when = self._step(node), self._optional(node.slot, "when")
+            with node.place.blamed():
+                built = built.node(str(name), step, after=after, when=when, **feed)
+        for number, given in enumerate(entry.listed("edges"), 1):
+            place = entry.place.at(given, f"edge {number}")
+            if not isinstance(given, dict):
+                raise place.which("must be a map, as in {source: a, target: b}.")
+            edge = Fields(given, place)
+            edge.allow(["source", "target", "when"])
+            source, target = (str(edge.need(end)) for end in ("source", "target"))
+            with place.blamed():
+                built = built.edge(source, target, when=self._optional(edge, "when"))
+        return built
+
+
+def _feed(fields: Fields) -> dict[str, Any]:
+    prompt = fields.text("prompt")
+    return fields.values(Feed, ["handoff"]) | ({} if prompt is None else {"prompt": prompt})
+
+
+def _behind(fields: Fields, step: AnyStep) -> AnyStep:
+    """The step behind its prompt, under its own name."""
+    if not (feed := _feed(fields)):
+        return step
+    with fields.place.blamed():
+        fed: AnyStep = pipeline(step.name, description=step.plan.description).step(step, **feed)
+    return fed
+
+
+def _check_alone(fields: Fields, whole_file: bool) -> None:
+    if not whole_file and (found := _EARLIER.search(fields.text("prompt") or "")):
+        raise fields.place.at(fields.get("prompt")).error(
+            f"this prompt sees only its own input, {{previous}}, and not {{{found[1]}}}. "
+            "Put the prompt on the whole stage."
+        )
