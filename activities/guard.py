@@ -56,7 +56,7 @@ def main(worker: int, scratch: str, command: list[str]) -> int:
 
 def _reap() -> dict[int, int]:
     """The exit status of each child that has ended since the last look."""
-    ended = {}
+    ended: dict[int, int] = {}
     while True:
         try:
             pid, status = os.waitpid(-1, os.WNOHANG)

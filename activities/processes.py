@@ -24,7 +24,8 @@ _CREDENTIAL = (
     r"(?:key|token|secret|password|passwd|passphrase|credential|auth|authorization|cookie)s?"
     r"|(?<![a-z])(?:pat|pass|pwd)"
 )
-_CREDENTIAL_NAME = re.compile(rf"(?:{_CREDENTIAL})(?![a-z])(?!.*(?:file|path|dir|url)$)", re.I)
+_CREDENTIAL_NAME = re.compile(rf"(?:{_CREDENTIAL})(?![a-z])", re.I)
+_ABOUT_ONE = re.compile(r"(?:^|_)max_|_(?:file|path|dir|url|mode|type|method|name|limit)$", re.I)
 _EMBEDDED = re.compile(
     r"://[^/@:\s]*:([^/@\s]+)@"  # a URL's password
     rf"|(?:{_CREDENTIAL})\"\s*:\s*\"([^\"]+)\""  # a field of JSON
@@ -92,7 +93,7 @@ def note_credentials(name: str, value: str, secrets: Secrets) -> None:
         secrets.add(found[found.lastindex or 0])
     if value.startswith(("/", "~/", "./")) and os.path.exists(value.partition(":")[0]):
         return
-    if _CREDENTIAL_NAME.search(name):
+    if _CREDENTIAL_NAME.search(name) and not _ABOUT_ONE.search(name):
         secrets.add(value)
     elif not value.startswith("/"):
         for word in re.findall(r"[\w+=-]+", value):

@@ -26,8 +26,10 @@ class Maker:
     reports_cost: bool = False
     counts_last_request: bool = False
     """Its token counts cover only the last of a turn's requests to its model."""
-    notice: str | None = None
-    """The start of a warning that it sends as if it were part of the answer."""
+    settle: float = 0.1
+    """Some agents end a turn before its last text is out. This many quiet seconds really end it."""
+    notices: tuple[str, ...] = ()
+    """How the warnings start that it sends as if they were part of the answer."""
 
 
 _NPM = "npm install -g "
@@ -43,13 +45,15 @@ BUILT_IN = {
         env={"CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1"},  # it would carry one prompt into the next
         asking_mode="default",
         reports_cost=True,
+        settle=0,
     ),
     "codex": Maker(
         "codex-acp",
         _NPM + "@zed-industries/codex-acp",
         "OPENAI_API_KEY OPENAI_BASE_URL CODEX_*",
         asking_mode="read-only",
-        notice="Model metadata for `",
+        settle=0,
+        notices=("Model metadata for `", "Falling back from WebSockets", "Heads up: Long threads"),
     ),
     "gemini": Maker(
         "gemini --acp",

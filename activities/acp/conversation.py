@@ -42,7 +42,7 @@ async def converse(
 async def _work(
     process: AgentProcess, setup: Setup, messages: list[Message], turn: Turn, call: Call
 ) -> Reply:
-    async with open_workspace(process, call) as workspace:
+    async with open_workspace(process, call, warm=turn.seat is not None) as workspace:
         given = [file for message in messages for file in message.files]
         placed = await workspace.place(given, process.choice.id)
         workspace.expect(setup.outputs)

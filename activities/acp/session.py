@@ -1,6 +1,7 @@
 """One conversation with a running agent: its prompts, and all that it sends back."""
 
 import asyncio
+import json
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
@@ -14,13 +15,11 @@ from stretto.activities.acp.meter import Meter
 from stretto.activities.acp.options import configure
 from stretto.activities.acp.process import AgentProcess
 from stretto.activities.call import Call
-from stretto.activities.model_text import whole_characters
+from stretto.activities.model_text import parse_json, whole_characters
 from stretto.core.data import Json, as_text
 from stretto.core.errors import ErrorKind, StepError, TransientError
 from stretto.core.results import ToolCall
 
-SETTLE = 0.1
-"""Some agents end a turn before its last text is out. This many quiet seconds really end it."""
 CANCEL_GRACE = 0.2
 """How long a cancelled agent has to end its turn, before it is stopped."""
 _RESULT_CHARS = 500
@@ -53,6 +52,12 @@ class Session:
             if error.code != AUTH_REQUIRED or not await process.log_in():
                 raise
             opened = await process.set_up("session/new", new)
+        if not isinstance(opened.get("sessionId"), str):
+            raise StepError(
+                f"{self.choice.name} opened a session without an id. Check that its command "
+                f"speaks ACP.{process.last_words()}",
+                "config",
+            )
         process.sessions += 1
         self._id = {"sessionId": opened["sessionId"]}
         await configure(process, opened, options)
@@ -119,12 +124,15 @@ class Session:
                 turn.cancel()
 
     async def _settle(self) -> None:
-        self._process.heard = ended = monotonic()
-        while not self._process.lost and monotonic() < ended + 50 * SETTLE:
-            quiet = SETTLE if self._messages[-1] else 5 * SETTLE
-            if monotonic() >= self._process.heard + quiet:
+        """Waits for text that trails the end of the turn: longer if there is none yet."""
+        process, quiet = self._process, self.choice.maker.settle
+        process.heard = monotonic()
+        latest = process.heard + 50 * quiet
+        while not process.lost:
+            ends = min(latest, process.heard + (quiet if self._messages[-1] else 5 * quiet))
+            if (left := ends - monotonic()) <= 0:
                 return
-            await asyncio.sleep(SETTLE / 4)
+            await asyncio.sleep(min(left, quiet))
 
     def _check(self, stop: str, *, silent: bool) -> None:
         choice = self.choice
@@ -144,19 +152,19 @@ class Session:
     async def _hear(self, method: str, params: dict[str, Json]) -> Json:
         if method == "session/request_permission":
             return await self._permit(params)
-        match params.get("update"):
+        match update := params.get("update", {}):
             case {"sessionUpdate": "agent_message_chunk", "content": {"text": str(text)}}:
                 self._say(text)
             case {"sessionUpdate": "agent_thought_chunk", "content": {"text": str(text)}}:
                 self.meter.received(text)
-            case {"sessionUpdate": "tool_call" | "tool_call_update", "toolCallId": _} as update:
+            case {"sessionUpdate": "tool_call" | "tool_call_update", "toolCallId": _}:
                 self._track(update)
-            case {"sessionUpdate": "usage_update"} as update:
+            case {"sessionUpdate": "usage_update"}:
                 self.meter.update(update)
         return None
 
     def _say(self, text: str) -> None:
-        if not text or text.startswith(self.choice.maker.notice or ()):
+        if not text or text.startswith(self.choice.maker.notices):
             return
         if self._spoken and not self._messages[-1]:
             self._call.stream.text("\n\n")
@@ -167,6 +175,7 @@ class Session:
 
     def _track(self, update: dict[str, Json]) -> dict[str, Json]:
         """An update has only the fields that changed."""
+        update = {name: _storable(value) for name, value in update.items()}
         tool = self._tools.setdefault(str(update.get("toolCallId")), {})
         is_new, was = not tool, tool.get("status")
         tool.setdefault("name", update.get("name") or update.get("title") or update.get("kind"))
@@ -219,3 +228,11 @@ class Session:
             self._asking.discard(asking)
             self._process.heard = monotonic()
         return not asking.cancelled() and asking.result()
+
+
+def _storable(value: Json) -> Json:
+    """Agents cut a tool's output in the middle of a character. That must not cost the answer."""
+    try:
+        return parse_json(json.dumps(value))
+    except ValueError:
+        return None

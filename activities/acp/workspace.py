@@ -103,8 +103,10 @@ def _could_configure(path: str, agent: str) -> bool:
 
 
 @asynccontextmanager
-async def open_workspace(process: AgentProcess, call: Call) -> AsyncIterator[Workspace]:
-    """Afterwards, nothing of this turn is left in the process's own folder."""
+async def open_workspace(
+    process: AgentProcess, call: Call, *, warm: bool
+) -> AsyncIterator[Workspace]:
+    """Afterwards, nothing of this turn is left in the folder of a process that stays `warm`."""
     choice = process.choice
     configured = choice.settings.workspace
     source = (call.services.settings.folder / (configured or Path()).expanduser()).resolve()
@@ -125,7 +127,7 @@ async def open_workspace(process: AgentProcess, call: Call) -> AsyncIterator[Wor
         yield workspace
     finally:
         await asyncio.to_thread(workspace.remove_inputs)
-    if not await asyncio.to_thread(_clear, process.folder, ledger):
+    if warm and not await asyncio.to_thread(_clear, process.folder, ledger):
         process.lost = True
 
 
