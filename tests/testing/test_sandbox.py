@@ -66,6 +66,23 @@ async def test_no_setting_leads_to_a_real_provider_agent_or_cluster(monkeypatch,
         assert outside.items() <= os.environ.items()
 
 
+async def test_a_project_folder_runs_without_its_keys(sandbox, tmp_path):
+    files = {
+        "stretto.toml": f'[providers.own]\nbase_url = "{sandbox.url}/own"\napi_key_env = "UNSET"',
+        "agents/tone.md": "---\nmodel: own:large\noutput: {type: object}\n---\nReview the tone.",
+        "agents/editor.md": "---\nmodel: acp:claude\n---\nEdit.",
+        "workflows/review.md": "---\nstages:\n  - step: tone\n  - step: editor\n---\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    sandbox.on("tone", {"score": 3}).on("editor", "A better post.")
+    async with connect(project=tmp_path) as client:
+        assert (await client.run("review", "A post.")).text == "A better post."
+    assert "score" in sandbox.calls("editor")[0].prompt
+    assert {call.path for call in sandbox.requests} == {"/v1/chat/completions"}
+
+
 async def test_models_cost_what_they_would(sandbox):
     sandbox.on("*", Say("ok", usage=(1000, 0)))
     groq = Provider(base_url="https://api.groq.com/openai/v1")
