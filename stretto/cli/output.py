@@ -48,7 +48,7 @@ def stdout() -> TextIO:
 
 
 def reserve_stdout() -> None:
-    """From now on only `emit` reaches stdout. What steps and their programs print goes to stderr."""
+    """From now on only `emit` reaches stdout. What steps and their programs print is stderr."""
     global _reserved
     if _reserved is None:
         sys.stdout.flush()
