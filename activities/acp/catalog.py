@@ -53,7 +53,13 @@ BUILT_IN = {
         "OPENAI_API_KEY OPENAI_BASE_URL CODEX_*",
         asking_mode="read-only",
         settle=0,
-        notices=("Model metadata for `", "Falling back from WebSockets", "Heads up: Long threads"),
+        notices=(
+            "Model metadata for `",
+            "Falling back from WebSockets",
+            "Heads up: Long threads",
+            "Context compacted",
+            "Under-development features enabled",
+        ),
     ),
     "gemini": Maker(
         "gemini --acp",
