@@ -1,0 +1,1 @@
+"""Ways to show a run, all made from its events."""

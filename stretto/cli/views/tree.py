@@ -1,0 +1,145 @@
+"""A run's steps as a tree, kept up to date from its events."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from stretto.core import events
+from stretto.core.errors import ErrorInfo
+from stretto.core.results import Result, Status
+from stretto.core.usage import Usage
+
+_TAIL = 400
+
+
+@dataclass(eq=False)
+class Node:
+    """One run of one step."""
+
+    path: str
+    kind: str
+    span: str
+    started: datetime
+    parent: Node | None = None
+    status: Status = "running"
+    ended: datetime | None = None
+    resumed: bool = False
+    error: ErrorInfo | None = None
+    outcome: str | None = None
+    """How it did as a candidate."""
+    model: str | None = None
+    attempt: int = 1
+    doing: str = ""
+    """The end of its streaming text, or its latest tool."""
+    rows: Counter[str] = field(default_factory=Counter)
+    children: list[Node] = field(default_factory=list)
+    unfinished: dict[str, Node] = field(default_factory=dict)
+    settled: Usage = field(default_factory=Usage)
+    """Spent by its own calls and its finished children."""
+
+    @property
+    def label(self) -> str:
+        return self.path.removeprefix(f"{self.parent.path}/") if self.parent else self.path
+
+    @property
+    def usage(self) -> Usage:
+        return sum((child.usage for child in self.unfinished.values()), self.settled)
+
+    def seconds(self, now: datetime) -> float:
+        return max(0, ((self.ended or now) - self.started).total_seconds())
+
+    def walk(self, depth: int = 0) -> Iterator[tuple[int, Node]]:
+        yield depth, self
+        for child in self.children:
+            yield from child.walk(depth + 1)
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.root: Node | None = None
+        self.result: Result[Any] | None = None
+        self.nodes: dict[str, Node] = {}
+        self.approvals: dict[str, str] = {}
+        """The path of each open request."""
+        self._latest: dict[str, Node] = {}
+
+    def take_in(self, event: events.Event) -> None:
+        match event:
+            case events.RunStarted():
+                self.root = Node(event.path, "run", "", event.time)
+            case events.StepStarted():
+                self._add(event)
+            case events.ApprovalRequested():
+                self.approvals[event.id] = event.path
+            case events.ApprovalResolved() | events.ApprovalWithdrawn():
+                self.approvals.pop(event.id, None)
+            case events.AttemptFinished():
+                if candidate := self._latest.get(f"{event.path}/{event.step}"):
+                    candidate.outcome = event.outcome
+            case events.RowFinished():
+                if node := self.nodes.get(event.span) or self._latest.get(event.path):
+                    node.rows[event.status] += 1
+            case events.RunFinished():
+                self._close(event)
+            case _ if node := self.nodes.get(event.span):
+                _update(node, event)
+
+    def status(self, node: Node) -> Status:
+        waits = node.status == "running" and any(
+            node.path in (path, path.rpartition("/")[0]) for path in self.approvals.values()
+        )
+        return "waiting" if waits else node.status
+
+    def _add(self, event: events.StepStarted) -> None:
+        parent = self.nodes.get(event.parent) or (self.root if self.nodes else None)
+        node = Node(event.path, event.kind, event.span, event.time, parent)
+        self.nodes[event.span] = self._latest[event.path] = node
+        if parent:
+            parent.children.append(node)
+            parent.unfinished[node.span] = node
+        else:
+            self.root = node
+
+    def _close(self, event: events.RunFinished) -> None:
+        self.result = event.result
+        self.approvals.clear()
+        for node in self.nodes.values():
+            if node.status == "running":
+                node.status, node.ended, node.doing = "cancelled", event.time, ""
+        if root := self.root:
+            root.status, root.error, root.ended = event.status, event.result.error, event.time
+            # A run that was terminated has no figures of its own.
+            if event.result.usage != Usage():
+                root.settled, root.unfinished = event.result.usage, {}
+
+
+def _update(node: Node, event: events.Event) -> None:
+    match event:
+        case events.TextDelta():
+            node.doing = (node.doing + event.text)[-_TAIL:]
+        case events.TextVoid():
+            node.doing = ""
+        case events.ToolStarted():
+            node.status, node.ended = "running", None
+            node.doing = f"[{event.tool}] "
+        case events.CallStarted():
+            node.status, node.ended, node.attempt = "running", None, event.attempt
+            node.doing = ""
+        case events.CallFinished():
+            node.settled += event.usage
+            node.model = event.model or node.model
+            if event.error:
+                node.doing = event.error.message
+            elif event.path == node.path and not node.unfinished:
+                # The step's own end is recorded with the run's next call, which may be far off.
+                node.status, node.ended = "completed", event.time
+        case events.StepFinished():
+            node.status, node.ended, node.error = event.status, event.time, event.error
+            node.settled, node.unfinished, node.resumed = event.usage, {}, event.resumed
+            node.doing = ""
+            if node.parent and node.parent.unfinished.pop(node.span, None):
+                node.parent.settled += event.usage
