@@ -114,7 +114,7 @@ async def failure_text(handle: Handle[Any], result: Result[Any], again: str) -> 
     match result.error.kind:
         case "auth":
             move = f"Fix the key, then: {again}"
-        case "budget":
+        case "budget" if result.error.message.startswith("the run "):
             flag = "--budget-tokens N" if "tokens" in result.error.message else "--budget USD"
             move = f"To spend more: {again} {flag}"
         case "denied":

@@ -10,7 +10,7 @@ from stretto.cli.connecting import open_client
 from stretto.cli.options import RunId
 from stretto.cli.output import command, note
 from stretto.core.errors import RunFailed, UsageError, suggest
-from stretto.core.plans import RacePlan, parts, walk
+from stretto.core.plans import ContestPlan, Labels, walk
 
 if TYPE_CHECKING:
     from stretto.client.handle import Handle
@@ -61,11 +61,13 @@ async def _check_names(handle: Handle[Any], race: str | None, candidate: str | N
         plan.kind in ("flow", "saved") or getattr(plan, "named_tools", None) for plan in plans
     ):
         return  # its races are known only as they start
-    races = [plan for plan in plans if isinstance(plan, RacePlan)]
+    races = [plan for plan in plans if isinstance(plan, ContestPlan) and plan.kind == "race"]
     named = [plan for plan in races if race in (None, plan.name)]
     if not named:
         which = f' "{race}".{suggest(race, {plan.name for plan in races})}' if race else "."
         raise UsageError(f'run "{handle.id}" has no race{which}')
-    entrants = {part.name for plan in named for part in parts(plan)}
+    entrants: set[str] = set()
+    for plan in named:
+        entrants.update(map(Labels(), (each.step for each in plan.candidates)))
     if candidate is not None and candidate not in entrants:
         raise UsageError(f'"{candidate}" is not in the race.{suggest(candidate, entrants)}')

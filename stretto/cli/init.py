@@ -50,7 +50,7 @@ def init(
     if kept:
         note(f"Already there, and left alone: {', '.join(kept)}")
     enter = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
-    note(f'Next: {enter}stretto run brief "why tides happen" --id first')
+    note(f'Next: {enter}stretto run brief "why tides happen"')
 
 
 def _configured(settings: str, model: str, base_url: str | None) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
@@ -19,9 +19,13 @@ from stretto.cli.options import (
     TaskQueue,
 )
 from stretto.cli.output import command
-from stretto.core.errors import UsageError
+from stretto.core.catalog import Catalog
+from stretto.core.errors import DefinitionError, UsageError
+from stretto.core.runs import PROJECT, RunRequest
 
 if TYPE_CHECKING:
+    from temporalio.client import WorkflowExecution
+
     from stretto.project import Project
 
 
@@ -33,6 +37,8 @@ async def resume(
     model: Model = None,
     budget: BudgetUsd = None,
     budget_tokens: BudgetTokens = None,
+    out: Path | None = None,
+    concurrency: int | None = None,
     detach: Detach = False,
     task_queue: TaskQueue = None,
     project: ProjectFolder = None,
@@ -43,30 +49,34 @@ async def resume(
     Args:
         id: The run's id, or a file from `stretto export`.
         from_stage: Run afresh from this stage: its name, or its number from 1.
+        out: For a run with --each: another file for the results.
+        concurrency: For a run with --each: how many rows run at once.
     """
     from stretto.cli.attending import attend, leave
+    from stretto.cli.each import resume_each
 
     cap = read_budget(budget, budget_tokens)
-    loaded, queue = (None, task_queue) if task_queue else await _place(id, project)
+    latest, request = await _earlier(id)
+    if cap and request.budget:  # raising one cap must not lift the other
+        cap = request.budget.model_copy(update=cap.model_dump(exclude_none=True))
+    loaded, queue = (None, task_queue) if task_queue else await _place(latest, request, project)
     if detach:
         queue = queue or standing_queue(project)
     async with open_client(loaded, queue) as client:
-        handle = await client.start_resume(id, from_stage=from_stage, model=model, budget=cap)
+        options: dict[str, Any] = {"from_stage": from_stage, "model": model, "budget": cap}
+        status = await resume_each(
+            client, id, out=out, concurrency=concurrency, detach=detach, json=json, **options
+        )
+        if status is not None:
+            return status
+        handle = await client.start_resume(id, **options)
         if detach:
             return await leave(handle, json=json)
         return await attend(handle, json=json, project=project)
 
 
-async def _place(id: str, project: Path | None) -> tuple[Project | None, str | None]:
-    """The project or the standing queue that defines the run's step.
-
-    Another project's step of the same name would pay for every call again, so it is never assumed.
-    """
+async def _earlier(id: str) -> tuple[WorkflowExecution, RunRequest]:
     from stretto.client.histories import LiveHistories, start_of
-    from stretto.core.catalog import Catalog
-    from stretto.core.errors import DefinitionError
-    from stretto.core.runs import PROJECT
-    from stretto.workers.private_queue import is_private
 
     async with open_client() as client:
         source = LiveHistories(client.temporal)
@@ -74,6 +84,19 @@ async def _place(id: str, project: Path | None) -> tuple[Project | None, str | N
         request = (await start_of(source, id, latest.run_id)).request
     if request.parent:
         raise UsageError(f'"{id}" is part of a run: {command("resume", request.parent.root)}')
+    return latest, request
+
+
+async def _place(
+    latest: WorkflowExecution, request: RunRequest, project: Path | None
+) -> tuple[Project | None, str | None]:
+    """The project or the standing queue that defines the run's step.
+
+    Another project's step of the same name would pay for every call again, so it is never assumed.
+    """
+    from stretto.workers.private_queue import is_private
+
+    id = latest.id
     if project is None and not is_private(latest.task_queue):
         return None, latest.task_queue
     origin = await latest.memo_value(PROJECT, None)
@@ -85,10 +108,8 @@ async def _place(id: str, project: Path | None) -> tuple[Project | None, str | N
     loaded = load(project)
     if request.name in loaded.steps or request.ad_hoc:
         return loaded, None
-    if request.plan is None:
-        step_named(request.name, loaded)
     try:  # a recorded plan of agents alone needs nothing more from the program that made it
-        Catalog(loaded.steps).admit(request.plan)  # type: ignore[arg-type]
+        Catalog(loaded.steps).admit(request.plan or step_named(request.name, loaded).plan)
     except DefinitionError:
         raise UsageError(
             f'run "{id}" is of "{request.name}", which is not a step of {folder_of(project)}. '
