@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-SEARCH_ATTRIBUTES = ("StrettoProject", "StrettoStep", "StrettoState")
+from stretto.core.search import SEARCH_ATTRIBUTES
 
 _UNLIMITED = 100_000
 

@@ -11,13 +11,14 @@ from stretto.core.calls import Answer, Approval
 from stretto.core.data import Json
 from stretto.core.payloads import pack, unpack
 from stretto.core.runs import WAITING
+from stretto.workflows.details import Details
 from stretto.workflows.marks import Marks
 from stretto.workflows.signals import on_signal
 
 
 class Desk:
-    def __init__(self, marks: Marks, earlier: dict[str, Answer]) -> None:
-        self._marks = marks
+    def __init__(self, marks: Marks, details: Details, earlier: dict[str, Answer]) -> None:
+        self._marks, self._details = marks, details
         self._answers = dict(earlier)
         self._always: set[str] = set()
         self._open: dict[str, tuple[Approval, asyncio.Future[Answer]]] = {}
@@ -40,13 +41,17 @@ class Desk:
         given: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         self._open[approval.id] = approval, given
         self._marks.add("approval_requested", approval.path, "", approval.model_dump())
-        self._marks.publish(WAITING, len(self._open))
+        self._publish()
         try:
             return await given
         finally:
             if self._open.pop(approval.id, None):
                 self._marks.add("approval_withdrawn", approval.path, "", {"id": approval.id})
-            self._marks.publish(WAITING, len(self._open))
+            self._publish()
+
+    def _publish(self) -> None:
+        self._marks.publish(WAITING, len(self._open))
+        self._details.waiting(self._open.values())
 
     def _receive(self, signal: str, given: Json) -> None:
         answer = read_answer(signal, given)

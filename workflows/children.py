@@ -14,6 +14,7 @@ from stretto.core.payloads import pack, unpack
 from stretto.core.plans import Plan, SavedPlan
 from stretto.core.results import Result
 from stretto.core.runs import CLOSING, RUN_WORKFLOW, TASK_TIMEOUT, Closing, Parent, RunRequest
+from stretto.core.search import BY_PROJECT, searchable
 from stretto.core.values import Value
 from stretto.workflows.scope import Scope
 
@@ -74,8 +75,10 @@ async def in_child(
             allowance=scope.tally.share(),
         ),
     )
-    child = _Child(scope, request, f"{run.id}/{label[:100]}-{key[:10]}", elsewhere, background)
+    id = f"{run.id}/{label[:100]}-{key[:10]}"
+    child = _Child(scope, request, id, elsewhere, background)
     child.on_start = on_start
+    run.details.started(id, path, plan, None)
     return await run.loose_ends.follow(child.result(), child.stop, background=background)
 
 
@@ -110,6 +113,7 @@ class _Child:
             result, closing = await self._end()
         finally:
             del run.children[self._id]
+            run.details.ended(self._id)
         self._scope.tally.add(closing.account)
         if result.error:
             raise RunFailed(result)
@@ -118,6 +122,7 @@ class _Child:
     async def _end(self) -> tuple[Result[Any], Closing]:
         named = not self._queue and workflow.info().workflow_type != RUN_WORKFLOW
         policies = workflow.ParentClosePolicy
+        project = workflow.info().typed_search_attributes.get(BY_PROJECT)
         self._scope.run.marks.flush()  # so that the child's events come after them
         handle = await workflow.start_child_workflow(
             self._request.name if named else RUN_WORKFLOW,
@@ -126,6 +131,7 @@ class _Child:
             task_queue=self._queue,
             result_type=RawValue,
             task_timeout=timedelta(seconds=TASK_TIMEOUT),
+            search_attributes=searchable(project, self._request.name) if project else None,
             static_summary=self._request.name,
             parent_close_policy=policies.ABANDON if self._background else policies.REQUEST_CANCEL,
         )

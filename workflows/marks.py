@@ -10,7 +10,8 @@ from temporalio import workflow
 from stretto.core.calls import Mark
 from stretto.core.data import Json
 from stretto.core.payloads import pack
-from stretto.core.runs import MARKS
+from stretto.core.runs import MARKS, WAITING
+from stretto.core.search import BY_STATE, BY_STEP
 
 _PATIENCE = 1.0
 
@@ -38,6 +39,8 @@ class Marks:
         if self._waiting:
             memo[MARKS] = pack(RootModel[list[Mark]](self.take()))
         workflow.upsert_memo(memo)
+        if WAITING in memo:
+            _index("waiting" if memo[WAITING] else None)
 
     async def keep_flushing(self) -> None:
         while True:
@@ -46,3 +49,11 @@ class Marks:
 
     def _overdue(self) -> bool:
         return bool(self._memo or (self._waiting and workflow.time() - self._taken_at > _PATIENCE))
+
+
+def _index(state: str | None) -> None:
+    """A run that was started with search attributes is on a server that has them."""
+    indexed = workflow.info().typed_search_attributes
+    if indexed.get(BY_STEP) and indexed.get(BY_STATE) != state:
+        update = BY_STATE.value_set(state) if state else BY_STATE.value_unset()
+        workflow.upsert_search_attributes([update])

@@ -19,6 +19,7 @@ from stretto.core.values import Value
 from stretto.workflows.approvals import Desk
 from stretto.workflows.budgets import Allowance, RunTally, Tally
 from stretto.workflows.calls import Calls
+from stretto.workflows.details import Details
 from stretto.workflows.loose_ends import LooseEnds
 from stretto.workflows.marks import Marks
 from stretto.workflows.questions import Questions
@@ -44,6 +45,7 @@ class Run:
         self.calls = Calls(self)
         self.races = RaceOrders()
         self.tally: Tally = Allowance(None, parent.allowance) if parent else RunTally(None)
+        self.details = Details(self.tally)
         self.children: dict[str, Tally] = {}
         """The open child workflows by id, each with the account it spends from."""
         self.transcript: str | None = None
@@ -56,7 +58,10 @@ class Run:
         self._occurrences: Counter[str] = Counter()
         self._asking = asyncio.Lock()
         self._refusal: tuple[str, ErrorKind] | None = None
-        self._chores = [asyncio.create_task(self.marks.keep_flushing())]
+        self._chores = [
+            asyncio.create_task(self.marks.keep_flushing()),
+            asyncio.create_task(self.details.keep_current()),
+        ]
 
     async def open(self) -> None:
         """Load what earlier runs left, and start to listen."""
@@ -65,7 +70,7 @@ class Run:
             self._chores.append(asyncio.create_task(self.calls.recall.keep_answering()))
         if isinstance(self.tally, RunTally):
             self.tally.earlier = self.journal.spent
-            self._desk = Desk(self.marks, self.journal.answers)
+            self._desk = Desk(self.marks, self.details, self.journal.answers)
         on_signal(CANCEL_RACE, self._cancel_race)
 
     def close(self) -> None:

@@ -77,6 +77,7 @@ class Scope:
 
     async def perform(self, plan: Plan, value: Value) -> Result[Any]:
         result, started = self.result, workflow.time()
+        self.run.details.started(self.key, self.path, plan, result)
         try:
             if self.level > MAX_NESTING:
                 raise StepError(
@@ -99,6 +100,7 @@ class Scope:
             raise RunFailed(result) from None
         finally:
             result.usage = self.tally.spent.usage
+            self.run.details.ended(self.key)
             self._finished(started)
 
     async def call(

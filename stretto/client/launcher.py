@@ -6,14 +6,16 @@ from contextlib import AsyncExitStack
 from datetime import timedelta
 from typing import Any
 
-from temporalio.common import WorkflowIDReusePolicy
+from temporalio.common import TypedSearchAttributes, WorkflowIDReusePolicy
 from temporalio.worker import Worker
 
 from stretto.client.connection import Connection
 from stretto.client.handle import Handle
 from stretto.client.liveness import pollers
+from stretto.client.search import has_search_attributes
 from stretto.core.payloads import LARGE, pack
 from stretto.core.runs import PROJECT, RUN_WORKFLOW, STEP, TASK_TIMEOUT, RunRequest
+from stretto.core.search import searchable
 from stretto.core.step import Step
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import private_queue
@@ -28,6 +30,7 @@ class Launcher:
         self._plugin = plugin
         self._stack = AsyncExitStack()
         self._own_queue: str | None = None
+        self._indexed: bool | None = None
         self._takes_names: dict[str, bool] = {}
 
     async def launch(
@@ -56,15 +59,25 @@ class Launcher:
             id_reuse_policy=policies.ALLOW_DUPLICATE if again else policies.REJECT_DUPLICATE,
             task_timeout=timedelta(seconds=TASK_TIMEOUT),
             memo=memo,
+            search_attributes=await self._search_attributes(request.name, task_queue),
             static_summary=None if named else request.name,
             request_eager_start=task_queue is None,
         )
+        typed = None if request.value.form == "batch" else step  # a batch's output is its counts
         return Handle(
-            self._connection, id, started.result_run_id, step, lambda: own_runs.pop(id, None)
+            self._connection, id, started.result_run_id, typed, lambda: own_runs.pop(id, None)
         )
 
     async def aclose(self) -> None:
         await self._stack.aclose()
+
+    async def _search_attributes(
+        self, step: str, queue: str | None
+    ) -> TypedSearchAttributes | None:
+        if self._indexed is None:
+            self._indexed = await has_search_attributes(self._connection)
+        project = queue or self._plugin.services.settings.folder.absolute().name
+        return searchable(project, step) if self._indexed else None
 
     async def _knows_names(self, task_queue: str) -> bool:
         if task_queue not in self._takes_names:
