@@ -72,7 +72,7 @@ def over_batch(step: Plan, value: Value) -> MapPlan:
 async def _batch(plan: MapPlan, batch: Batch, scope: Scope) -> Result[Any]:
     shards = Shards(plan, scope, Value(), scope.ambient.salt, None, keep=False)
     reports = await shards.run(batch.shards)
-    rows = sum(shard.size for shard in batch.shards)
+    rows = batch.rows
     completed = sum(report.completed for report in reports)
     failed = sum(report.failed for report in reports)
     return _end(

@@ -110,7 +110,8 @@ class Rows:
             result = failure.result
         error = result.error
         output = None if error else result.output
-        self._scope.mark("row_finished", index=index, **row_of(key, output, error))
+        cost = result.usage.cost_usd
+        self._scope.mark("row_finished", index=index, cost_usd=cost, **row_of(key, output, error))
         if self._keep:
             self._rows.append((index, output, error))
         if error:

@@ -58,6 +58,8 @@ async def run(
     """
     if each is None and (out or key or concurrency is not None):
         raise UsageError("--out, --key and --concurrency go with --each. Add it, or drop them.")
+    if each and (input is not None or input_file or file or conversation):
+        raise UsageError("with --each, the rows are the input. Leave out any other.")
     given = read_input(input, input_file, file or ())
     values, cap = read_context(context or ()), read_budget(budget, budget_tokens)
     # Standing workers have their own definitions, so with --task-queue none are needed here.
@@ -69,6 +71,23 @@ async def run(
     from stretto.cli.attending import attend, leave, tell_if_finished
 
     async with open_client(loaded, queue) as client:
+        if each:
+            from stretto.cli.each import run_each
+
+            return await run_each(
+                client,
+                name,
+                each=each,
+                out=out,
+                key=key,
+                concurrency=concurrency,
+                id=id,
+                budget=cap,
+                model=model,
+                context=values,
+                detach=detach,
+                json=json,
+            )
         await tell_if_finished(client, id)
         handle = await client.start(
             name, given, id=id, model=model, budget=cap, context=values, conversation=conversation

@@ -27,13 +27,14 @@ from stretto.client.resuming import carry_on, same_job
 from stretto.core import runner
 from stretto.core.catalog import Steps
 from stretto.core.errors import StepError, UsageError, problems
+from stretto.core.limits import check_size
 from stretto.core.results import Result, Status
 from stretto.core.runs import Conversation, RunRequest
 from stretto.core.settings import Settings
 from stretto.core.step import Step
 from stretto.core.typed import restore
 from stretto.core.usage import Budget
-from stretto.core.values import Input, to_json
+from stretto.core.values import Input, Value, to_json
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import is_private
 
@@ -140,9 +141,11 @@ class Client:
         latest = await self._source.describe(id)
         if not same_job((await start_of(self._source, id, latest.run_id)).request, request):
             raise UsageError(f'run "{id}" exists, with another step or input. Choose a new id.')
-        if latest.status == WorkflowExecutionStatus.COMPLETED or await self._goes_on(latest):
+        rows = request.value if request.value.form == "batch" else None  # they may have changed
+        completed = latest.status == WorkflowExecutionStatus.COMPLETED
+        if (completed and not rows) or await self._goes_on(latest):
             return Handle(self.connection, id, latest.run_id, step)
-        return await self._carry_on(latest, step, None, request.budget, request.values, model)
+        return await self._carry_on(latest, step, None, request.budget, request.values, model, rows)
 
     async def resume(
         self,
@@ -172,11 +175,15 @@ class Client:
         from_stage: str | int | None = None,
         model: str | None = None,
         budget: float | Budget | None = None,
+        rows: Value | None = None,
     ) -> Handle[Any]:
-        """Like `resume`, but returns at once. A run that is alive is left alone."""
+        """Like `resume`, but returns at once. A run that is alive is left alone.
+
+        `rows` is for `stretto run --each`: the batch as its file has it now.
+        """
         latest = await self._source.describe(id)
         if not await self._goes_on(latest):
-            return await self._carry_on(latest, step, from_stage, _budget(budget), {}, model)
+            return await self._carry_on(latest, step, from_stage, _budget(budget), {}, model, rows)
         if from_stage is not None or budget is not None or model:
             raise UsageError(f'run "{id}" is still running. Cancel it first: stretto cancel {id}')
         return Handle(self.connection, id, latest.run_id, step)
@@ -206,7 +213,9 @@ class Client:
         self, name: str, step: Step[Any, Any] | None, input: Any, budget: Any, context: Any
     ) -> RunRequest:
         value = await self.connection.blobs.put_value(input)
-        if step and step.plan.kind in ("pipeline", "graph") and not value.text:
+        check_size(f'the input of "{name}"', value.data, value.text, context and to_json(context))
+        shaped = step and step.plan.kind in ("pipeline", "graph") and value.form != "batch"
+        if step and shaped and not value.text:
             try:
                 restore(value.data, Any if step.input_type is Input else step.input_type)
             except StepError as error:
@@ -246,6 +255,7 @@ class Client:
         budget: Budget | None,
         values: dict[str, Any],
         model: str | None,
+        rows: Value | None,
     ) -> Handle[Any]:
         id, source = latest.id, self._source
         earlier = (await start_of(source, id, latest.run_id)).request
@@ -261,7 +271,7 @@ class Client:
         run_ids = [*(run for run in before if run != latest.run_id), latest.run_id]
         plan = step.plan if step else earlier.plan
         request = await carry_on(source, self.connection.blobs, id, run_ids, plan, from_stage)
-        given = {"budget": budget, "values": values, "model": model}
+        given = {"budget": budget, "values": values, "model": model, "value": rows}
         changes = {field: value for field, value in given.items() if value}
         try:
             request = request.model_copy(update=changes)

@@ -10,11 +10,13 @@ from pydantic import AliasChoices, Field, ValidationError
 from stretto.core.calls import Answer, Mark, Outcome
 from stretto.core.data import Data, Json
 from stretto.core.errors import DefinitionError, problems
+from stretto.core.limits import MAX_DEPTH, too_deep
 from stretto.core.plans import Plan
 from stretto.core.usage import NOTHING, Account, Budget, Spend
 from stretto.core.values import Value
 
 RUN_WORKFLOW = "stretto.run"
+AD_HOC = ("failover", "race", "cascade")
 PLAN_ACTIVITY = "stretto.plan"
 
 TASK_TIMEOUT = 6
@@ -118,9 +120,11 @@ class RunRequest(Data):
             if argument.startswith(b'{"stretto":1,'):
                 return RunRequest.model_validate_json(argument)
             given, ad_hoc = json.loads(argument or b"null"), None
+            if too_deep(given):
+                raise ValueError(f"it is nested over {MAX_DEPTH} levels deep")
             if workflow_type == RUN_WORKFLOW:
                 order = _Order.model_validate(given)
-            elif workflow_type in ("failover", "race", "cascade") and _names_steps(given):
+            elif workflow_type in AD_HOC and _names_steps(given):
                 shape = {
                     key: given.pop(key) for key in list(given) if key not in _Order.model_fields
                 }

@@ -41,6 +41,11 @@ class Batch(Data):
     shards: list[Shard]
     seating: str
     """The blob that holds the `Seating`."""
+    key: str | None = None
+
+    @property
+    def rows(self) -> int:
+        return sum(shard.size for shard in self.shards)
 
 
 class Order(Data):

@@ -1,0 +1,110 @@
+"""The out file: lines are added as rows finish, and put in the input's order at the end."""
+
+import json
+import os
+import shutil
+import tempfile
+from array import array
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import pydantic_core
+
+from stretto.core.data import Json
+from stretto.core.errors import UsageError
+
+_FIELDS = ("key", "status", "output", "error")
+_NONE = -1
+
+
+class Results:
+    """Holds only where each row's line is, so it needs eight bytes a row."""
+
+    def __init__(self, path: Path, rows: int, unchanged: Mapping[str, int]) -> None:
+        """Of what the file has, keeps the completed lines of the `unchanged` rows."""
+        self._path = path
+        self._places = array("q", [_NONE]) * rows
+        self._file = path.open("a+b")
+        try:
+            for place, row in self._written():
+                if (index := unchanged.get(str(row["key"]))) is not None:
+                    self._places[index] = place if row["status"] == "completed" else _NONE
+            if self._file.tell():
+                self.tidy()
+        except BaseException:
+            self._file.close()
+            raise
+
+    @property
+    def missing(self) -> int:
+        return self._places.count(_NONE)
+
+    def has(self, index: int) -> bool:
+        return self._places[index] != _NONE
+
+    def add(self, index: int, row: Mapping[str, Json]) -> bool:
+        """Whether it is news. A resumed run tells of its reused rows again."""
+        line = _one_line(pydantic_core.to_json({field: row[field] for field in _FIELDS}))
+        if self.has(index) and self._line(index) == line:
+            return False
+        self._places[index] = self._file.seek(0, os.SEEK_END)
+        self._file.write(line)
+        self._file.flush()
+        return True
+
+    def tidy(self) -> None:
+        """Leaves one line for each row that has any, in order. A crash leaves the old file."""
+        with _replacing(self._path) as draft:
+            for index in filter(self.has, range(len(self._places))):
+                line = self._line(index)
+                self._places[index] = draft.tell()
+                draft.write(line)
+        self._file.close()
+        self._file = self._path.open("a+b")
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _line(self, index: int) -> bytes:
+        self._file.seek(self._places[index])
+        return self._file.readline()
+
+    def _written(self) -> Iterator[tuple[int, dict[str, Json]]]:
+        place = self._file.seek(0)
+        for number, line in enumerate(self._file, 1):
+            cut_short = not line.endswith(b"\n") and b'{"key":'.startswith(line[:7])
+            if line.strip(b"\0 \r\n") and not cut_short:
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    row = None
+                if not isinstance(row, dict) or row.keys() != set(_FIELDS):
+                    raise UsageError(
+                        f"{self._path}, line {number} is not a result of this run, and would be "
+                        "lost. Move the file away, or choose another --out."
+                    )
+                yield place, row
+            place += len(line)
+
+
+def _one_line(text: bytes) -> bytes:
+    """Some readers also end a line at these, which JSON allows inside a string."""
+    for mark in "\x85\u2028\u2029":
+        text = text.replace(mark.encode(), b"\\u%04x" % ord(mark))
+    return text + b"\n"
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".stretto-", delete=False) as draft:
+        try:
+            yield draft
+            draft.flush()
+            os.fsync(draft.fileno())
+            shutil.copymode(path, draft.name)
+            os.replace(draft.name, path)
+        except BaseException:
+            os.unlink(draft.name)
+            raise

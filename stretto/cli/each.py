@@ -1,0 +1,214 @@
+"""`stretto run --each`, and `stretto resume` for such a run."""
+
+import asyncio
+import time
+import uuid
+from contextlib import AbstractContextManager, closing
+from pathlib import Path
+from typing import Any
+
+from stretto.batch.claims import Claim, Claims
+from stretto.batch.columns import Columns
+from stretto.batch.following import follow_rows
+from stretto.batch.progress import Progress
+from stretto.batch.results import Results
+from stretto.batch.storing import Overlap, as_input, compare, store_rows, stored_jobs
+from stretto.cli.asking import asker
+from stretto.cli.attending import cancelling_on_interrupt, leave
+from stretto.cli.each_progress import showing
+from stretto.cli.failures import FAILED
+from stretto.cli.output import command, counted, dollars, emit_json, note
+from stretto.client.client import Client
+from stretto.client.handle import Handle
+from stretto.client.histories import LiveHistories, start_of
+from stretto.core.data import as_text
+from stretto.core.errors import RunFailed, RunNotFound, UsageError
+from stretto.core.plans import CONCURRENCY, MAX_CONCURRENCY
+from stretto.core.results import Result
+from stretto.core.runs import RunRequest
+from stretto.core.shards import Batch
+from stretto.core.step import Step
+from stretto.core.usage import Budget
+
+_FEW_ROWS = 10
+
+
+async def run_each(
+    client: Client,
+    step: Step[Any, Any] | str,
+    *,
+    each: Path,
+    out: Path | None,
+    key: str | None = None,
+    concurrency: int | None = None,
+    id: str | None = None,
+    budget: Budget | None = None,
+    model: str | None = None,
+    context: dict[str, Any] | None = None,
+    detach: bool = False,
+    json: bool = False,
+) -> int:
+    """Run the step on each row of a file, and return the exit status."""
+    if out is None:
+        raise UsageError("--each needs a file for the results. Add: --out results.jsonl")
+    name = step if isinstance(step, str) else step.name
+    request = await _request(client, id) if id else None
+    if request and (request.name, request.value.form) != (name, "batch"):
+        raise UsageError(f'run "{id}" exists, with another step or input. Choose a new id.')
+    id = id or f"{name[:100]}-{uuid.uuid4().hex[:10]}"
+    job = _Job(client, name, Claim(id=id, out=out.resolve(), each=each.resolve()), request)
+    if job.earlier and (key := key or job.earlier.key) != job.earlier.key:
+        raise UsageError(
+            f'run "{id}" was not keyed by "{key}". Leave out --key, or choose a new id.'
+        )
+    with job.holding():
+        batch = await job.read(each, key, step, concurrency)
+        overlap = await job.overlap(batch)
+        with closing(Results(job.claim.out, batch.rows, overlap.same)) as results:
+            del overlap
+            rows = as_input(batch)
+            handle = await client.start(
+                step, rows, id=id, budget=budget, model=model, context=context
+            )
+            return await job.deliver(handle, batch, results, detach=detach, json=json)
+
+
+async def resume_each(
+    client: Client,
+    id: str,
+    *,
+    out: Path | None = None,
+    concurrency: int | None = None,
+    detach: bool = False,
+    json: bool = False,
+    **options: Any,
+) -> int | None:
+    """The exit status, or None if the run is no batch. `options` go to `Client.start_resume`."""
+    request = await _request(client, id)
+    if request is None or request.value.form != "batch":
+        if out or concurrency is not None:
+            raise UsageError("--out and --concurrency are for a run with --each. Leave them out.")
+        return None
+    claim = Claims(client.connection.home).of_run(id)
+    if out:
+        claim = Claim(id=id, out=out.resolve(), each=claim and claim.each)
+    if claim is None:
+        again = command("resume", id, "--out", "results.jsonl")
+        raise UsageError(f'run "{id}" was started elsewhere. Say where its results go: {again}')
+    job = _Job(client, request.name, claim, request)
+    earlier = Batch.model_validate(request.value.data)
+    with job.holding():
+        batch = earlier.model_copy(update={"concurrency": job.slots(concurrency)})
+        if claim.each and claim.each.is_file():
+            batch = await job.read(claim.each, earlier.key, request.name, concurrency)
+        overlap = await job.overlap(batch)
+        if earlier.rows - overlap.kept > max(_FEW_ROWS, overlap.kept):
+            again = command("run", job.name, "--each", claim.each, "--out", claim.out, "--id", id)
+            raise UsageError(
+                f"most rows of {claim.each} have changed since run {id}. Move the file away to "
+                f"carry on with the old rows, or run the new ones: {again}"
+            )
+        if changed := batch.rows - overlap.kept:
+            note(f"{claim.each} has {counted(changed, 'new or changed row')}.")
+        with closing(Results(claim.out, batch.rows, overlap.same)) as results:
+            del overlap
+            handle = await client.start_resume(id, rows=as_input(batch), **options)
+            return await job.deliver(handle, batch, results, detach=detach, json=json)
+
+
+async def _request(client: Client, id: str) -> RunRequest | None:
+    try:
+        return (await start_of(LiveHistories(client.temporal), id, None)).request
+    except RunNotFound:
+        return None
+
+
+class _Job:
+    """What a first run and a resume have in common."""
+
+    def __init__(self, client: Client, name: str, claim: Claim, request: RunRequest | None) -> None:
+        self.name, self.claim = name, claim
+        self.earlier = Batch.model_validate(request.value.data) if request else None
+        self._client, self._blobs = client, client.connection.blobs
+        self._claims = Claims(client.connection.home)
+
+    def holding(self) -> AbstractContextManager[None]:
+        return self._claims.holding(self.claim, resuming=self.earlier is not None)
+
+    def slots(self, concurrency: int | None) -> int:
+        if concurrency is None:
+            return self.earlier.concurrency if self.earlier else CONCURRENCY
+        if not 1 <= concurrency <= MAX_CONCURRENCY:
+            raise UsageError(f"--concurrency is {concurrency}. Choose 1 to {MAX_CONCURRENCY:,}.")
+        return concurrency
+
+    async def read(
+        self, each: Path, key: str | None, step: Step[Any, Any] | str, concurrency: int | None
+    ) -> Batch:
+        known = self._client.plugin.host.catalog.steps.get(step) if isinstance(step, str) else step
+        columns, plan = (Columns(known.input_type), known.plan) if known else (Columns(), None)
+        slots = self.slots(concurrency)
+        return await store_rows(self._blobs, each, key, columns, plan, slots, self.earlier)
+
+    async def overlap(self, batch: Batch) -> Overlap:
+        return await compare(self._blobs, self.earlier, batch) if self.earlier else Overlap(0, {})
+
+    async def deliver(
+        self, handle: Handle[Any], batch: Batch, results: Results, *, detach: bool, json: bool
+    ) -> int:
+        id, source = handle.id, LiveHistories(self._client.temporal)
+        handle = Handle(handle.connection, id, handle.run_id)  # its output isn't the step's type
+        again = command("resume", id)
+        self._claims.record(self.claim)
+        running = (await start_of(source, id, handle.run_id)).request.value.data
+        if Batch.model_validate(running).shards != batch.shards:
+            cancel = command("cancel", id)
+            raise UsageError(f'run "{id}" is still running, on other rows. Stop it first: {cancel}')
+        if detach:
+            note(f"To write its results to {self.claim.out}: {again}")
+            return await leave(handle, json=json)
+        note(f"run {id}: {counted(batch.rows, 'row')}, {batch.concurrency:,} at a time")
+        progress, began = Progress(batch.rows, results.missing), time.monotonic()
+
+        def on_row(row: dict[str, Any]) -> None:
+            progress.add(row, new=results.add(row["index"], row))
+
+        with cancelling_on_interrupt(handle, again), showing(progress) as paused:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(follow_rows(source, id, handle.run_id, self.name, on_row))
+                try:
+                    result = await handle.result(on_approval=asker(handle, paused))
+                except RunFailed as failure:
+                    result = failure.result
+        unfinished = results.missing
+        await self._account_for_the_rest(batch, results, result)
+        completed = batch.rows - progress.failed - unfinished
+        result.output = {"rows": batch.rows, "completed": completed, "failed": progress.failed}
+        result.text = as_text(result.output)
+        note(_ending(result, unfinished, time.monotonic() - began, self.claim.out, again))
+        if json:
+            emit_json(result)
+        return FAILED if result.error else 0
+
+    async def _account_for_the_rest(
+        self, batch: Batch, results: Results, result: Result[Any]
+    ) -> None:
+        if results.missing:
+            reason = result.error and result.error.model_dump()
+            async for index, key, _, _ in stored_jobs(self._blobs, batch):
+                if not results.has(index):
+                    row = {"key": key, "status": "cancelled", "output": None, "error": reason}
+                    results.add(index, row)
+        results.tidy()
+
+
+def _ending(result: Result[Any], unfinished: int, seconds: float, out: Path, again: str) -> str:
+    rows, completed, failed = result.output.values()
+    facts = [f"{completed:,} of {counted(rows, 'row')} completed"]
+    facts += [f"{failed:,} failed"] * bool(failed) + [f"{unfinished:,} not run"] * bool(unfinished)
+    text = f"{', '.join(facts)}; {seconds:.1f} s, cost {dollars(result.usage.cost_usd)}: {out}"
+    if result.error is None:
+        return text
+    if result.error.kind == "budget":
+        again += " --budget-tokens N" if "tokens" in result.error.message else " --budget USD"
+    return f"{text}\n{RunFailed(result)}\n  To run the rows that have not completed: {again}"

@@ -1,0 +1,74 @@
+"""A batch's progress: a bar on a terminal, and elsewhere a line now and then."""
+
+import asyncio
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from stretto.batch.progress import Progress
+from stretto.cli.output import dollars, note
+
+Pause = Callable[[], AbstractContextManager[object]]
+
+_LOG_EVERY = 10
+_BAR_WIDTH = 20
+
+
+def showing(progress: Progress) -> AbstractContextManager[Pause]:
+    """Gives a way to keep the display off the screen for a while."""
+    return _bar(progress) if sys.stderr.isatty() else _lines(progress)
+
+
+def _facts(progress: Progress) -> str:
+    rate, left = progress.rate, progress.time_left
+    facts = [
+        f"{progress.ended:,}/{progress.rows:,}",
+        f"{progress.failed:,} failed" if progress.failed else "",
+        f"{rate:,.1f}/s" if rate >= 1 else f"{rate * 60:.1f}/min",
+        "cost unknown" if progress.cost_usd is None else dollars(progress.cost_usd),
+        "" if left is None else f"{left} left",
+    ]
+    return "  ".join(filter(None, facts))
+
+
+@contextmanager
+def _lines(progress: Progress) -> Iterator[Pause]:
+    async def log() -> None:
+        while True:
+            await asyncio.sleep(_LOG_EVERY)
+            note(_facts(progress))
+
+    task = asyncio.create_task(log())
+    try:
+        yield nullcontext
+    finally:
+        task.cancel()
+
+
+@contextmanager
+def _bar(progress: Progress) -> Iterator[Pause]:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+
+    def draw() -> Table:
+        line = Table.grid(padding=(0, 1))
+        line.add_row(ProgressBar(progress.rows, progress.ended, _BAR_WIDTH), _facts(progress))
+        return line
+
+    @contextmanager
+    def paused() -> Iterator[None]:
+        live.stop()
+        try:
+            yield
+        finally:
+            if not over:
+                live.start()
+
+    over = False
+    with Live(get_renderable=draw, console=Console(stderr=True), transient=True) as live:
+        try:
+            yield paused
+        finally:
+            over = True

@@ -1,0 +1,60 @@
+"""How large and how deep an input may be, and JSON text held to that."""
+
+import json
+from typing import Any, NoReturn
+
+import pydantic_core
+
+from stretto.core.data import Json
+from stretto.core.errors import UsageError
+
+MAX_INPUT_BYTES = 32 * 2**20
+MAX_DEPTH = 100
+"""A value is wrapped several times on its way, and pydantic reads JSON only 200 levels deep."""
+
+
+def check_size(name: str, *parts: Json) -> None:
+    if (size := len(pydantic_core.to_json(parts))) > MAX_INPUT_BYTES:
+        raise UsageError(
+            f"{name} has {size:,} bytes as JSON; {MAX_INPUT_BYTES // 2**20} MB is the most. "
+            "Pass it as a File, or run its rows with `stretto run --each`."
+        )
+
+
+def too_deep(value: Any) -> bool:
+    """Also true of a value that contains itself."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nests = {id(each): each for each in level if isinstance(each, dict | list | tuple)}
+        if not nests:
+            return False
+        level = [v for n in nests.values() for v in (n.values() if isinstance(n, dict) else n)]
+    return True
+
+
+def parse_json(text: str, name: str) -> Json:
+    """Refuses what Python alone would let through: NaN, and a key with two values."""
+
+    def refuse(word: str) -> NoReturn:
+        raise UsageError(f"{name}: {word} is not JSON. Use null, or put it in quotes.")
+
+    def distinct(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+        fields: dict[str, Json] = {}
+        for key, value in pairs:
+            if fields.setdefault(key, value) != value:
+                raise UsageError(f'{name}: the key "{key}" has two values. Remove one.')
+        return fields
+
+    try:
+        value = json.loads(text, parse_constant=refuse, object_pairs_hook=distinct)
+        if not too_deep(value):
+            return value
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno} " if "\n" in text else ""
+        fault = f"{error.msg}: {line}column {error.colno}"
+        raise UsageError(f"{name} is not valid JSON: {fault}. Correct it.") from None
+    except ValueError as error:
+        raise UsageError(f"{name} is not valid JSON: {error}. Correct it.") from None
+    except RecursionError:
+        pass
+    raise UsageError(f"{name} is nested over {MAX_DEPTH} levels deep. Flatten it.")

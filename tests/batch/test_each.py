@@ -1,0 +1,162 @@
+import asyncio
+import json
+from collections import Counter
+
+import pytest
+
+from stretto import Agent, Budget, UsageError, connect
+from stretto.cli.each import resume_each, run_each
+from stretto.testing import Fail, Gate, Say
+
+triage = Agent("triage", model="openai:triage")
+
+
+def answer(request):
+    text = json.loads(request.prompt)["text"]
+    return Fail(400, "a bad row") if text == "bad" else text.upper()
+
+
+def write(path, **texts):
+    path.write_text("id,text\n" + "".join(f"{key},{text}\n" for key, text in texts.items()))
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def paid(models):
+    return Counter(json.loads(r.prompt)["text"] for r in models.requests if r.finished)
+
+
+@pytest.fixture
+def files(tmp_path, models):
+    models.on("triage", answer)
+    write(tmp_path / "in.csv", a="one", b="bad", c="three")
+    return {"each": tmp_path / "in.csv", "out": tmp_path / "out.jsonl"}
+
+
+@pytest.fixture
+async def client(home, models):
+    async with connect(home=home, settings=models.settings, steps=[triage]) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize("key", ["id", None])
+async def test_a_resume_runs_only_mended_and_added_rows(client, models, files, id, key):
+    assert await run_each(client, triage, key=key, id=id, **files) == 1
+    first, bad, _ = lines(files["out"])
+    assert first == {
+        "key": "a" if key else 1,
+        "status": "completed",
+        "output": "ONE",
+        "error": None,
+    }
+    assert (bad["status"], bad["error"]["kind"]) == ("failed", "bad_request")
+    write(files["each"], z="zero", a="one", b="two", c="three")
+    assert await resume_each(client, id) == 0
+    assert [row["output"] for row in lines(files["out"])] == ["ZERO", "ONE", "TWO", "THREE"]
+    write(files["each"], a="uno", c="three")
+    assert await run_each(client, triage, id=id, **files) == 0
+    assert [row["output"] for row in lines(files["out"])] == ["UNO", "THREE"]
+    assert set(paid(models).values()) == {1}
+
+
+async def test_at_the_cap_each_row_has_a_reason_and_a_higher_one_carries_on(
+    client, models, files, id, capsys
+):
+    write(files["each"], **{f"k{n}": f"t{n}" for n in range(70)})
+    cap = Budget(tokens=15 * 10)
+    assert await run_each(client, triage, id=id, concurrency=2, budget=cap, **files) == 1
+    assert f"stretto resume {id} --budget-tokens" in capsys.readouterr().err
+    rows = lines(files["out"])
+    assert len(rows) == 70
+    assert {row["error"]["kind"] for row in rows[12:]} == {"budget"}
+    assert await resume_each(client, id, concurrency=30, budget=Budget(tokens=10**6)) == 0
+    assert [row["output"] for row in lines(files["out"])] == [f"T{n}" for n in range(70)]
+    assert set(paid(models).values()) == {1}
+
+
+async def test_results_are_written_while_another_row_still_runs(client, models, files):
+    gate = Gate()
+    models.on("triage", Say("late", until=gate), prompt="bad")
+    running = asyncio.create_task(run_each(client, triage, **files))
+    await models.wait_for(lambda: files["out"].exists() and len(lines(files["out"])) == 2)
+    gate.open()
+    assert await running == 0
+    assert [row["output"] for row in lines(files["out"])] == ["ONE", "late", "THREE"]
+
+
+async def test_standing_workers_run_the_rows(home, models, files, standing_worker):
+    async with (
+        standing_worker([triage]) as queue,
+        connect(home=home, task_queue=queue) as remote,
+    ):
+        assert await run_each(remote, "triage", key="ID", **files) == 1
+    assert [row["output"] for row in lines(files["out"])] == ["ONE", None, "THREE"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("id,text\na,1\n\nb,2\na,3\n", 'line 5 repeats the key "a" of line 2'),
+        ("id,text\na,1\n,2\n", "line 3 has an empty key"),
+        ("ident,text\na,1\n", 'no column "id"'),
+        ("id,text\n", "has no rows"),
+    ],
+)
+async def test_bad_keys_are_reported_before_anything_is_spent(
+    client, models, files, content, message
+):
+    files["each"].write_text(content)
+    with pytest.raises(UsageError, match=message):
+        await run_each(client, triage, key="id", **files)
+    assert not models.requests
+    assert not files["out"].exists()
+
+
+async def test_no_other_file_is_overwritten(client, files, id, tmp_path):
+    (link := tmp_path / "link.jsonl").symlink_to(files["each"])
+    with pytest.raises(UsageError, match="is the input"):
+        await run_each(client, triage, each=files["each"], out=link)
+    await run_each(client, triage, id=id, **files)
+    with pytest.raises(UsageError, match=f"exists.*stretto resume {id}"):
+        await run_each(client, triage, **files)
+    files["out"].write_text("my notes")
+    with pytest.raises(UsageError, match="line 1 is not a result"):
+        await resume_each(client, id)
+    assert files["out"].read_text() == "my notes"
+    assert await resume_each(client, id, out=tmp_path / "other.jsonl") == 1
+    assert len(lines(tmp_path / "other.jsonl")) == 3
+
+
+async def test_a_resume_does_not_take_another_days_file_for_a_mended_one(client, models, files, id):
+    write(files["each"], **{f"k{n}": f"old{n}" for n in range(12)})
+    await run_each(client, triage, key="id", id=id, **files)
+    write(files["each"], **{f"k{n}": f"new{n}" for n in range(12)})
+    with pytest.raises(UsageError, match="most rows"):
+        await resume_each(client, id)
+    files["each"].unlink()
+    assert await resume_each(client, id) == 0
+    assert (len(models.requests), lines(files["out"])[0]["output"]) == (12, "OLD0")
+
+
+@pytest.mark.slow
+def test_a_killed_command_resumes_to_one_line_for_each_row(spawn, cli, models, files, id, tmp_path):
+    (tmp_path / "agents").mkdir()
+    (tmp_path / "agents/triage.md").write_text("---\nmodel: openai:triage\n---\nTriage.")
+    write(files["each"], **{f"k{n}": f"t{n}" for n in range(300)})
+    gate = Gate()
+    models.on(lambda r: int(json.loads(r.prompt)["id"][1:]) >= 270, Say("held", until=gate))
+    process = spawn("run", "triage", "--each", "in.csv", "--out", "out.jsonl", "--id", id)
+    models.wait_for_sync(lambda: len(models.requests) >= 285, timeout=60)
+    process.kill()
+    process.wait()
+    models.wait_for_sync(lambda: all(request.ended_at for request in models.requests))
+    gate.open()
+    with files["out"].open("a") as out:
+        out.write('{"key":7,"sta')
+    resumed = cli("resume", id, "--json")
+    assert resumed.returncode == 0, resumed.stderr
+    assert json.loads(resumed.stdout)["output"] == {"rows": 300, "completed": 300, "failed": 0}
+    assert [row["key"] for row in lines(files["out"])] == list(range(1, 301))
+    assert set(paid(models).values()) == {1}
