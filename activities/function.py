@@ -7,6 +7,7 @@ import inspect
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 from stretto.activities.call import Call
@@ -14,14 +15,21 @@ from stretto.core import code
 from stretto.core.calls import FunctionCall, Returned
 from stretto.core.context import Context
 from stretto.core.errors import DefinitionError, StepError
+from stretto.core.meter import Meter
 from stretto.core.signatures import Signature
 from stretto.core.typed import restore
 
 
 async def call_function(request: FunctionCall, call: Call) -> Returned:
     signature: Signature = code.find(request.code)
-    ready = signature.bind(request.value, _context(request, call))
-    async with call.timed():
+    meter = Meter()
+    ready = signature.bind(request.value, _context(request, call), meter)
+    counting: AbstractAsyncContextManager[None] = nullcontext()
+    if signature.meters:
+        from stretto.activities.metering import metering  # with it come the model APIs
+
+        counting = metering(meter, call)
+    async with counting, call.timed():
         if inspect.iscoroutinefunction(signature.function):
             output = await ready()
         else:

@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from stretto.core.graph import Graph as Graph, graph as graph
     from stretto.core.loop import loop as loop
     from stretto.core.map import Row as Row
+    from stretto.core.meter import Meter as Meter
     from stretto.core.pipeline import Pipeline as Pipeline, compose as compose, pipeline as pipeline
     from stretto.core.pool import Pool as Pool, pool as pool
     from stretto.core.prompts import PromptContext as PromptContext
@@ -107,6 +108,7 @@ _HOMES = {
     "core.graph": "Graph graph",
     "core.loop": "loop",
     "core.map": "Row",
+    "core.meter": "Meter",
     "core.pipeline": "Pipeline compose pipeline",
     "core.pool": "Pool pool",
     "core.prompts": "PromptContext",

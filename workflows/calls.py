@@ -12,7 +12,7 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, CancelledError, TimeoutError
 
-from stretto.core.calls import BlobLoad, CallKind, CallNote, Outcome
+from stretto.core.calls import BlobLoad, CallKind, CallNote, FunctionCall, Outcome
 from stretto.core.data import Json
 from stretto.core.errors import ErrorInfo, StepError
 from stretto.core.payloads import pack, unpack
@@ -77,7 +77,7 @@ class Calls:
         while True:
             async with self._room:
                 await self.check_history()
-                if kind == "model":
+                if kind == "model" or (isinstance(request, FunctionCall) and request.metered):
                     await run.afford(scope.tally)
                 note = CallNote(
                     run=run.id,

@@ -12,7 +12,9 @@ from stretto.workflows.scope import Scope
 
 
 async def function(plan: FunctionPlan, value: Value, scope: Scope) -> Result[Any]:
-    request = FunctionCall(code=plan.code, value=value, values=scope.run.request.values)
+    request = FunctionCall(
+        code=plan.code, metered=plan.metered, value=value, values=scope.run.request.values
+    )
     # The fingerprint alone: an inline function's place moves when a stage is put before it.
     identity = [version_of(plan.code).rpartition("@")[2], value.key]
     return result_of(await scope.call("function", request, identity, plan.retries or 0))

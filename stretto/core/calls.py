@@ -69,6 +69,7 @@ class Outcome(Data):
 
 class FunctionCall(Data):
     code: str
+    metered: bool = False
     value: Value
     values: dict[str, Json] = {}
 

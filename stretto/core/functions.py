@@ -52,6 +52,10 @@ class Function(Step[In, Out], Generic[In, Out, Rest, Raw]):
         read_only: bool = False,
         **limits: Any,
     ) -> None:
+        if signature.meters:
+            if kind == "flow":
+                raise DefinitionError(f'flow "{name}" takes a Meter. Pay for things in a @step.')
+            limits["metered"] = True
         fingerprint = code.fingerprint(signature.function, version)
         registered = code.register(place or name, fingerprint, signature)
         with defining(name):

@@ -44,6 +44,8 @@ class Options(Data):
 class FunctionPlan(Options):
     kind: Literal["function"]
     code: str
+    metered: bool = False
+    """It takes a `Meter`, so budgets are checked before it."""
 
 
 class FlowPlan(Options):

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from stretto.core.context import Context
 from stretto.core.errors import DefinitionError
+from stretto.core.meter import Meter
 from stretto.core.results import Result
 from stretto.core.typed import restore
 from stretto.core.values import Input, Value
@@ -31,8 +32,9 @@ class Signature:
             for parameter in self._signature.parameters.values()
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         ]
-        self._contexts = [p.name for p in named if _is_context(self._hints.get(p.name))]
-        self.parameters = [p for p in named if p.name not in self._contexts]
+        self._contexts = [p.name for p in named if _takes(self._hints.get(p.name), Context)]
+        self.meters = [p.name for p in named if _takes(self._hints.get(p.name), Meter)]
+        self.parameters = [p for p in named if p.name not in self._contexts + self.meters]
         self._several = any(p.default is _EMPTY for p in self.parameters[1:])
 
     @property
@@ -58,10 +60,13 @@ class Signature:
         }
         return create_model("set of arguments", __config__=ConfigDict(extra="forbid"), **fields)
 
-    def bind(self, value: Value, context: Context | None = None) -> Callable[[], Any]:
+    def bind(
+        self, value: Value, context: Context | None = None, meter: Meter | None = None
+    ) -> Callable[[], Any]:
         """The function, ready to call. Raises a `StepError` if the value doesn't fit."""
         bound = self._signature.bind_partial()
         bound.arguments.update(self.arguments(value), **dict.fromkeys(self._contexts, context))
+        bound.arguments.update(dict.fromkeys(self.meters, meter))
         bound.apply_defaults()
         return partial(self.function, *bound.args, **bound.kwargs)
 
@@ -100,9 +105,9 @@ def _is_result(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, Result)
 
 
-def _is_context(kind: Any) -> bool:
+def _takes(kind: Any, given: type) -> bool:
     union = typing.get_origin(kind) in (typing.Union, types.UnionType)
-    return kind is Context or (union and Context in typing.get_args(kind))
+    return kind is given or (union and given in typing.get_args(kind))
 
 
 def _hints(function: Any, name: str) -> dict[str, Any]:
