@@ -48,11 +48,14 @@ HANDLERS: dict[calls.CallKind, tuple[type[BaseModel], Handler]] = {
 }
 
 
-def activities(services: Services) -> list[Callable[..., Any]]:
+def activities(
+    services: Services, around: Callable[[Handler], Handler]
+) -> list[Callable[..., Any]]:
     def define(kind: calls.CallKind) -> Callable[..., Any]:
         @activity.defn(name=f"stretto.{kind}")
         async def perform(request: RawValue, note: RawValue) -> RawValue:
-            return await services.get(Flights).perform(kind, *HANDLERS[kind], request, note)
+            schema, handler = HANDLERS[kind]
+            return await services.get(Flights).perform(kind, schema, around(handler), request, note)
 
         return perform
 

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from temporalio.worker import (
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from stretto.activities.blobs import WORKER_PATIENCE, Blobs
-from stretto.activities.durable import Flights
+from stretto.activities.durable import Flights, Handler
 from stretto.activities.registry import activities
 from stretto.activities.services import Services
 from stretto.core.catalog import Catalog, Steps
@@ -34,7 +34,8 @@ from stretto.core.plans import Plan
 from stretto.core.runs import PLAN_ACTIVITY, RunRequest
 from stretto.core.settings import Settings
 from stretto.core.step import Step
-from stretto.workers.storage import enrol, open_blobs, with_blobs
+from stretto.workers.storage import TOO_LARGE, enrol, open_blobs, with_blobs
+from stretto.workers.telemetry import Traced, traced_by
 from stretto.workflows.entry import NamedWorkflow, RunWorkflow
 from stretto.workflows.host import HOST
 
@@ -63,9 +64,11 @@ class StrettoPlugin(SimplePlugin):
         self._workers = 0
         super().__init__(
             "stretto",
-            data_converter=lambda given: with_blobs(given or DataConverter.default, store),
+            data_converter=lambda given: with_blobs(
+                given or DataConverter.default, store, TOO_LARGE
+            ),
             interceptors=[self.host],
-            activities=[*activities(self.services), self.host.find_plan],
+            activities=[*activities(self.services, self.host.around), self.host.find_plan],
             workflows=[RunWorkflow, NamedWorkflow] if dynamic else [RunWorkflow],
             workflow_runner=_passing_through,
             workflow_failure_exception_types=[StrettoError],
@@ -79,6 +82,7 @@ class StrettoPlugin(SimplePlugin):
         return super().configure_worker(config)
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        self.host.trace(traced_by(worker.config(active_config=True)))
         blobs = self.services.blobs
         blobs.patience = WORKER_PATIENCE
 
@@ -116,6 +120,21 @@ class WorkerHost(Interceptor):
         self.own_runs: dict[str, Step[Any, Any] | None] = {}
         """Runs that this process started, whose plans are therefore its own."""
         self._services = services
+        self._around: Callable[[Handler], Handler] | None = None
+        self._span: Callable[[str, str, Plan], AbstractContextManager[None]] | None = None
+
+    def trace(self, traced: Traced | None) -> None:
+        if traced:
+            from stretto.activities import spans
+
+            self._around = spans.traced
+            self._span = spans.step_span if traced == "steps" else None
+
+    def around(self, handler: Handler) -> Handler:
+        return self._around(handler) if self._around else handler
+
+    def span(self, run: str, path: str, plan: Plan) -> AbstractContextManager[None]:
+        return self._span(run, path, plan) if self._span else nullcontext()
 
     def workflow_interceptor_class(self, input: WorkflowInterceptorClassInput) -> None:
         input.unsafe_extern_functions[HOST] = lambda: self

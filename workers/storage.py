@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 from temporalio.api.common.v1 import Payload
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
@@ -11,11 +12,14 @@ from temporalio.client import Client
 from temporalio.converter import (
     DataConverter,
     ExternalStorage,
+    PayloadCodec,
+    SerializationContext,
     StorageDriver,
     StorageDriverClaim,
     StorageDriverRetrieveContext,
     StorageDriverSelectContext,
     StorageDriverStoreContext,
+    WithSerializationContext,
 )
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -28,7 +32,9 @@ from stretto.workers.server import private_home
 
 NAMESPACES = "namespaces"
 _FOREIGN = 256 * 1024
-"""The SDK's own threshold, for payloads that aren't Stretto's or that a codec has wrapped."""
+"""The SDK's own threshold, for payloads that name none."""
+TOO_LARGE = 2 * 2**20
+"""Temporal refuses a payload above this. In an application's client, smaller ones stay its own."""
 
 
 def open_blobs(location: str | Path | None = None, home: Path | None = None) -> Blobs:
@@ -59,18 +65,41 @@ async def namespace_key(temporal: Client, name: str) -> str:
     return f"{NAMESPACES}/{digest(found.namespace_info.id)}"
 
 
-def with_blobs(converter: DataConverter, blobs: Blobs) -> DataConverter:
+def with_blobs(converter: DataConverter, blobs: Blobs, foreign: int = _FOREIGN) -> DataConverter:
     """A converter that already has external storage keeps its own."""
     if converter.external_storage:
         return converter
     driver = _Driver(blobs)
 
     def select(context: StorageDriverSelectContext, payload: Payload) -> StorageDriver | None:
-        limit = int(payload.metadata[INLINE]) if INLINE in payload.metadata else _FOREIGN
+        limit = int(payload.metadata[INLINE]) if INLINE in payload.metadata else foreign
         return driver if payload.ByteSize() > limit else None
 
     storage = ExternalStorage([driver], driver_selector=select, payload_size_threshold=SMALL)
-    return dataclasses.replace(converter, external_storage=storage)
+    codec = converter.payload_codec and _KeepingLimits(converter.payload_codec)
+    return dataclasses.replace(converter, external_storage=storage, payload_codec=codec)
+
+
+class _KeepingLimits(PayloadCodec, WithSerializationContext):
+    """Storage sees only what a codec gives out, so each payload's limit is copied onto that."""
+
+    def __init__(self, codec: PayloadCodec) -> None:
+        self._codec = codec
+
+    def with_context(self, context: SerializationContext) -> Self:
+        if isinstance(self._codec, WithSerializationContext):
+            return type(self)(self._codec.with_context(context))
+        return self
+
+    async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        encoded = await self._codec.encode(payloads)
+        for plain, wrapped in zip(payloads, encoded, strict=False):
+            if INLINE in plain.metadata:
+                wrapped.metadata[INLINE] = plain.metadata[INLINE]
+        return encoded
+
+    async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        return await self._codec.decode(payloads)
 
 
 class _Driver(StorageDriver):

@@ -1,5 +1,6 @@
 """The little that workflow code knows of the worker it runs on."""
 
+from contextlib import AbstractContextManager
 from typing import Protocol, cast
 
 from temporalio import workflow
@@ -18,6 +19,9 @@ class Host(Protocol):
 
     def abort(self, call: str) -> None:
         """Stop this call now if it runs here, rather than at its next heartbeat."""
+
+    def span(self, run: str, path: str, plan: Plan) -> AbstractContextManager[None]:
+        """Traces a step, if this worker traces."""
 
 
 def host() -> Host:

@@ -20,6 +20,7 @@ from stretto.core.runs import Ambient
 from stretto.core.turns import Seat
 from stretto.core.values import Value
 from stretto.workflows.budgets import Tally
+from stretto.workflows.host import host
 from stretto.workflows.run import Run
 
 MAX_NESTING = 64
@@ -86,7 +87,8 @@ class Scope:
                 )
             if plan.approval:
                 await self.approve(plan, value)
-            answer = await self._within_limits(plan, value)
+            with host().span(self.run.id, self.path, plan):
+                answer = await self._within_limits(plan, value)
             result.output, result.text, result.files = answer.output, answer.text, answer.files
             result.tool_calls = result.tool_calls or answer.tool_calls
             return result

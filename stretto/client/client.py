@@ -37,6 +37,7 @@ from stretto.core.usage import Budget
 from stretto.core.values import Input, Value, to_json
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import is_private
+from stretto.workers.telemetry import with_tracing
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -290,12 +291,17 @@ async def connect(
     temporal: temporalio.client.Client | None = None,
     home: str | os.PathLike[str] | None = None,
     blobs: str | Path | None = None,
+    tracing: bool | None = None,
+    metrics: str | None = None,
 ) -> AsyncIterator[Client]:
     """A client. Inside the block, `step.run(x)` uses it too.
 
     Runs go to a worker in this process, or to the standing workers of `task_queue`. `steps` and
     those of the `project` folder can be started by name. Settings are the project's, or else
     those of a `stretto.toml` in the current folder.
+
+    `tracing` sends OpenTelemetry traces; by default, if OTEL_EXPORTER_OTLP_ENDPOINT is set.
+    `metrics` is a `HOST:PORT` at which to serve Prometheus metrics until the process ends.
     """
     if project is not None:
         from stretto.project import load_project
@@ -311,7 +317,9 @@ async def connect(
             connection, plugin = await stack.enter_async_context(stand_in(steps, settings))
         else:
             folder = Path(home).resolve() if home else None
-            connection = await open_connection(temporal, folder, blobs)
+            connection = await open_connection(temporal, folder, blobs, metrics)
+            traced = await stack.enter_async_context(with_tracing(connection.temporal, tracing))
+            connection = replace(connection, temporal=traced)
             plugin = StrettoPlugin(steps, settings=settings, blobs=connection.blobs, dynamic=True)
         client = Client(connection, plugin, task_queue)
         stack.push_async_callback(client.aclose)

@@ -21,10 +21,12 @@ from temporalio.runtime import (
 
 from stretto.activities.blobs import Blobs
 from stretto.activities.services import Services
-from stretto.core.errors import DefinitionError, ServerError
+from stretto.core.errors import DefinitionError, ServerError, UsageError
 from stretto.core.settings import default_home
+from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.server import ensure_server, server_status
 from stretto.workers.storage import open_blobs, with_blobs
+from stretto.workers.telemetry import prometheus
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,14 @@ class Connection:
 
 
 async def open_connection(
-    temporal: Client | None, home: Path | None, blobs: str | Path | None
+    temporal: Client | None, home: Path | None, blobs: str | Path | None, metrics: str | None = None
 ) -> Connection:
     """Naming a `home` chooses its local server, whatever the environment says."""
     ui, named_home = None, home is not None
     home = home or default_home()
+    if temporal and metrics:
+        raise UsageError("this Temporal client has its own runtime. Set up metrics on that.")
+    runtime = None if temporal else _runtime(metrics) if metrics else _runtime()
     if temporal is None:
         options: dict[str, Any] = (
             {} if named_home else {**ClientConfig.load_client_connect_config()}
@@ -65,16 +70,19 @@ async def open_connection(
         else:
             local = await asyncio.to_thread(ensure_server, home)
             options, ui = {"target_host": local.address, "namespace": local.namespace}, local.ui
-        temporal = await _connect(options)
-    store = open_blobs(blobs, home)
+        temporal = await _connect({**options, "runtime": runtime})
     config = temporal.config()
+    # The application's plugin would register everything a second time on this process's worker.
+    theirs = [plugin for plugin in config["plugins"] if isinstance(plugin, StrettoPlugin)]
+    config["plugins"] = [plugin for plugin in config["plugins"] if plugin not in theirs]
+    store = theirs[0].services.blobs if theirs and not blobs else open_blobs(blobs, home)
     config["data_converter"] = with_blobs(config["data_converter"], store)
     return Connection(Client(**config), store, home, ui)
 
 
 async def _connect(options: dict[str, Any]) -> Client:
     try:
-        return await Client.connect(**options, runtime=_runtime())
+        return await Client.connect(**options)
     except RuntimeError as error:
         raise ServerError(
             f"can't reach Temporal at {options['target_host']}: {error}. Check that it is up, "
@@ -83,10 +91,11 @@ async def _connect(options: dict[str, Any]) -> Client:
 
 
 @functools.cache
-def _runtime() -> Runtime:
+def _runtime(metrics: str | None = None) -> Runtime:
     """The SDK's core would log to stdout, which is for a run's output."""
     logs = LoggingConfig(
         TelemetryFilter(core_level="ERROR", other_level="ERROR"),
         forwarding=LogForwardingConfig(logging.getLogger("temporalio.core")),
     )
-    return Runtime(telemetry=TelemetryConfig(logging=logs), worker_heartbeat_interval=None)
+    telemetry = TelemetryConfig(logging=logs, metrics=prometheus(metrics) if metrics else None)
+    return Runtime(telemetry=telemetry, worker_heartbeat_interval=None)
