@@ -21,6 +21,8 @@ _COMMANDS = {
     ],
     "Look": [
         ("runs", "runs:runs", "List runs."),
+        ("show", "show:show", "Show a run's steps as a timeline, with their cost."),
+        ("watch", "show:watch", "Print a run's events as they happen."),
         ("files", "files:files", "List or download a run's files."),
     ],
     "Project": [
@@ -29,6 +31,10 @@ _COMMANDS = {
     ],
     "Operate": [
         ("worker", "worker:worker", "Serve the project on a task queue."),
+        ("export", "archive:export", "Write a run and its blobs to one file."),
+        ("replay", "archive:replay", "Check a recorded run against today's code."),
+        ("delete", "archive:delete", "Delete a run and its blobs."),
+        ("prune", "archive:prune", "Delete old runs and unused blobs."),
         ("server", "server:server", "Start, inspect or stop the local Temporal server."),
         ("completion", "completion:completion", "Print a shell's completion script."),
     ],
@@ -41,12 +47,16 @@ def _version() -> str:
     return version("stretto")
 
 
+def _shown(default: object) -> str | None:
+    return str(default) if default else None
+
+
 app = App(
     name="stretto",
     help="Durable multi-agent workflows on Temporal.",
     help_format="plaintext",
     version=_version,
-    default_parameter=Parameter(negative=(), json_list=False, json_dict=False),
+    default_parameter=Parameter(negative=(), json_list=False, show_default=_shown),
     print_error=False,
     exit_on_error=False,
 )

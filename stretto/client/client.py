@@ -7,6 +7,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
@@ -18,11 +19,15 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from stretto.client.approvals import OnApproval
 from stretto.client.connection import Connection, open_connection
 from stretto.client.conversations import Conversations
+from stretto.client.deleting import GRACE, Deleted, delete_run, prune
+from stretto.client.export_file import Manifest
+from stretto.client.exports import export_run, unpacked
 from stretto.client.handle import Handle
-from stretto.client.histories import LiveHistories, start_of
+from stretto.client.histories import Histories, LiveHistories, start_of
 from stretto.client.launcher import Launcher
 from stretto.client.listing import RunInfo, list_runs
 from stretto.client.liveness import has_worker
+from stretto.client.replay import Replay, replay_run
 from stretto.client.resuming import carry_on, same_job
 from stretto.core import runner
 from stretto.core.catalog import Steps
@@ -207,6 +212,51 @@ class Client:
         """
         return await list_runs(self.connection, status, step, project, limit)
 
+    async def export(self, id: str, path: str | os.PathLike[str]) -> Manifest:
+        """Write the run, its earlier tries, its children and its blobs to one file."""
+        return await export_run(self.connection, id, path)
+
+    async def resume_export(
+        self,
+        path: str | os.PathLike[str],
+        step: Step[Any, Any] | None = None,
+        *,
+        id: str | None = None,
+        from_stage: str | int | None = None,
+        model: str | None = None,
+        budget: float | Budget | None = None,
+    ) -> Handle[Any]:
+        """Like `start_resume`, for an exported run. `id` gives it another on this server.
+
+        If the server has this very run, that is resumed, with any blobs that the file restores.
+        """
+        async with unpacked(self.connection, path, id and _checked(id)) as (export, id, known):
+            if known:
+                return await self.start_resume(
+                    id, step, from_stage=from_stage, model=model, budget=budget
+                )
+            was, run_ids = export.manifest.id, export.manifest.run_ids
+            changes = {"budget": _budget(budget), "model": model}
+            return await self._take_over(export, was, run_ids, id, step, None, from_stage, changes)
+
+    async def replay(self, id: str) -> Replay:
+        """Where today's code leaves the course that the latest run took. Calls no model."""
+        run_id, steps = (await self._source.describe(id)).run_id, self.plugin.host.catalog.steps
+        return await replay_run(self._source, self.connection.blobs, id, run_id, steps)
+
+    async def delete(self, id: str, *, grace: timedelta = GRACE) -> Deleted:
+        """Remove every run under an id that has ended, its children, and blobs only they need.
+
+        A blob that was written within `grace` stays, since a new run may be about to name it.
+        """
+        return await delete_run(self.connection, id, grace)
+
+    async def prune(
+        self, older_than: timedelta, *, grace: timedelta = GRACE, dry_run: bool = False
+    ) -> Deleted:
+        """Delete the namespace's runs that ended that long ago, and all blobs that none needs."""
+        return await prune(self.connection, older_than, grace, dry_run=dry_run)
+
     async def aclose(self) -> None:
         await self._launcher.aclose()
 
@@ -260,22 +310,38 @@ class Client:
     ) -> Handle[Any]:
         id, source = latest.id, self._source
         earlier = (await start_of(source, id, latest.run_id)).request
+        # A plain client's runs don't carry a journal, so those before them are read too.
+        run_ids = [latest.run_id] if earlier.journal else await source.runs_up_to(latest)
+        standing = None if is_private(latest.task_queue) else latest.task_queue
+        changes = {"budget": budget, "values": values, "model": model}
+        return await self._take_over(source, id, run_ids, id, step, standing, from_stage, changes)
+
+    async def _take_over(
+        self,
+        source: Histories,
+        was: str,
+        run_ids: list[str],
+        id: str,
+        step: Step[Any, Any] | None,
+        standing: str | None,
+        from_stage: str | int | None,
+        changes: dict[str, Any],
+    ) -> Handle[Any]:
+        """Starts `id` from the runs of `was`, whose step a worker of `standing` may know."""
+        earlier = (await start_of(source, was, run_ids[-1])).request
         if step and step.name != earlier.name:
-            raise UsageError(f'run "{id}" is of "{earlier.name}", not of "{step.name}".')
+            raise UsageError(f'run "{was}" is of "{earlier.name}", not of "{step.name}".')
         task_queue, catalog = self.task_queue, self.plugin.host.catalog
         if task_queue is None and earlier.ad_hoc is None:
             step = step or catalog.steps.get(earlier.name) or self.plugin.host.own_runs.get(id)
-        if task_queue is None and step is None and not is_private(latest.task_queue):
-            task_queue = latest.task_queue  # only its standing worker knows the step
-        # A plain client's runs don't carry a journal, so those before them are read too.
-        before = [] if earlier.journal else await source.run_ids(id)
-        run_ids = [*(run for run in before if run != latest.run_id), latest.run_id]
+        if task_queue is None and step is None:
+            task_queue = standing
+            if source is not self._source:  # a file's plan has no more rights than a submitted one
+                catalog.admit(earlier.plan or catalog.plan_for(earlier.name, earlier.ad_hoc))
         plan = step.plan if step else earlier.plan
-        request = await carry_on(source, self.connection.blobs, id, run_ids, plan, from_stage)
-        given = {"budget": budget, "values": values, "model": model, "value": rows}
-        changes = {field: value for field, value in given.items() if value}
+        request = await carry_on(source, self.connection.blobs, was, run_ids, plan, from_stage)
         try:
-            request = request.model_copy(update=changes)
+            request = request.model_copy(update={k: v for k, v in changes.items() if v})
             return await self._launcher.launch(id, request, step, task_queue, again=True)
         except WorkflowAlreadyStartedError:  # someone else resumed it just now
             return Handle(self.connection, id, None, step)

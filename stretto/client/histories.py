@@ -77,6 +77,13 @@ class LiveHistories:
         with known(id):
             return await self._temporal.get_workflow_handle(id, run_id=run_id).describe()
 
+    async def runs_up_to(self, latest: WorkflowExecutionDescription) -> list[str]:
+        """Every run under its id that the server's index has so far, oldest first, and itself."""
+        return [
+            *(run for run in await self.run_ids(latest.id) if run != latest.run_id),
+            latest.run_id,
+        ]
+
     async def run_ids(self, id: str) -> list[str]:
         """Every run under this id that the server's index has so far, oldest first."""
         runs = [run async for run in self._temporal.list_workflows(f"WorkflowId = {quoted(id)}")]

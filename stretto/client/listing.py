@@ -85,6 +85,10 @@ async def list_runs(
     return sorted(found.values(), key=lambda info: (not info.ended, info.started), reverse=True)
 
 
+async def is_strettos(connection: Connection, run: WorkflowExecution) -> bool:
+    return await _Reader(connection).is_strettos(run)
+
+
 async def _project_of(run: WorkflowExecution) -> str:
     return str(await run.memo_value(PROJECT, run.task_queue))
 
