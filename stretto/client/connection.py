@@ -53,7 +53,7 @@ async def open_connection(
     home = home or default_home()
     if temporal and metrics:
         raise UsageError("this Temporal client has its own runtime. Set up metrics on that.")
-    runtime = None if temporal else _runtime(metrics) if metrics else quiet_runtime()
+    runtime = None if temporal else quiet_runtime(metrics) if metrics else quiet_runtime()
     if temporal is None:
         options: dict[str, Any] = (
             {} if named_home else {**ClientConfig.load_client_connect_config()}
@@ -91,7 +91,7 @@ async def _connect(options: dict[str, Any]) -> Client:
 
 
 @functools.cache
-def _runtime(metrics: str | None = None) -> Runtime:
+def quiet_runtime(metrics: str | None = None) -> Runtime:
     """The SDK's core would log to stdout, which is for a run's output."""
     logs = LoggingConfig(
         TelemetryFilter(core_level="ERROR", other_level="ERROR"),
