@@ -6,6 +6,7 @@ import json as jsonlib
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,9 @@ from typing import Any
 
 from stretto.cli.asking import asker
 from stretto.cli.failures import FAILED, INTERRUPTED
-from stretto.cli.output import command, counted, dollars, emit, emit_json, note
+from stretto.cli.output import command, counted, emit, emit_json, note
+from stretto.cli.views import words
+from stretto.cli.views.live import live
 from stretto.client.client import Client
 from stretto.client.handle import Handle
 from stretto.client.histories import LiveHistories
@@ -23,6 +26,7 @@ from stretto.core.errors import RunFailed, RunNotFound
 from stretto.core.results import Result
 from stretto.core.values import to_json
 
+_CANCELLING = "Cancelling, and keeping the calls that finish. Press Ctrl-C again to leave at once."
 _SHOW_CURSOR = "\x1b[?25h"
 
 
@@ -36,10 +40,11 @@ async def attend(
     again = again or command("resume", handle.id, *(("--project", project) if project else ()))
     began = time.monotonic()
     with cancelling_on_interrupt(handle, again):
-        try:
-            result = await handle.result(on_approval=asker(handle, contextlib.nullcontext))
-        except RunFailed as failure:
-            result = failure.result
+        async with live(handle) as view:
+            try:
+                result = await handle.result(on_approval=asker(handle, view.paused))
+            except RunFailed as failure:
+                result = failure.result
     if result.error:
         note(await failure_text(handle, result, again))
     else:
@@ -85,10 +90,6 @@ def cancelling_on_interrupt(handle: Handle[Any], again: str) -> Iterator[None]:
     loop = asyncio.get_running_loop()
     asked: list[object] = []
 
-    async def cancel() -> None:
-        note("Cancelling, and keeping the calls that finish. Press Ctrl-C again to leave at once.")
-        await handle.cancel()
-
     # Not the loop's own handlers: those never run while a step blocks the loop.
     def interrupted(*_: object) -> None:
         if asked:
@@ -96,7 +97,9 @@ def cancelling_on_interrupt(handle: Handle[Any], again: str) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 os.write(2, f"{cursor}\nLeft without waiting. To carry on: {again}\n".encode())
             os._exit(INTERRUPTED)
-        asked.append(asyncio.run_coroutine_threadsafe(cancel(), loop))
+        asked.append(asyncio.run_coroutine_threadsafe(handle.cancel(), loop))
+        # From a thread, because this handler may have cut into a write to stderr.
+        threading.Thread(target=note, args=[_CANCELLING]).start()
 
     before = {each: signal.signal(each, interrupted) for each in (signal.SIGINT, signal.SIGTERM)}
     try:
@@ -127,11 +130,7 @@ async def failure_text(handle: Handle[Any], result: Result[Any], again: str) -> 
 
 
 def _summary(id: str, result: Result[Any], seconds: float) -> str:
-    usage, facts = result.usage, [f"run {id} completed in {seconds:.1f} s"]
-    if usage.input_tokens is not None and usage.output_tokens is not None:
-        facts.append(counted(usage.input_tokens + usage.output_tokens, "token"))
-    facts.append("cost unknown" if usage.cost_usd is None else dollars(usage.cost_usd))
-    text = ", ".join(facts)
+    text = f"run {id} completed ({words.figures(seconds, result.usage)})"
     if result.files:
         fetch = command("files", id, "--out", ".")
         text += f"\n  It made {counted(len(result.files), 'file')}. To download: {fetch}"

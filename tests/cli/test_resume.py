@@ -1,0 +1,97 @@
+import json
+import shlex
+import signal
+from collections import Counter
+
+import pytest
+
+from stretto import Agent, pipeline, step
+from stretto.testing import Fail, Stall
+
+
+def called(models):
+    return Counter(request.model for request in models.requests)
+
+
+def test_a_401_says_what_is_kept_and_a_resume_repeats_none_of_it(cli, review, models, id):
+    models.on("draft", "a draft").on("edit", Fail(401), "edited")
+    failed = cli("run", "review", "hi", "--id", id, "--json")
+    assert failed.returncode == 1
+    assert json.loads(failed.stdout)["error"]["kind"] == "auth"
+    assert f"run {id} failed at review/edit: " in failed.stderr
+    assert failed.stderr.endswith(
+        f"\n  1 finished call is kept. Fix the key, then: stretto resume {id}\n"
+    )
+
+    resumed = cli("resume", id, "--json")
+    result = json.loads(resumed.stdout)
+    assert (resumed.returncode, result["output"]) == (0, "edited")
+    assert [stage["resumed"] for stage in result["stages"]] == [True, False]
+    assert called(models) == {"draft": 1, "edit": 2}
+
+
+def test_a_killed_run_resumes_with_the_model_that_it_was_given(cli, spawn, review, models, id):
+    models.on("other", "a draft", Stall(), "edited")
+    process = spawn("run", "review", "hi", "--id", id, "--model", "openai:other")
+    models.wait_for_sync(lambda: len(models.requests) == 2, timeout=60)
+    process.kill()
+    process.wait()
+
+    assert cli("resume", id).stdout == "edited\n"
+    assert [request.instructions for request in models.requests] == ["Draft.", "Edit.", "Edit."]
+
+
+@pytest.mark.slow
+def test_ctrl_c_cancels_and_another_folder_is_told_how_to_resume(
+    cli, spawn, review, write, models, id
+):
+    models.on("draft", "a draft").on("edit", Stall(), "edited")
+    process = spawn("run", "review", "hi", "--id", id)
+    [stalled] = models.wait_for_sync(lambda: models.calls("edit"), timeout=60)
+    process.send_signal(signal.SIGINT)
+    stdout, stderr = process.communicate()
+    assert (process.returncode, stdout) == (1, "")
+    assert f"1 finished call is kept. To carry on: stretto resume {id}" in stderr
+    models.wait_for_sync(lambda: stalled.disconnected)
+
+    namesake = write({"agents/review.md": "---\nmodel: openai:x\n---\nNo."}, review / "other")
+    refused = cli("resume", id, cwd=namesake)
+    assert refused.returncode == 2
+    advice = shlex.split(refused.stderr.rpartition(": stretto ")[2])
+    assert cli(*advice, cwd=namesake).stdout == "edited\n"
+    assert called(models) == {"draft": 1, "edit": 2}
+
+    assert cli("resume", id, "--from", "edit").returncode == 0
+    assert called(models) == {"draft": 1, "edit": 3}
+
+
+def test_a_second_ctrl_c_leaves_at_once_though_a_step_blocks_the_loop(spawn, write, read_until):
+    steps = """
+        import time
+        from stretto import step
+
+        @step
+        async def block(text: str) -> None:
+            print("blocking")
+            time.sleep(600)
+    """
+    process = spawn("run", "block", "x", cwd=write({"steps.py": steps}))
+    read_until(process.stderr, "blocking")
+    process.send_signal(signal.SIGINT)
+    read_until(process.stderr, "Ctrl-C again")
+    process.send_signal(signal.SIGINT)
+    assert "stretto resume block-" in process.communicate()[1]
+    assert process.returncode == 130
+
+
+async def test_a_program_s_own_functions_are_not_guessed_at(cli, client, failure, models, id):
+    @step
+    def shout(text: str) -> str:
+        return text.upper()
+
+    models.on("a", Fail(401))
+    job = pipeline("job").step(Agent("a", model="openai:a")).step(shout)
+    await failure(client.run(job, "hi", id=id))
+    refused = cli("resume", id, "--project", ".")
+    assert refused.returncode == 2
+    assert "run that again with the same id" in refused.stderr
