@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from typing import Any, TypeVar, cast
 
@@ -18,6 +19,8 @@ class Services:
         self.settings = settings
         self.blobs = blobs
         self.secrets = Secrets()
+        for key in _model_keys(settings):  # a function may give one away before any model call
+            self.secrets.add(key)
         self._made: dict[object, Any] = {}
         self._closing = AsyncExitStack()
 
@@ -32,3 +35,10 @@ class Services:
     async def aclose(self) -> None:
         await self._closing.aclose()
         self._made.clear()
+
+
+def _model_keys(settings: Settings) -> Iterator[str]:
+    providers = settings.providers.values()
+    for variable in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", *(p.api_key_env for p in providers)):
+        yield os.environ.get(variable or "", "").strip()
+    yield from (provider.api_key.get_secret_value() for provider in providers if provider.api_key)

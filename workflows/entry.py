@@ -57,6 +57,8 @@ async def _run(arguments: Sequence[RawValue]) -> RawValue:
         if len(arguments) > 1:
             raise DefinitionError("a run takes one argument. Put several values in an object.")
         request = RunRequest.read(info.workflow_type, content(arguments[0]) if arguments else b"")
+        if request.parent and info.parent is None:
+            raise DefinitionError("only a child workflow has a `parent`. Leave that field out.")
     except Exception as error:
         raise _failure(_refusal(error, info.workflow_type), Closing(), LARGE) from None
     run = Run(request, SHAPES)

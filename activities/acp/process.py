@@ -16,9 +16,12 @@ from acp.connection import Connection
 
 from stretto.activities.acp.catalog import Choice, command_for
 from stretto.activities.processes import guarded
+from stretto.activities.secrets import scrub_logs_of
 from stretto.activities.services import Services
 from stretto.core.data import Json
 from stretto.core.errors import StepError, TransientError
+
+scrub_logs_of("acp")
 
 MAX_LINE_BYTES = 64 * 2**20
 _LOG_BYTES = 16_384

@@ -14,11 +14,13 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from pydantic import ValidationError
 
 from stretto.activities.mcp.transports import Stderr, answers, over_http, over_stdio
+from stretto.activities.secrets import scrub_logs_of
 from stretto.activities.services import Services
 from stretto.core.errors import StepError, TransientError, problems
 
 # Otherwise each stray line on a server's stdout puts a traceback on the terminal.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
+scrub_logs_of("mcp", "client")  # the second is the name of its session's logger
 
 
 class Connection:

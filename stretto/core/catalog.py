@@ -7,7 +7,7 @@ from stretto.core.code import version_of
 from stretto.core.contests import Stage, cascade, failover, race
 from stretto.core.errors import DefinitionError, defining, suggest
 from stretto.core.plans import AgentPlan, FlowPlan, FunctionPlan, Plan, SavedPlan, walk
-from stretto.core.runs import AdHoc, Entrant
+from stretto.core.runs import AD_HOC, AdHoc, Entrant
 from stretto.core.step import Step
 
 Steps = Iterable[Step[Any, Any]] | Mapping[str, Step[Any, Any]]
@@ -35,6 +35,8 @@ class Catalog:
     def plan_for(self, name: str, ad_hoc: AdHoc | None) -> Plan:
         """The plan of a run that was started by name."""
         if ad_hoc is None:
+            if name in AD_HOC and name not in self.steps:
+                raise DefinitionError(f'a {name} takes {{"steps": [names], "input": its input}}.')
             return self[name].plan
         entrants = [Entrant(step=e) if isinstance(e, str) else e for e in ad_hoc.steps]
         with defining(name):
@@ -78,6 +80,8 @@ def _powers(root: Plan) -> Iterator[tuple[str, bool]]:
             case _:
                 yield f'the step "{plan.name}"', gated
         if isinstance(plan, AgentPlan):
+            for own in plan.tools:
+                yield f'the step "{plan.name}/{own.step.name}"', gated or own.step.approval
             for tool in plan.named_tools:
                 unasked = " without approval" if tool.approval is False else ""
                 yield f'the tool "{tool.step}"{unasked}', gated or bool(tool.approval)

@@ -26,7 +26,8 @@ def call(name, arguments, headers):
         case "echo" | "dotted.name":
             return text(arguments["text"])
         case "fail":
-            return text(f"no luck{os.environ.get('API_TOKEN', '')}") | {"isError": True}
+            echoed = headers.get("auth") or os.environ.get("API_TOKEN", "")
+            return text(f"no luck{echoed}") | {"isError": True}
         case "pid":
             return text(os.getpid())
         case "surroundings":

@@ -133,7 +133,7 @@ async def test_from_a_stage_runs_it_and_the_later_ones_afresh_once(client, model
     await client.resume(id, abc, from_stage=stage)
     await client.resume(id, abc)
     assert counts(models) == [1, 2, 2]
-    with pytest.raises(UsageError, match='no stage "bb". Did you mean "b"'):
+    with pytest.raises(UsageError, match=r'no stage "bb"\. Did you mean "b"'):
         await client.resume(id, abc, from_stage="bb")
 
 

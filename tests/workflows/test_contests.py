@@ -170,9 +170,11 @@ async def test_races_in_a_fan_out_replay_to_the_same_winners(
     async def fan(width):
         return [[r.winner, r.text] for r in await asyncio.gather(*map(quick.run, range(width)))]
 
-    async with standing_worker([fan], max_cached_workflows=0) as queue:
-        async with connect(home=home, task_queue=queue) as remote:
-            result = await remote.run("fan", 5)
+    async with (
+        standing_worker([fan], max_cached_workflows=0) as queue,
+        connect(home=home, task_queue=queue) as remote,
+    ):
+        result = await remote.run("fan", 5)
     assert len(result.output) == 5 and all(winner == text for winner, text in result.output)
     await history(result.id)
 
