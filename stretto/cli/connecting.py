@@ -45,7 +45,7 @@ def step_named(name: str, project: Project) -> Step[Any, Any]:
 
 
 def open_client(
-    project: Project | None = None, task_queue: str | None = None
+    project: Project | None = None, task_queue: str | None = None, metrics: str | None = None
 ) -> AbstractAsyncContextManager[Client]:
     """Without a project it reads none of the user's files, so a broken one is no obstacle."""
     from stretto.client.client import connect
@@ -53,4 +53,6 @@ def open_client(
 
     if project is None:
         return connect(settings=Settings(), task_queue=task_queue)
-    return connect(steps=project.steps, settings=project.settings, task_queue=task_queue)
+    return connect(
+        steps=project.steps, settings=project.settings, task_queue=task_queue, metrics=metrics
+    )

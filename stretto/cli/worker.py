@@ -2,6 +2,9 @@
 
 import asyncio
 import signal
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from stretto.cli.connecting import load, open_client, standing_queue
 from stretto.cli.options import ProjectFolder
@@ -9,11 +12,17 @@ from stretto.cli.output import counted, note
 from stretto.core.errors import UsageError
 
 
-async def worker(*, task_queue: str | None = None, project: ProjectFolder = None) -> None:
+async def worker(
+    *,
+    task_queue: str | None = None,
+    metrics: Annotated[str | None, Parameter(metavar="HOST:PORT")] = None,
+    project: ProjectFolder = None,
+) -> None:
     """Serve the project until stopped. Each step's name is a Temporal workflow type.
 
     Args:
         task_queue: The queue to serve. Default: the name of the project's folder.
+        metrics: Serve Prometheus metrics at this address.
     """
     from stretto.workers.worker import make_worker
 
@@ -25,7 +34,10 @@ async def worker(*, task_queue: str | None = None, project: ProjectFolder = None
     stop = asyncio.Event()
     for each in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(each, stop.set)
-    async with open_client(loaded) as client, make_worker(client.temporal, client.plugin, queue):
+    async with (
+        open_client(loaded, metrics=metrics) as client,
+        make_worker(client.temporal, client.plugin, queue),
+    ):
         address = client.temporal.service_client.config.target_host
         note(f'Serving {counted(len(loaded.steps), "step")} on the queue "{queue}" at {address}.')
         await stop.wait()
