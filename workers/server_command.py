@@ -21,6 +21,8 @@ DYNAMIC_CONFIG: dict[str, object] = {
     "history.maximumBufferedEventsSizeInBytes": 16 * 2**20,
     # A resume starts a new run under the same id, often within the stock second.
     "history.workflowIdReuseMinimalInterval": "0s",
+    # Otherwise a run that has just ended lingers for up to a minute after it is deleted.
+    "history.transferProcessorEnsureCloseBeforeDelete": False,
     # Rate limits protect a cluster's tenants from each other. Here there is one.
     "frontend.rps": _UNLIMITED,
     "frontend.namespaceRPS": _UNLIMITED,
