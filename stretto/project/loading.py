@@ -1,7 +1,7 @@
 """From a folder, a file or a text to steps."""
 
-import inspect
 import os
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -83,8 +83,7 @@ def named(name: str) -> Step[Any, Any]:
             f'named("{name}") works only while a project loads. Call it at the top level of '
             f"{STEPS_FILE}, and load that file with load_project() rather than by import."
         )
-    _add_python_steps(names)
-    caller = inspect.stack(0)[1]
+    caller = traceback.extract_stack(limit=2)[0]
     return names.find(name, place_of(caller.filename, caller.lineno).at(None, "named()"))
 
 
@@ -143,18 +142,18 @@ def _run_steps_file(root: Path, names: Namespace) -> None:
         package.run(module)
     finally:
         _loading.reset(token)
+    for variable, value in names.python_steps().items():
+        fix = (
+            f"Give `{variable}` a name of its own with using(name=), "
+            f"or call the variable `_{variable}` to keep it to this file."
+        )
+        names.add(value.name, value, _defined_at(value, root), fix)
+    for name, place in names.taken_as_fields.items():
+        if name in names:
+            raise place.which(f'names "{name}" before it is defined.{names.advice}')
     names.advice = ""
-    _add_python_steps(names)
 
 
-def _add_python_steps(names: Namespace) -> None:
-    for variable, value in list(names.python.items()):
-        if isinstance(value, Step) and not variable.startswith("_"):
-            place = place_of(names.python["__file__"])
-            if code := getattr(getattr(value, "__wrapped__", None), "__code__", None):
-                place = place_of(code.co_filename, code.co_firstlineno)
-            fix = (
-                f"Give `{variable}` a name of its own with using(name=), "
-                f"or call the variable `_{variable}` to keep it to this file."
-            )
-            names.add(value.name, value, place, fix)
+def _defined_at(step: Step[Any, Any], root: Path) -> Place:
+    code = getattr(getattr(step, "__wrapped__", None), "__code__", None)
+    return place_of(code.co_filename, code.co_firstlineno) if code else place_of(root / STEPS_FILE)

@@ -78,7 +78,11 @@ class Package:
             return False  # the program has imported it already, and expects the same classes
         if any(file.is_file() for file in files):
             return top != "stretto"
-        return (self._folder / top).is_dir() and top not in sys.modules and not find_spec(top)
+        if not any((self._folder / top).glob("*.py")):
+            return False
+        # As in Python, a folder without `__init__.py` gives way to an installed package.
+        spec = getattr(sys.modules[top], "__spec__", None) if top in sys.modules else find_spec(top)
+        return not (spec and spec.origin)
 
     @contextmanager
     def _placing_errors(self) -> Iterator[None]:

@@ -27,6 +27,8 @@ class Namespace:
         """The globals of steps.py, as far as it has run."""
         self.advice = ""
         """Said after a name that isn't known."""
+        self.taken_as_fields: dict[str, Place] = {}
+        """Each `select` that named no step when it was read."""
         self._steps: dict[str, Step[Any, Any]] = {}
         self._pending: dict[str, Pending] = {}
         self._building: list[str] = []
@@ -47,13 +49,15 @@ class Namespace:
             self._steps[name] = self.sized(step, place)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.places
+        return name in self.places or self._in_python(name) is not None
 
     def find(self, name: str, place: Place) -> Step[Any, Any]:
         """The step that is named at `place`."""
         if name in self._steps:
             return self._steps[name]
         if name not in self._pending:
+            if early := self._in_python(name):
+                return early
             raise place.which(f'names "{name}", which is not a step.{self._hint(name)}')
         if name in self._building:
             chain = " -> ".join([*self._building[self._building.index(name) :], name])
@@ -100,8 +104,18 @@ class Namespace:
             f"{suggest(str(given), types)}{self.advice}"
         )
 
+    def python_steps(self) -> dict[str, Step[Any, Any]]:
+        """By variable. One that starts with an underscore is the file's own."""
+        public = ((name, value) for name, value in self.python.items() if name[0] != "_")
+        return {name: value for name, value in public if isinstance(value, Step)}
+
+    def _in_python(self, name: str) -> Step[Any, Any] | None:
+        return next((step for step in self.python_steps().values() if step.name == name), None)
+
     def _hint(self, name: str) -> str:
         if isinstance(found := self.python.get(name), Step):
+            if name.startswith("_"):
+                return " A variable that starts with an underscore is private to steps.py."
             return f' That variable holds the step named "{found.name}".'
         if callable(found):
             return " Put @step above that function in steps.py."

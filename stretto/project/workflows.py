@@ -10,7 +10,7 @@ from stretto.core.errors import suggest
 from stretto.core.graph import graph
 from stretto.core.loop import loop
 from stretto.core.pipeline import pipeline
-from stretto.core.plans import AgentPlan, ContestPlan, Feed, LoopPlan, Options, SavedPlan
+from stretto.core.plans import AgentPlan, ContestPlan, Feed, LoopPlan, MapPlan, Options, SavedPlan
 from stretto.core.step import Step, saved
 from stretto.project.entries import FEED, OPTIONS, Entry
 from stretto.project.fields import Fields
@@ -157,6 +157,7 @@ class _Builder:
 
     def _check_field(self, field: str, row: Any, place: Place) -> None:
         """After an agent, a misspelt step needn't pass for a field until the run is half paid."""
+        self._names.taken_as_fields[field] = place
         before = row and getattr(row.plan.stages[-1], "step", None)
         if not isinstance(before, AgentPlan):
             return
@@ -187,10 +188,9 @@ class _Builder:
         return _behind(entry.inner_feed, self.part(entry.need("step"), entry.place, entry.kind))
 
     def _map(self, entry: Entry) -> AnyStep:
-        from stretto.core.plans import MapPlan
-
         options = entry.values(MapPlan, ["concurrency", "on_error"])
-        return self._repeated(entry).map(key=entry.text("key"), **options)
+        mapped: AnyStep = self._repeated(entry).map(key=entry.text("key"), **options)
+        return mapped
 
     def _loop(self, entry: Entry) -> AnyStep:
         until = self.part(entry.need("until"), entry.place, "until")
