@@ -27,13 +27,14 @@ Cursor = Annotated[
 ]
 
 _LOOK_EVERY = 3
+_MOST_SIBLINGS = 50
 
 
 async def show(id: RunId, /, *, json: JsonFlag = False) -> None:
     """Show a run's steps as a timeline, with their cost."""
     async with open_client() as client:
         handle = client.handle(id)
-        tree, result = await _so_far(handle)
+        tree, result = await _so_far(handle, Tree(keep=None if json else _MOST_SIBLINGS))
         approvals = [] if tree.result else await handle.approvals()
         stalled = None if tree.result else await _stalled(handle)
     root, now = tree.root, datetime.now(UTC)
@@ -83,8 +84,8 @@ async def watch(id: RunId, /, *, json: JsonFlag = False, cursor: Cursor = None) 
         return 0 if await handle.status() == "completed" else FAILED  # the cursor was the last
 
 
-async def _so_far(handle: Handle[Any]) -> tuple[Tree, Result[Any]]:
-    tree, stages = Tree(), []
+async def _so_far(handle: Handle[Any], tree: Tree) -> tuple[Tree, Result[Any]]:
+    stages = []
     async for event in handle.events(follow=False):
         tree.take_in(event)
         if isinstance(event, StageFinished) and tree.root and event.span == tree.root.span:

@@ -30,7 +30,7 @@ def frame(tree: Tree, now: datetime, width: int, height: int) -> Text:
     """At most `height` lines. Finished steps are the first to be left out."""
     if tree.root is None:
         return Text()
-    for most in (None, height, height // 2, height // 4, 2):
+    for most in (None, height, height - 2, height // 2, height // 4, 2):
         rows = list(islice(_rows(tree.root, "", "", most), height + 1))
         if len(rows) <= height:
             break
@@ -47,11 +47,10 @@ def frame(tree: Tree, now: datetime, width: int, height: int) -> Text:
 def _rows(node: Node, lead: str, indent: str, most: int | None) -> Iterator[_Row]:
     yield lead, node
     shown: list[Node | str] = list(node.children)
-    if most is not None:
-        if node.parent and node.status in ("completed", "cancelled"):
-            return
-        if len(shown) > most:
-            shown = _fewer(node, most)
+    if most is not None and node.parent and node.status in ("completed", "cancelled"):
+        return
+    if node.left_out or len(shown) > (most or len(shown)):
+        shown = _fewer(node, most or len(shown))
     for number, child in enumerate(shown, 1):
         branch, below = ("└─ ", "   ") if number == len(shown) else ("├─ ", "│  ")
         if isinstance(child, str):
@@ -61,11 +60,11 @@ def _rows(node: Node, lead: str, indent: str, most: int | None) -> Iterator[_Row
 
 
 def _fewer(node: Node, most: int) -> list[Node | str]:
-    running = [child for child in node.unfinished.values() if child.status == "running"]
+    running = [child for child in node.children if child.status == "running"]
     kept = set(running[:most])
     over = [child for child in reversed(node.children) if child.status != "running"]
     kept.update(sorted(over, key=lambda c: c.status != "failed")[: most - len(kept)])
-    more = f"… {len(node.children) - len(kept):,} more"
+    more = f"… {node.left_out + len(node.children) - len(kept):,} more"
     if len(running) > most:
         more += f", {len(running) - most:,} of them running"
     return [*(child for child in node.children if child in kept), more]

@@ -72,7 +72,7 @@ class Log:
                 return f"{event.task_id} {event.status}"
             case events.ApprovalRequested():
                 answer = command("approve", self._id, event.id)
-                return f"needs an approval for {as_text(event.input)}. To give it: {answer}"
+                return f"needs an approval ({answer}) for: {as_text(event.input)}"
             case events.ApprovalResolved():
                 return "approved" if event.approved else f"denied {event.reason}"
             case events.ApprovalWithdrawn():

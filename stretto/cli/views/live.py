@@ -31,7 +31,7 @@ class View:
     """A run that ends sooner is not looked at."""
 
     def __init__(self) -> None:
-        self.tree = Tree()
+        self.tree = Tree(keep=_TALLEST)
         self.on_screen = False
         self._lines = 0
         self._reported_at = time.monotonic()

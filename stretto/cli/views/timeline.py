@@ -19,7 +19,7 @@ def rows(tree: Tree, root: Node, now: datetime) -> list[tuple[str, ...]]:
             words.duration(node.seconds(now)),
             words.tokens(node.usage).partition(" ")[0],
             words.cost(node.usage),
-            ", ".join(filter(None, (words.remarks(node), words.fault(node)[:100]))),
+            _remarks(node, root),
         )
         for depth, node in root.walk()
     ]
@@ -43,6 +43,12 @@ def steps(tree: Tree, root: Node, now: datetime) -> list[dict[str, Any]]:
         }
         for _, node in root.walk()
     ]
+
+
+def _remarks(node: Node, root: Node) -> str:
+    fault = "" if node.error == root.error else words.fault(node)[:100]  # the run's is told in full
+    hidden = f"{node.left_out:,} steps are only in --json" if node.left_out else ""
+    return ", ".join(filter(None, (words.remarks(node), hidden, fault)))
 
 
 def _bar(node: Node, root: Node, now: datetime) -> str:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from math import inf
 from typing import Any
 
 from stretto.core import events
@@ -37,9 +38,12 @@ class Node:
     """The end of its streaming text, or its latest tool."""
     rows: Counter[str] = field(default_factory=Counter)
     children: list[Node] = field(default_factory=list)
-    unfinished: dict[str, Node] = field(default_factory=dict)
-    settled: Usage = field(default_factory=Usage)
-    """Spent by its own calls and its finished children."""
+    left_out: int = 0
+    """Children that were dropped to save memory. `own` has their usage."""
+    own: Usage = field(default_factory=Usage)
+    """Spent by the calls that it was seen to make."""
+    reported: Usage | None = None
+    """What it said at its end, which includes reused and unlisted calls."""
 
     @property
     def label(self) -> str:
@@ -47,7 +51,9 @@ class Node:
 
     @property
     def usage(self) -> Usage:
-        return sum((child.usage for child in self.unfinished.values()), self.settled)
+        """The fuller account: the cost of a cancelled call arrives after its step's end."""
+        seen = sum((child.usage for child in self.children), self.own)
+        return max(self.reported, seen, key=_size) if self.reported else seen
 
     def seconds(self, now: datetime) -> float:
         return max(0, ((self.ended or now) - self.started).total_seconds())
@@ -59,7 +65,9 @@ class Node:
 
 
 class Tree:
-    def __init__(self) -> None:
+    def __init__(self, keep: int | None = None) -> None:
+        """Of a step's finished children it keeps about `keep`: failures, then the latest."""
+        self._keep = keep
         self.root: Node | None = None
         self.result: Result[Any] | None = None
         self.nodes: dict[str, Node] = {}
@@ -87,6 +95,8 @@ class Tree:
                 self._close(event)
             case _ if node := self.nodes.get(event.span):
                 _update(node, event)
+                if isinstance(event, events.StepFinished) and node.parent:
+                    self._prune(node.parent)
 
     def status(self, node: Node) -> Status:
         waits = node.status == "running" and any(
@@ -100,7 +110,6 @@ class Tree:
         self.nodes[event.span] = self._latest[event.path] = node
         if parent:
             parent.children.append(node)
-            parent.unfinished[node.span] = node
         else:
             self.root = node
 
@@ -112,9 +121,26 @@ class Tree:
                 node.status, node.ended, node.doing = "cancelled", event.time, ""
         if root := self.root:
             root.status, root.error, root.ended = event.status, event.result.error, event.time
-            # A run that was terminated has no figures of its own.
-            if event.result.usage != Usage():
-                root.settled, root.unfinished = event.result.usage, {}
+            root.reported = event.result.usage
+
+    def _prune(self, node: Node) -> None:
+        if self._keep is None or len(node.children) <= self._keep:
+            return
+        over = [child for child in node.children if child.reported is not None]
+        if len(over) <= self._keep:
+            return
+        child = next((each for each in over if each.status != "failed"), over[-1])
+        node.children.remove(child)
+        node.own, node.left_out = node.own + child.usage, node.left_out + 1
+        for _, gone in child.walk():
+            self.nodes.pop(gone.span, None)
+
+
+def _size(usage: Usage) -> tuple[float, float]:
+    """A figure that is unknown outweighs any part of it that is known."""
+    read, written, cost = usage.input_tokens, usage.output_tokens, usage.cost_usd
+    tokens = inf if read is None or written is None else read + written
+    return tokens, inf if cost is None else round(cost, 9)
 
 
 def _update(node: Node, event: events.Event) -> None:
@@ -130,16 +156,19 @@ def _update(node: Node, event: events.Event) -> None:
             node.status, node.ended, node.attempt = "running", None, event.attempt
             node.doing = ""
         case events.CallFinished():
-            node.settled += event.usage
+            node.own += event.usage
             node.model = event.model or node.model
             if event.error:
                 node.doing = event.error.message
-            elif event.path == node.path and not node.unfinished:
+            elif event.path == node.path and node.reported is None and not _has_work(node):
                 # The step's own end is recorded with the run's next call, which may be far off.
                 node.status, node.ended = "completed", event.time
         case events.StepFinished():
             node.status, node.ended, node.error = event.status, event.time, event.error
-            node.settled, node.unfinished, node.resumed = event.usage, {}, event.resumed
-            node.doing = ""
-            if node.parent and node.parent.unfinished.pop(node.span, None):
-                node.parent.settled += event.usage
+            node.reported, node.resumed, node.doing = event.usage, event.resumed, ""
+
+
+def _has_work(node: Node) -> bool:
+    return node.kind not in ("agent", "function") or any(
+        child.status == "running" for child in node.children
+    )
