@@ -32,16 +32,22 @@ def load(project: Path | None) -> Project:
     return load_project(folder_of(project))
 
 
-def step_named(name: str, project: Project) -> Step[Any, Any]:
-    if name in project.steps:
-        return project.steps[name]
-    folder = project.settings.folder
-    if not project.steps:
+def load_steps(project: Path | None) -> Project:
+    """Like `load`, for a command that can do nothing in a folder without steps."""
+    loaded = load(project)
+    if not loaded.steps:
         raise UsageError(
-            f"{folder} has no steps. Go to your project's folder, name it with --project, "
+            f"{loaded.folder} has no steps. Go to your project's folder, name it with --project, "
             "or write one here: stretto init"
         )
-    raise UsageError(f'"{name}" is not a step of {folder}.{suggest(name, project.steps)}')
+    return loaded
+
+
+def step_named(name: str, project: Project) -> Step[Any, Any]:
+    if name not in project.steps:
+        hint = suggest(name, project.steps) or " Name the right folder with --project."
+        raise UsageError(f'"{name}" is not a step of {project.folder}.{hint}')
+    return project.steps[name]
 
 
 def open_client(

@@ -1,6 +1,7 @@
 """`stretto files`."""
 
-from pathlib import Path
+from itertools import count
+from pathlib import Path, PurePosixPath
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -29,7 +30,7 @@ async def files(
         force: Replace files that are there and differ.
     """
     async with open_client() as client:
-        found = _chosen(await client.handle(id).files(), paths, id)
+        found = _chosen(_apart(await client.handle(id).files()), paths, id)
         if out is not None:
             _check_room(found, out, force)
             for file in found:
@@ -43,6 +44,25 @@ async def files(
     else:
         rows = [(file.path, f"{file.size:,}", file.media_type, file.source or "") for file in found]
         emit_table(("PATH", "BYTES", "TYPE", "MADE BY"), rows)
+
+
+def _apart(made: list[File]) -> list[File]:
+    """Of several files with one path, the latest keeps it and the others are numbered from 1."""
+    versions: dict[str, dict[str, File]] = {}
+    for file in made:
+        same_path = versions.setdefault(file.path, {})
+        same_path.pop(file.blob, None)
+        same_path[file.blob] = file
+    apart, taken = [], set(versions)
+    for path, same_path in versions.items():
+        *earlier, latest = same_path.values()
+        name = PurePosixPath(path)
+        numbered = (str(name.with_name(f"{name.stem}.{n}{name.suffix}")) for n in count(1))
+        for file, free in zip(earlier, (n for n in numbered if n not in taken), strict=False):
+            taken.add(free)
+            apart.append(file.at(free))
+        apart.append(latest)
+    return apart
 
 
 def _chosen(found: list[File], paths: tuple[str, ...], id: str) -> list[File]:

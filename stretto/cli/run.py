@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from stretto.cli.connecting import load, open_client, standing_queue, step_named
+from stretto.cli.connecting import load_steps, open_client, standing_queue, step_named
 from stretto.cli.inputs import read_budget, read_context, read_input
 from stretto.cli.options import (
     BudgetTokens,
@@ -63,7 +63,7 @@ async def run(
     given = read_input(input, input_file, file or ())
     values, cap = read_context(context or ()), read_budget(budget, budget_tokens)
     # Standing workers have their own definitions, so with --task-queue none are needed here.
-    loaded = None if task_queue else load(project)
+    loaded = None if task_queue else load_steps(project)
     if loaded:
         step_named(name, loaded)
     queue = task_queue or (standing_queue(project) if detach else None)

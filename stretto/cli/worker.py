@@ -1,43 +1,31 @@
 """`stretto worker`."""
 
-import asyncio
-import signal
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from stretto.cli.connecting import load, open_client, standing_queue
+from stretto.cli.connecting import load_steps, open_client, standing_queue
 from stretto.cli.options import ProjectFolder
 from stretto.cli.output import counted, note
-from stretto.core.errors import UsageError
+from stretto.workers.serve import GRACE, serve
 
 
 async def worker(
     *,
-    task_queue: str | None = None,
-    metrics: Annotated[str | None, Parameter(metavar="HOST:PORT")] = None,
+    task_queue: Annotated[str | None, Parameter(metavar="QUEUE")] = None,
+    grace: Annotated[float, Parameter(metavar="SECONDS")] = GRACE,
     project: ProjectFolder = None,
 ) -> None:
     """Serve the project until stopped. Each step's name is a Temporal workflow type.
 
     Args:
         task_queue: The queue to serve. Default: the name of the project's folder.
-        metrics: Serve Prometheus metrics at this address.
+        grace: How long calls in flight may go on after Ctrl-C or SIGTERM.
     """
-    from stretto.workers.worker import make_worker
-
-    loaded, queue = load(project), task_queue or standing_queue(project)
-    if not loaded.steps:
-        raise UsageError(
-            f"{loaded.settings.folder} has no steps to serve. Name the project with --project."
-        )
-    stop = asyncio.Event()
-    for each in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(each, stop.set)
-    async with (
-        open_client(loaded, metrics=metrics) as client,
-        make_worker(client.temporal, client.plugin, queue),
-    ):
+    loaded, queue = load_steps(project), task_queue or standing_queue(project)
+    async with open_client(loaded) as client:
         address = client.temporal.service_client.config.target_host
-        note(f'Serving {counted(len(loaded.steps), "step")} on the queue "{queue}" at {address}.')
-        await stop.wait()
+        ready = f'Serving {counted(len(loaded.steps), "step")} on the queue "{queue}" at {address}.'
+        await serve(
+            client.temporal, client.plugin, queue, grace=grace, on_ready=lambda: note(ready)
+        )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Protocol
@@ -86,13 +87,19 @@ class LiveHistories:
 
     async def run_ids(self, id: str) -> list[str]:
         """Every run under this id that the server's index has so far, oldest first."""
-        runs = [run async for run in self._temporal.list_workflows(f"WorkflowId = {quoted(id)}")]
+        runs = [run async for run in self._temporal.list_workflows(narrowed_to("WorkflowId", id))]
         return [run.run_id for run in sorted(runs, key=lambda run: run.start_time) if run.id == id]
 
 
-def quoted(text: str) -> str:
-    """A string in a visibility query."""
-    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
+def narrowed_to(field: str, text: str) -> str:
+    """A visibility query's condition that `text` meets. Others may too, so compare the results.
+
+    The server finds nothing for a string with escapes in it, so quotes never go into one.
+    """
+    plain = re.split(r"""['"\\\x00-\x1f]""", text, maxsplit=1)[0]
+    if plain == text:
+        return f"{field} = '{text}'"
+    return f"{field} STARTS_WITH '{plain}'" if plain else f"{field} != ''"
 
 
 async def records(source: Histories, id: str, run_id: str | None) -> AsyncIterator[Record]:

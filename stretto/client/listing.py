@@ -12,7 +12,7 @@ from temporalio.client import WorkflowExecution
 from stretto.client import waiting
 from stretto.client.connection import Connection
 from stretto.client.handle import status_of
-from stretto.client.histories import LiveHistories, quoted, start_of
+from stretto.client.histories import LiveHistories, narrowed_to, start_of
 from stretto.client.progress import progress
 from stretto.core.data import Data
 from stretto.core.errors import DefinitionError, RunNotFound, StepError, UsageError, suggest
@@ -63,7 +63,7 @@ async def list_runs(
             raise UsageError(f'"{status}" is not a status.{suggest(status, get_args(Status))}')
         query.append(f"ExecutionStatus IN ({_STATES[status]})")
     if step is not None:
-        query.append(f"WorkflowType IN ({quoted(step)}, {quoted(RUN_WORKFLOW)})")
+        query.append(f"({narrowed_to('WorkflowType', step)} OR WorkflowType = '{RUN_WORKFLOW}')")
     reader = _Reader(connection)
     found: dict[str, RunInfo] = {}
     batch: list[WorkflowExecution] = []

@@ -65,6 +65,16 @@ def test_ctrl_c_cancels_and_another_folder_is_told_how_to_resume(
     assert called(models) == {"draft": 1, "edit": 3}
 
 
+@pytest.mark.slow
+def test_an_exported_file_resumes_under_a_new_id(cli, review, models, id):
+    models.on("draft", "a draft").on("edit", Fail(401), "edited")
+    cli("run", "review", "hi", "--id", id)
+    assert cli("export", id, "--out", "run.zip").returncode == 0
+    result = json.loads(cli("resume", "run.zip", "--as", f"{id}-copy", "--json").stdout)
+    assert (result["id"], result["output"]) == (f"{id}-copy", "edited")
+    assert called(models) == {"draft": 1, "edit": 2}
+
+
 def test_a_second_ctrl_c_leaves_at_once_though_a_step_blocks_the_loop(spawn, write, read_until):
     steps = """
         import time

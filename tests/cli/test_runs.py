@@ -4,7 +4,7 @@ import pytest
 from temporalio import workflow
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from stretto import Agent, File, Price, connect, step
+from stretto import Agent, File, Price, connect, pipeline, step
 from stretto.testing import Fail, Use
 
 
@@ -66,9 +66,13 @@ async def test_files_are_downloaded_but_never_over_others_or_through_a_link(
     def make(text: str) -> list[File]:
         return [File.from_text("a.md", "ours"), File.from_text("EU/b.md", "eu")]
 
-    await client.run(make, "x", id=id)
+    @step
+    def first(text: str) -> File:
+        return File.from_text("a.md", "a draft")
+
+    await client.run(pipeline("both").step(first).step(make, prompt="x"), "x", id=id)
     listed = json.loads(cli("files", id, "--json").stdout)
-    assert sorted(file["path"] for file in listed) == ["EU/b.md", "a.md"]
+    assert sorted(file["path"] for file in listed) == ["EU/b.md", "a.1.md", "a.md"]
 
     out, elsewhere = tmp_path / "out", tmp_path / "elsewhere"
     for folder in (out, elsewhere):
