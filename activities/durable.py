@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from temporalio import activity
 from temporalio.client import WorkflowExecutionStatus
 from temporalio.common import RawValue
-from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.exceptions import ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
 from stretto.activities.blobs import receipt_key
@@ -25,6 +25,7 @@ from stretto.activities.services import Services
 from stretto.activities.stores import StoreFailed
 from stretto.core.calls import CHORES, CallKind, CallNote, Outcome
 from stretto.core.errors import StrettoError, TransientError, cancelled, describe
+from stretto.core.failure import PlainFailure
 from stretto.core.payloads import payload_of, unpack
 
 Handler = Callable[[Any, Call], Awaitable[Any]]
@@ -216,7 +217,7 @@ class Flights:
         packed = payload_of(flight.encoded)
         if outcome.error is None:
             return packed
-        raise ApplicationError(
+        raise PlainFailure(
             outcome.error.message,
             packed,
             type=outcome.error.kind,

@@ -126,7 +126,7 @@ class Calls:
             args=[pack(request), pack(note)],
             result_type=RawValue,
             activity_id=note.key,
-            summary=note.path[-200:] or None,
+            summary=note.path[-200:] + f" (try {note.attempt})" * (note.attempt > 1) or None,
             start_to_close_timeout=_NO_LIMIT,
             heartbeat_timeout=_HEARTBEAT_TIMEOUT,
             retry_policy=_REDELIVERY,

@@ -11,6 +11,7 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from stretto.core.errors import DefinitionError, RunFailed, cancelled, describe
+from stretto.core.failure import PlainFailure
 from stretto.core.payloads import LARGE, SMALL, content, pack, unpack
 from stretto.core.plans import Plan, changed
 from stretto.core.results import Result
@@ -161,7 +162,7 @@ def _refusal(error: Exception, path: str) -> Result[Any]:
 
 def _failure(result: Result[Any], closing: Closing, inline: int) -> ApplicationError:
     assert result.error
-    return ApplicationError(
+    return PlainFailure(
         f"{result.error.step}: {result.error.message}"[:2000],
         pack(result, inline=inline, whole=True),
         pack(closing, inline=inline),

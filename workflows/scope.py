@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -103,7 +104,8 @@ class Scope:
         finally:
             result.usage = self.tally.spent.usage
             self.run.details.ended(self.key)
-            self._finished(started)
+            if not isinstance(sys.exception(), GeneratorExit):  # its worker has stopped
+                self._finished(started)
 
     async def call(
         self, kind: CallKind, request: BaseModel, identity: Json, retries: int = 0
