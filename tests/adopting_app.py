@@ -1,0 +1,73 @@
+"""An application's module, with its own Temporal workflows and its steps side by side."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+from pydantic import BaseModel
+from temporalio import activity, workflow
+
+from stretto import Agent, RunFailed, pipeline, step
+
+
+@dataclass
+class Post:
+    text: str
+
+
+class Rating(BaseModel):
+    score: int
+
+
+@step
+def tidy(post: Post) -> str:
+    return post.text.strip()
+
+
+rate = pipeline("rate").step(tidy).step(Agent("judge", model="openai:judge", output=Rating))
+
+
+@activity.defn
+async def store(text: str) -> str:
+    return f"stored: {text}"
+
+
+async def stored(text):
+    limit = timedelta(seconds=10)
+    return await workflow.execute_activity(store, text, start_to_close_timeout=limit)
+
+
+@workflow.defn
+class Review:
+    @workflow.run
+    async def run(self, post: Post) -> str:
+        result = await rate.run(post, id=f"{workflow.info().workflow_id}-rating")
+        assert isinstance(result.output, Rating)
+        tokens = result.usage.input_tokens + result.usage.output_tokens
+        return await stored(f"{result.output.score} stars for {tokens} tokens")
+
+
+@workflow.defn
+class Careful:
+    @workflow.run
+    async def run(self, text: str) -> str:
+        try:
+            return (await rate.run(Post(text))).text
+        except RunFailed as failure:
+            return f"{failure.error.kind} at {failure.error.step}"
+
+
+@workflow.defn
+class Plain:
+    @workflow.run
+    async def run(self, text: str) -> str:
+        return await stored(text)
+
+
+@workflow.defn
+class Buggy:
+    @workflow.run
+    async def run(self, text: str) -> str:
+        return text[0]
+
+
+WORKFLOWS = [Review, Careful, Plain, Buggy]
