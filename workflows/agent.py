@@ -21,7 +21,9 @@ async def agent(plan: AgentPlan, value: Value, scope: Scope) -> Result[Any]:
         messages = [Message(role="user", text=value.prompt, files=value.files)]
         turns = 0
         while True:
-            reply = await talk.say(messages + await tools.background.news())
+            messages += await tools.background.news()
+            with tools.telling():
+                reply = await talk.say(messages)
             if reply.tool_requests or tools.background.pending:
                 turns += 1
                 if turns >= plan.max_turns:

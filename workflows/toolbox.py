@@ -1,6 +1,8 @@
 """An agent's tools: which it has, and answering the model's requests for them."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from stretto.core.errors import DefinitionError, suggest
@@ -23,6 +25,7 @@ class Toolbox:
         self._plan, self._value, self._scope, self._model = plan, value, scope, model
         self._tools: dict[str, AnyTool] = {}
         self._room = asyncio.Semaphore(plan.parallelism or MAX_IN_FLIGHT)
+        self._untold: dict[str, tuple[Any, str]] = {}
         self.background = Background(scope)
 
     async def __aenter__(self) -> Self:
@@ -48,6 +51,24 @@ class Toolbox:
             "\n\nIf the job has independent parts, hand each to the delegate tool, all in one "
             "turn. Then combine their results into your answer."
         )
+
+    @contextmanager
+    def telling(self) -> Iterator[None]:
+        """Around a turn. The delegates' failures in it are remembered only if it is answered.
+
+        So when one bad key fails both a delegate and its parent, a resume mends both.
+        """
+        told = [
+            self._untold.pop(id) for id in list(self._untold) if id not in self.background.pending
+        ]
+        for topic, message in told:
+            self._scope.decide(message, *topic)
+        try:
+            yield
+        except Exception:
+            for topic, _ in told:
+                self._scope.decide(None, *topic)
+            raise
 
     async def use(self, requests: list[ToolRequest]) -> list[Message]:
         """The answers to these requests. With none, it waits for a background task instead."""
@@ -84,7 +105,7 @@ class Toolbox:
             # Keys of its own: a resumed run recalls a tool's failure rather than repeat the call.
             key = scope.run.key("tool", scope.ambient.salt, scope.path, name, request.arguments)
             inner = scope.but(salt=key, model=self._model, forced_model=None)
-            use = Use(key, request.arguments, self._value, inner, self.background)
+            use = Use(key, request.arguments, self._value, inner, self.background, self._untold)
             async with self._room:
                 told = await self._tools[name](use)
         scope.mark("tool_finished", id=request.id, tool=name, is_error=told.failed)

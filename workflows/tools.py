@@ -52,9 +52,20 @@ class Use:
     """The agent's own input."""
     scope: Scope
     background: Background
+    untold: dict[str, tuple[Json, str]]
+    """Delegates' failures that no turn has carried yet: topic and message, by task id."""
 
-    async def guarded(self, version: str, work: Callable[[], Awaitable[Result[Any]]]) -> Told:
-        """A failure goes back to the model, and is remembered: the tool may have had effects."""
+    @property
+    def task_id(self) -> str:
+        return f"task-{self.key[:10]}"
+
+    async def guarded(
+        self, version: str, work: Callable[[], Awaitable[Result[Any]]], *, resumable: bool = False
+    ) -> Told:
+        """A failure goes back to the model, and is remembered: the tool may have had effects.
+
+        Work that is `resumable` may be tried again, until the model has acted on its failure.
+        """
         topic = "tool", self.key, version
         if (message := self.scope.recall(*topic)) is not None:
             return Told(message, True, [])
@@ -66,7 +77,10 @@ class Use:
                 raise
             if error.kind == "budget":  # the tool's own, or one that stops the agent too
                 await self.scope.run.afford(self.scope.tally)
-            self.scope.decide(error.message, *topic)
+            if resumable:
+                self.untold[self.task_id] = topic, error.message
+            else:
+                self.scope.decide(error.message, *topic)
             return Told(error.message, True, [])
         return Told(result.text, False, result.files)
 
@@ -100,8 +114,8 @@ class StepTool:
             if refusal.failed:
                 return refusal
         if mode == "background":
-            task_id = f"task-{use.key[:10]}"
-            return Told(use.background.start(task_id, self._report(use, value, True)), False, [])
+            receipt = use.background.start(use.task_id, self._report(use, value, True))
+            return Told(receipt, False, [])
         if isinstance(self._step, FunctionPlan):
             return await use.guarded(self._step.fingerprint, lambda: self._run(use, value, False))
         report = await self._report(use, value, False)
@@ -112,7 +126,11 @@ class StepTool:
         return Result()
 
     async def _report(self, use: Use, value: Value, background: bool) -> dict[str, Json]:
-        told = await use.guarded(self._step.fingerprint, lambda: self._run(use, value, background))
+        told = await use.guarded(
+            self._step.fingerprint,
+            lambda: self._run(use, value, background),
+            resumable=not isinstance(self._step, FunctionPlan),
+        )
         return {"status": "failed" if told.failed else "completed", "text": told.text}
 
     async def _run(self, use: Use, value: Value, background: bool) -> Result[Any]:

@@ -1,6 +1,7 @@
 """Waits for a run to close, and never in vain."""
 
 import asyncio
+import contextlib
 import logging
 import time
 
@@ -13,11 +14,12 @@ from stretto.client.connection import Connection
 from stretto.client.histories import MAX_OUTAGE, PASSING, LiveHistories, end_of, known
 from stretto.client.liveness import has_worker
 from stretto.client.records import Closed, Reader
-from stretto.core.errors import ServerError, UsageError
+from stretto.core.errors import RunNotFound, ServerError, UsageError
 from stretto.workers.private_queue import is_private
 
 _CHECK_EVERY = 3
 _STUCK_AFTER = 4
+_CHILDREN = 4
 
 log = logging.getLogger("stretto")
 
@@ -71,12 +73,12 @@ class _Watch:
         self._connection, self._id, self._run_id = connection, id, run_id
         self._source = LiveHistories(connection.temporal)
         self._reached_at = time.monotonic()
-        self._warned = False
+        self._warned: set[str] = set()
         self.stuck = False
 
     async def check(self) -> None:
         try:
-            await self._check()
+            await self._check(self._id, self._run_id)
             self._reached_at = time.monotonic()
         except RPCError as error:
             if time.monotonic() - self._reached_at > MAX_OUTAGE:
@@ -85,35 +87,40 @@ class _Watch:
                     f"When it is back: stretto resume {self._id}"
                 ) from None
 
-    async def _check(self) -> None:
-        run = await self._source.describe(self._id, self._run_id)
+    async def _check(self, id: str, run_id: str | None) -> None:
+        run = await self._source.describe(id, run_id)
         task = run.raw_description.pending_workflow_task
         if run.status != WorkflowExecutionStatus.RUNNING:
             return
-        if task.attempt >= _STUCK_AFTER and (cause := await self._task_failure()):
-            self.stuck = True
-            handle = self._connection.temporal.get_workflow_handle(self._id, run_id=run.run_id)
+        if task.attempt >= _STUCK_AFTER and (cause := await self._task_failure(id, run.run_id)):
+            self.stuck |= id == self._id
+            handle = self._connection.temporal.get_workflow_handle(id, run_id=run.run_id)
             await handle.terminate(reason=f"its workflow code keeps failing: {cause[:500]}")
             return
         unclaimed = task.attempt > 0 and not task.HasField("started_time")
-        if is_private(run.task_queue):
-            if not await has_worker(self._connection, run):
+        queue = run.task_queue
+        if is_private(queue):
+            if id == self._id and not await has_worker(self._connection, run):
                 raise UsageError(
-                    f'the process that ran "{self._id}" has ended. '
-                    f"Carry on with: stretto resume {self._id}"
+                    f'the process that ran "{id}" has ended. Carry on with: stretto resume {id}'
                 )
-        elif unclaimed and not self._warned and not await has_worker(self._connection, run):
-            self._warned = True
+        elif (
+            unclaimed and queue not in self._warned and not await has_worker(self._connection, run)
+        ):
+            self._warned.add(queue)
             log.warning(
                 'run %s is waiting for a worker. Start one: stretto worker --task-queue "%s"',
-                self._id,
-                run.task_queue,
+                id,
+                queue,
             )
+        for child in run.raw_description.pending_children[:_CHILDREN]:
+            with contextlib.suppress(RunNotFound):  # it is only just starting
+                await self._check(child.workflow_id, child.run_id or None)
 
-    async def _task_failure(self) -> str | None:
+    async def _task_failure(self, id: str, run_id: str) -> str | None:
         """Why the latest workflow task failed, unless it only timed out with its worker."""
         cause = None
-        async for event in self._source.events(self._id, self._run_id):
+        async for event in self._source.events(id, run_id):
             if event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_FAILED:
                 cause = event.workflow_task_failed_event_attributes.failure.message
             elif event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED:

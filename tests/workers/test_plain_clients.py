@@ -6,7 +6,7 @@ import logging
 import pytest
 from temporalio.client import Client, WorkflowFailureError
 
-from stretto import Agent, Context, Result, compose, connect, step
+from stretto import Agent, Context, Result, compose, connect, saved, step
 from stretto.testing import Fail, Gate, Say, Stall
 
 a, b = (Agent(name, model=f"openai:{name}") for name in "ab")
@@ -116,11 +116,14 @@ async def test_a_run_keeps_its_plan_when_a_newer_worker_takes_over(
 
 
 @pytest.mark.slow
-async def test_a_run_without_a_worker_says_so(home, models, standing_worker, caplog, id):
+@pytest.mark.parametrize("as_saved", [False, True])
+async def test_a_run_without_a_worker_says_so(home, models, standing_worker, caplog, id, as_saved):
     models.on("a", "A")
-    async with connect(home=home, task_queue=id) as remote:
+    async with connect(home=home, task_queue=None if as_saved else id) as remote:
         with caplog.at_level(logging.WARNING, "stretto"):
-            waiting = asyncio.create_task(remote.run("a", "x"))
+            waiting = asyncio.create_task(
+                remote.run(saved("a", task_queue=id) if as_saved else "a", "x")
+            )
             await models.wait_for(lambda: "waiting for a worker" in caplog.text)
         async with standing_worker([a], queue=id):
             assert (await waiting).text == "A"

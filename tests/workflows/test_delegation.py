@@ -200,3 +200,24 @@ async def test_a_saga_splits_its_job_among_copies_of_itself(client, models):
     assert (await client.run(boss(saga=True, parallelism=1), "x")).text == "did a, did b, did c"
     parts = models.requests[1:4]
     assert all(a.ended_at <= b.started_at for a, b in itertools.pairwise(parts))
+
+
+async def test_a_key_that_fails_a_delegate_and_its_parent_is_mended_for_both(
+    client, models, failure, id
+):
+    models.on("boss", Use("helper", {"input": "a"}), Fail(401), "done")
+    models.on("helper", Fail(401), "findings")
+    await failure(client.run(boss(helper), "x", id=id))
+    await client.resume(id, boss(helper))
+    assert "findings" in models.calls("boss")[-1].tool_results[0]
+
+
+async def test_a_delegates_failure_stands_once_the_model_has_acted_on_it(
+    client, models, failure, id
+):
+    chain = compose("p", boss(helper), Agent("last", model="openai:last"))
+    models.on("boss", Use("helper", {"input": "a"}), "did without").on("helper", Fail(400))
+    models.on("last", Fail(401), "done")
+    await failure(client.run(chain, "x", id=id))
+    await client.resume(id, chain)
+    assert [len(models.calls(name)) for name in ("boss", "helper", "last")] == [2, 1, 2]
