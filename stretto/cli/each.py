@@ -22,7 +22,7 @@ from stretto.client.client import Client
 from stretto.client.handle import Handle
 from stretto.client.histories import LiveHistories, start_of
 from stretto.core.data import as_text
-from stretto.core.errors import RunFailed, RunNotFound, UsageError
+from stretto.core.errors import RunFailed, RunNotFound, StepError, UsageError, describe
 from stretto.core.plans import CONCURRENCY, MAX_CONCURRENCY
 from stretto.core.results import Result
 from stretto.core.runs import RunRequest
@@ -181,6 +181,9 @@ class _Job:
                 except RunFailed as failure:
                     result = failure.result
         unfinished = results.missing
+        if unfinished and not result.error:  # as when a shard's history has been deleted
+            lost = f"{counted(unfinished, 'result')} could not be read from the run's history."
+            result.status, result.error = "failed", describe(StepError(lost), self.name)
         await self._account_for_the_rest(batch, results, result)
         completed = batch.rows - progress.failed - unfinished
         result.output = {"rows": batch.rows, "completed": completed, "failed": progress.failed}

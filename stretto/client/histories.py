@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.converter import DataConverter
@@ -26,6 +27,12 @@ PASSING = (
     RPCStatusCode.UNKNOWN,
     RPCStatusCode.INTERNAL,
 )
+
+TENTATIVE = (
+    EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED,
+    EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED,
+)
+"""A live reader may be shown such an event that the server then drops, giving its id to another."""
 
 
 class Histories(Protocol):
@@ -60,7 +67,8 @@ class LiveHistories:
                 with known(id):
                     async for event in handle.fetch_history_events(wait_new_event=follow):
                         if event.event_id > seen:
-                            seen, failures = event.event_id, 0
+                            failures = 0
+                            seen = seen if event.event_type in TENTATIVE else event.event_id
                             yield event
                 return
             except RPCError as error:
