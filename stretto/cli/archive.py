@@ -79,7 +79,7 @@ async def replay(id: str, /, *, project: ProjectFolder = None, json: JsonFlag = 
         note(f"run {found.id} diverges {divergence}")
     if found.divergences:
         note(
-            "  A run like it that is open would fail on this code; `stretto resume` carries it on.\n"
+            "  An open run like it would fail on this code; `stretto resume` carries it on.\n"
             "  If the code is unchanged, move clocks, randomness and I/O out of flows, into steps."
         )
     if json:

@@ -93,7 +93,7 @@ class _Deletion:
                     continue
             gone += workflows
             if not dry_run:
-                for each in sorted(reversed(workflows), key=lambda each: each == (id, run_id)):
+                for each in sorted(workflows[::-1], key=lambda each: each == (id, run_id)):
                     await self._delete(*each)
         sweep = Sweep(self._connection, set(gone), grace, dry_run=dry_run)
         await sweep.run(self._receipts, None if everything else self._reach)

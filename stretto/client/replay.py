@@ -162,9 +162,9 @@ def _compare(then: _Course, now: _Course, failure: Exception | None) -> tuple[st
     if now.result and len(now.moves) < len(then.moves):
         path = then.moves[len(now.moves)][1]
         return path or then.path, "the history has a call here, and today's code ends without it."
-    if failure:
-        return then.path, f"Temporal says: {failure}"
-    assert then.result and now.result
+    if not then.result or not now.result or _same(then.result, now.result):
+        said = re.search(r"\[TMPRL1100\] ([^\"]*)", str(failure))
+        return then.path, f"Temporal says: {said[1] if said else failure}"
     if then.result.error:
         return (
             then.result.error.step,
