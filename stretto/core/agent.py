@@ -6,11 +6,12 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack, overload
 
+from pydantic import BaseModel
 from typing_extensions import TypeVar
 
 from stretto.core import code
 from stretto.core.data import Json, Schema, digest
-from stretto.core.errors import DefinitionError, defining
+from stretto.core.errors import DefinitionError, defining, listed
 from stretto.core.functions import step
 from stretto.core.plans import AgentPlan, NamedTool
 from stretto.core.skills import load_skill
@@ -58,14 +59,16 @@ class Agent(Step[Any, Out]):
         self: Agent[Any], name: str, *, output: Schema | None, **options: Unpack[AgentOptions]
     ) -> None: ...
     def __init__(self, name: str, *, output: Any = None, **options: Any) -> None:
-        given = [_tool(name, tool) for tool in options.pop("tools", ())]
+        offered = listed(options.pop("tools", ()), f'agent "{name}": `tools`')
+        given = [_tool(name, tool) for tool in offered]
         tools = [tool for tool in given if isinstance(tool, Tool)]
         names = [tool.plan.name for tool in tools]
         for twice in (tool for tool in names if names.count(tool) > 1):
             raise DefinitionError(
                 f'agent "{name}" has two tools named "{twice}". Rename one with as_tool(name=).'
             )
-        skills = [load_skill(folder) for folder in options.pop("skills", ())]
+        folders = listed(options.pop("skills", ()), f'agent "{name}": `skills`')
+        skills = [load_skill(folder) for folder in folders]
         fields, output_type, checker = _answer(name, output)
         with defining(name):
             plan = AgentPlan(
@@ -106,6 +109,11 @@ def _answer(agent: str, output: Any) -> tuple[dict[str, Any], Any, code.Code | N
     if isinstance(output, dict):
         _check_schema(agent, output)
         return {"output": output, "output_type": None}, Any, None
+    if isinstance(output, str | list | BaseModel):
+        raise DefinitionError(
+            f'agent "{agent}": `output` is a type, such as Review or list[str], or a JSON Schema, '
+            f"not {output!r}."
+        )
     schema = adapter(output).json_schema()
     checker = code.register(f"type:{agent}", digest(schema)[:12], adapter(output))
     return {"output": schema, "output_type": checker.name}, output, checker

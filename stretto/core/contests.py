@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, Unpack
 
 from stretto.core.agent import Agent
-from stretto.core.errors import DefinitionError, defining
+from stretto.core.errors import DefinitionError, defining, listed
 from stretto.core.functions import as_step
 from stretto.core.pipeline import common_type
 from stretto.core.plans import Candidate, ContestPlan
@@ -42,7 +42,7 @@ class Contest(Step[In, Out]):
         self, fields: dict[str, Any], candidates: Candidates[In, Out], accept: Any
     ) -> None:
         name = fields["name"]
-        if not candidates or isinstance(candidates, str):
+        if not (candidates := listed(candidates, f'{fields["kind"]} "{name}": the candidates')):
             raise DefinitionError(
                 f'{fields["kind"]} "{name}" has no candidates. Give it a list of at least one step.'
             )

@@ -161,7 +161,30 @@ def defining(name: str) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
+        for fault in error.errors():
+            if fault["type"] == "extra_forbidden" and len(fault["loc"]) == 1:
+                raise no_option(name, str(fault["loc"][0]), _fields_of(error.title)) from None
         raise DefinitionError(f'step "{name}": {"; ".join(problems(error))}') from None
+
+
+def no_option(name: str, wrong: str, fields: Iterable[str]) -> DefinitionError:
+    known = set(fields) - {"kind", "code"}
+    return DefinitionError(f'step "{name}" has no option "{wrong}".{suggest(wrong, known)}')
+
+
+def _fields_of(title: str) -> Iterable[str]:
+    """A `ValidationError` holds only the name of its model."""
+    models = [Data]
+    for model in models:
+        models += model.__subclasses__()
+    return next((model.model_fields for model in models if model.__name__ == title), ())
+
+
+def listed(given: Any, place: str) -> list[Any]:
+    """Refuses one thing where several go. A string would otherwise count as its letters."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise DefinitionError(f"{place} must be a list. Write [{given!r}].")
+    return list(given)
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

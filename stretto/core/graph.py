@@ -65,7 +65,7 @@ class Graph(Step[Any, Any]):
             condition = as_step(when, place, self._types.get(source, Any), Predicate)
         edge = Edge(source=source, target=target, when=condition.plan if condition else None)
         larger = self._with(condition, edges=[*self._graph.edges, edge])
-        ancestors(larger._graph)
+        _in_order(larger._graph)
         return larger._typed()
 
     @property
@@ -107,6 +107,15 @@ def graph(name: str, input: Any = Any, **limits: Unpack[Limits]) -> Graph:
 
 def ancestors(plan: GraphPlan) -> dict[str, list[str]]:
     """For each node, all nodes before it. Both are in an order in which they could run."""
+    before: dict[str, list[str]] = {}
+    for name, sources in _in_order(plan).items():
+        chains = (earlier for source in sources for earlier in (*before[source], source))
+        before[name] = list(dict.fromkeys(chains))
+    return before
+
+
+def _in_order(plan: GraphPlan) -> dict[str, list[str]]:
+    """Each node after those that it waits for, and with them. Refuses a cycle."""
     sources: dict[str, list[str]] = {node.name: [] for node in plan.nodes}
     for edge in plan.edges:
         sources.setdefault(edge.target, []).append(edge.source)
@@ -117,8 +126,4 @@ def ancestors(plan: GraphPlan) -> dict[str, list[str]]:
             f'graph "{plan.name}" has a cycle: {" -> ".join(error.args[1])}. '
             "Remove an edge, or use loop() to repeat a step."
         ) from None
-    before: dict[str, list[str]] = {}
-    for name in order:
-        chains = (earlier for s in sources.get(name, ()) for earlier in (*before[s], s))
-        before[name] = list(dict.fromkeys(chains))
-    return before
+    return {name: sources.get(name, []) for name in order}

@@ -7,7 +7,7 @@ from stretto.core.errors import defining
 from stretto.core.functions import as_step
 from stretto.core.plans import LoopPlan
 from stretto.core.signatures import Predicate
-from stretto.core.step import Limits, Step
+from stretto.core.step import Limits, Repeated, Step
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -31,4 +31,12 @@ def loop(
     fields = {"step": body.plan, "until": done.plan, "max_iterations": max_iterations}
     with defining(name):
         plan = LoopPlan.model_validate({"kind": "loop", "name": name, **fields, **limits})
-    return Step(plan, input_type=body.input_type, output_type=body.output_type, holds=[body, done])
+    return Repeated(
+        plan,
+        lambda output: loop(
+            body.using(output=output), until=until, max_iterations=max_iterations, name=name
+        ),
+        input_type=body.input_type,
+        output_type=body.output_type,
+        holds=[body, done],
+    )

@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 from stretto.core.errors import DefinitionError, ErrorInfo, defining
 from stretto.core.functions import as_step
 from stretto.core.plans import FunctionPlan, MapPlan
-from stretto.core.step import Limits, Step
+from stretto.core.step import Limits, Repeated, Step
 
 Out = TypeVar("Out", covariant=True, default=Any)
 
@@ -47,8 +47,9 @@ def map_of(
     with defining(name):
         plan = MapPlan.model_validate({"kind": "map", "name": name, **fields, **limits})
     each = Row.__class_getitem__(step.output_type) if on_error == "collect" else step.output_type
-    return Step(
+    return Repeated(
         plan,
+        lambda output: map_of(step.using(output=output), key, concurrency, on_error, name),
         input_type=GenericAlias(list, step.input_type),
         output_type=Any if each is Any else GenericAlias(list, each),
         holds=holds,

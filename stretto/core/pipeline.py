@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar, Unpack, cast, overload
 
-from stretto.core.errors import DefinitionError, defining
+from stretto.core.data import as_text
+from stretto.core.errors import DefinitionError, defining, listed
 from stretto.core.functions import as_step
 from stretto.core.plans import (
     BranchStage,
@@ -17,6 +18,7 @@ from stretto.core.plans import (
 )
 from stretto.core.prompts import Prompt, check_template, prompt_signature
 from stretto.core.step import Limits, Step
+from stretto.core.values import to_json
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -102,6 +104,7 @@ class Pipeline(Step[In, Out]):
 
         When one fails, the others are cancelled; those that had finished are kept.
         """
+        steps = listed(steps, f'pipeline "{self.name}": the steps of parallel()')
         made = [self._part(step, f"step-{n}", prompt) for n, step in enumerate(steps, 1)]
         each = common_type(made)
         outputs = list[each]  # type: ignore[valid-type]
@@ -121,14 +124,20 @@ class Pipeline(Step[In, Out]):
     def branch(
         self,
         select: str | Step[Out, Any] | Callable[[Out], object],
-        cases: Mapping[str, Step[Out, New]],
+        cases: Mapping[Any, Step[Out, New]],
         default: Step[Out, New] | None = None,
         *,
         name: str | None = None,
         prompt: Prompt | None = None,
         handoff: Handoff = "artifacts",
     ) -> Pipeline[In, New]:
-        """Run the case that `select` names: a step, a function, or a field of the output."""
+        """Run the case that `select` names: a step, a function, or a field of the output.
+
+        A case is a string, a bool, a number or a member of an enum.
+        """
+        if not isinstance(cases, Mapping):
+            raise DefinitionError(f'pipeline "{self.name}": `cases` must be a dict of steps.')
+        cases = {as_text(to_json(key)): step for key, step in cases.items()}
         chooser = select if isinstance(select, str) else self._part(select, "select", None)
         made = {key: self._part(step, f"case-{key}", prompt) for key, step in cases.items()}
         other = None if default is None else self._part(default, "default", prompt)

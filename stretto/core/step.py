@@ -10,8 +10,8 @@ from typing_extensions import TypeVar
 
 from stretto.core import runner
 from stretto.core.data import Schema
-from stretto.core.errors import DefinitionError, defining, suggest
-from stretto.core.plans import CONCURRENCY, Plan, SavedPlan, ToolMode, ToolOptions, changed
+from stretto.core.errors import DefinitionError, defining, no_option
+from stretto.core.plans import CONCURRENCY, Options, Plan, SavedPlan, ToolMode, ToolOptions, changed
 from stretto.core.results import Result
 from stretto.core.tools import Tool
 from stretto.core.typed import restore
@@ -86,9 +86,7 @@ class Step(Generic[In, Out]):
         """A variant with another model, output, timeout, retries, budget, approval or name."""
         fields = type(self._plan).model_fields.keys() - {"kind", "code"}
         for unknown in changes.keys() - fields:
-            raise DefinitionError(
-                f'step "{self.name}" has no option "{unknown}".{suggest(unknown, fields)}'
-            )
+            raise no_option(self.name, unknown, fields)
         return (self if output is None else self._answering(output))._with(**changes)
 
     @overload
@@ -181,6 +179,17 @@ class Step(Generic[In, Out]):
             variant._plan = changed(self._plan, **fields)
         variant._holds += holds
         return variant
+
+
+class Repeated(Step[In, Out]):
+    """A loop or a map. `again` makes the same shape around its step with another output."""
+
+    def __init__(self, plan: Plan, again: Callable[[Any], Step[Any, Any]], **typed: Any) -> None:
+        super().__init__(plan, **typed)
+        self._again = again
+
+    def _answering(self, output: Any) -> Step[In, Any]:
+        return self._again(output)._with(**self._plan.model_dump(include={*Options.model_fields}))
 
 
 def saved(
