@@ -17,9 +17,8 @@ from temporalio import activity
 from stretto.activities.stores import Store, StoreFailed, open_store
 from stretto.core import files
 from stretto.core.data import blob_id, digest
-from stretto.core.errors import DefinitionError
 from stretto.core.files import File, FoundFiles
-from stretto.core.limits import MAX_DEPTH, too_deep
+from stretto.core.limits import check_depth
 from stretto.core.values import Value
 
 _T = TypeVar("_T")
@@ -78,8 +77,7 @@ class Blobs:
     async def put_value(self, given: Any, source: str | None = None) -> Value:
         """Anything that a user gave or returned, with the files in it stored."""
         value = Value.of(given, FoundFiles(storing=True))
-        if too_deep(value.data):
-            raise DefinitionError(f"a value is nested over {MAX_DEPTH} levels deep. Flatten it.")
+        check_depth(value.data)
         if not value.files:
             return value
         stored = [await self.put_file(file, source) for file in value.files]

@@ -29,6 +29,7 @@ MAX_IN_FLIGHT = 500
 # Temporal terminates a workflow at 51,200 events or 50 MB. Calls in flight need the rest.
 MAX_EVENTS = 40_000
 MAX_HISTORY_BYTES = 40 * 2**20
+_STEPS_PER_TASK = 1000
 
 # A call ends by its own timeout or stall limit. Temporal only has to notice a lost worker.
 _NO_LIMIT = timedelta(days=366)
@@ -44,6 +45,8 @@ class Calls:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
+        self._turn = asyncio.Lock()
+        self._task = self._started = 0
 
     @cached_property
     def recall(self) -> Recall:
@@ -52,6 +55,15 @@ class Calls:
     async def pause(self) -> None:
         """Go on in the next workflow task: one that computes for 2 s counts as deadlocked."""
         await self.chore("load", BlobLoad())
+
+    async def pace(self) -> None:
+        """Lets only so many steps start in one workflow task. The rest follow, in their order."""
+        async with self._turn:
+            task = workflow.info().get_current_history_length()
+            self._started = self._started + 1 if task == self._task else 1
+            self._task = task
+            if self._started > _STEPS_PER_TASK:
+                await self.pause()
 
     async def load(self, blob: str) -> Journal:
         return Journal.model_validate(await self.chore("load", BlobLoad(blob=blob)))

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import pydantic_core
 
 from stretto.core.data import Json
-from stretto.core.errors import UsageError
+from stretto.core.errors import DefinitionError, UsageError
 
 MAX_INPUT_BYTES = 32 * 2**20
 MAX_DEPTH = 100
@@ -19,6 +19,11 @@ def check_size(name: str, *parts: Json) -> None:
             f"{name} has {size:,} bytes as JSON; {MAX_INPUT_BYTES // 2**20} MB is the most. "
             "Pass it as a File, or run its rows with `stretto run --each`."
         )
+
+
+def check_depth(value: Any) -> None:
+    if too_deep(value):
+        raise DefinitionError(f"a value is nested over {MAX_DEPTH} levels deep. Flatten it.")
 
 
 def too_deep(value: Any) -> bool:

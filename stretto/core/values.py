@@ -12,6 +12,7 @@ import pydantic_core
 from stretto.core.data import Data, Json, as_text, digest
 from stretto.core.errors import DefinitionError
 from stretto.core.files import File, FoundFiles
+from stretto.core.limits import check_depth
 from stretto.core.results import Result
 
 
@@ -133,6 +134,7 @@ def to_json(value: Any, found: FoundFiles | None = None) -> Json:
             value, context=found, by_alias=True, inf_nan_mode="strings", round_trip=True
         )
     except (pydantic_core.PydanticSerializationError, ValueError) as error:
+        check_depth(value)
         raise DefinitionError(
             f"a value of type {type(value).__name__} can't travel between steps ({error}). "
             "Use JSON values, pydantic models, dataclasses or File."

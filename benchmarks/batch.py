@@ -1,0 +1,102 @@
+"""Times rows at 200 ms a call through `stretto run --each` and through bare Temporal.
+
+Each gets a fresh standing worker, warmed up with 50 rows. The time is that of the whole command.
+"""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lab import HERE, STRETTO, Lab
+
+WARM_UP = 50
+
+
+class Figures(NamedTuple):
+    seconds: float
+    worker_cpu: float
+    command_cpu: float
+    megabytes: float
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("scripts/bench-batch", description=__doc__)
+    parser.add_argument("rows", nargs="*", type=int, default=[10_000], help="one size, or several")
+    parser.add_argument("--concurrency", type=int, default=500)
+    parser.add_argument("--only", choices=["stretto", "bare"])
+    given = parser.parse_args()
+    with Lab() as lab:
+        models = lab.converse([sys.executable, HERE / "batch_models.py"])
+        lab.env |= models.read()
+        print(f"{os.cpu_count()} cores, {given.concurrency} rows at a time\n")
+        print("| Rows | Through | Seconds | Calls a second | Worker's peak MB | Worker's CPU s "
+              "| Command's CPU s | Time against bare |\n" + "|---" * 8 + "|")  # fmt: skip
+        for rows in given.rows:
+            floor = None
+            for name in [given.only] if given.only else ["bare", "stretto"]:
+                entrant = (Bare if name == "bare" else Stretto)(lab, given.concurrency)
+                seconds, worker_cpu, command_cpu, megabytes = measure(lab, entrant, rows)
+                if (calls := models.ask()[0] - WARM_UP) != rows:
+                    raise SystemExit(f"{name} made {calls:,} calls for {rows:,} rows.")
+                floor = seconds if name == "bare" else floor
+                print(
+                    f"| {rows:,} | {name} | {seconds:.1f} | {rows / seconds:,.0f} "
+                    f"| {megabytes:.0f} | {worker_cpu:.1f} | {command_cpu:.1f} "
+                    f"| {f'{seconds / floor:.2f}x' if floor else ''} |",
+                    flush=True,
+                )
+
+
+class Bare:
+    def __init__(self, lab: Lab, slots: int) -> None:
+        self.worker: list[Any] = [sys.executable, HERE / "batch_bare.py", lab.server.address]
+        self._slots = slots
+
+    def command(self, rows: int) -> list[Any]:
+        return [*self.worker, str(rows), str(self._slots)]
+
+    def answered(self, printed: str) -> int:
+        return int(printed)
+
+
+class Stretto:
+    def __init__(self, lab: Lab, slots: int) -> None:
+        self.worker: list[Any] = [STRETTO, "worker", "--task-queue", "batch"]
+        self._slots = slots
+        self._each, self._out = lab.folder / "rows.csv", lab.folder / "results.jsonl"
+        agent: Path = lab.folder / "agents" / "triage.md"
+        agent.parent.mkdir(exist_ok=True)
+        agent.write_text("---\nmodel: openai:gpt-5-mini\n---\nTriage.")
+
+    def command(self, rows: int) -> list[Any]:
+        self._out.unlink(missing_ok=True)
+        self._each.write_text(
+            "id,text\n" + "".join(f"T-{n},Ticket number {n}\n" for n in range(rows))
+        )
+        files = ["--each", self._each, "--out", self._out, "--key", "id"]
+        return [STRETTO, "run", "triage", *files, f"--concurrency={self._slots}", *self.worker[2:]]
+
+    def answered(self, printed: str) -> int:
+        with self._out.open() as lines:
+            return sum(f'"{row["key"]}"' in row["output"] for row in map(json.loads, lines))
+
+
+def measure(lab: Lab, entrant: Bare | Stretto, rows: int) -> Figures:
+    worker = lab.background(entrant.worker)
+    lab.timed(entrant.command(WARM_UP))
+    command, before = entrant.command(rows), os.times()
+    seconds, printed = lab.timed(command)
+    command_cpu = sum(os.times()[2:4]) - sum(before[2:4])
+    worker.kill()
+    used = os.wait4(worker.pid, 0)[2]
+    if (answered := entrant.answered(printed)) != rows:
+        raise SystemExit(f"only {answered:,} of {rows:,} rows have the right answer.")
+    megabytes = used.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return Figures(seconds, used.ru_utime + used.ru_stime, command_cpu, megabytes)
+
+
+if __name__ == "__main__":
+    main()
