@@ -25,7 +25,10 @@ class Signature:
     def __init__(self, function: Callable[..., Any], name: str, untyped: Any = Any) -> None:
         self.function = function
         self._untyped = untyped
-        self._signature = inspect.signature(function)
+        try:
+            self._signature = inspect.signature(function)
+        except ValueError:  # a builtin such as `int` or `max`, which doesn't tell
+            self._signature = inspect.signature(lambda value, /: None)
         self._hints = _hints(function, name)
         named = [
             parameter
