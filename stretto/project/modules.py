@@ -74,7 +74,7 @@ class Package:
         if f"{self.name}.{top}" in sys.modules:
             return True
         files = [self._folder / f"{top}.py", self._folder / top / "__init__.py"]
-        if getattr(sys.modules.get(top), "__file__", None) in map(str, files):
+        if getattr(sys.modules.get(top), "__file__", None) in [str(file) for file in files]:
             return False  # the program has imported it already, and expects the same classes
         if any(file.is_file() for file in files):
             return top != "stretto"

@@ -70,6 +70,8 @@ class Namespace:
         try:
             with self.places[name].blamed():
                 self._steps[name] = self.sized(self._pending[name].build(), self.places[name])
+        except RecursionError:  # deep files that name each other: a plan is measured once built
+            raise too_deep(place) from None
         finally:
             self._building.pop()
         return self._steps[name]

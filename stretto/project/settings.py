@@ -1,6 +1,7 @@
 """`stretto.toml`."""
 
 import os
+import re
 import tomllib
 import typing
 from pathlib import Path
@@ -21,11 +22,11 @@ def load_settings(folder: str | os.PathLike[str] = ".") -> Settings:
     path = root / SETTINGS_FILE
     if not path.exists():
         return Settings(folder=root)
-    place = place_of(path)
+    place, text = place_of(path), read_text(path)
     try:
-        given = tomllib.loads(read_text(path))
+        given = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise place.error(f"this is not valid TOML: {error}. {_advice(str(error))}") from None
+        raise place.error(f"this is not valid TOML: {error}. {_advice(str(error), text)}") from None
     except RecursionError:
         raise place.error("its values are nested too deeply.") from None
     if "folder" in given:
@@ -38,7 +39,13 @@ def load_settings(folder: str | os.PathLike[str] = ".") -> Settings:
         raise place.error(_explain(fault)) from None
 
 
-def _advice(problem: str) -> str:
+def _advice(problem: str, text: str) -> str:
+    number = re.search(r"at line (\d+)", problem)
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    if "\xa0" in line:
+        return "That line has a no-break space. Type a plain one."
+    if line.startswith("```"):
+        return "Remove the markdown fence around it."
     if "overwrite" in problem or "twice" in problem:
         return "A key or table is given twice. Remove one."
     return (

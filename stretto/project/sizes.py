@@ -8,6 +8,7 @@ from stretto.core.plans import Options, Plan
 from stretto.project.sources import Place, Placed
 
 MAX_DEPTH = 32
+MAX_WIDTH = 500
 MAX_STEPS = 10_000
 MAX_CHARACTERS = 20_000_000
 
@@ -45,6 +46,11 @@ class Sizes:
             # The part is kept, or another could come to have its id.
             self._known[id(part)] = part, Size(sum(steps) + own, sum(characters), max(depths) + own)
         return self._known[id(part)][1]
+
+
+def check_width(count: int, parts: str, place: Place) -> None:
+    if count > MAX_WIDTH:
+        raise place.which(f"has over {MAX_WIDTH} {parts}. Use `map`, or give a part its own file.")
 
 
 def too_deep(place: Place) -> Placed:

@@ -63,9 +63,10 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise place_of(path).error(f"can't be read: {error.strerror}.") from None
     except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise place_of(path).error("this is not UTF-8 text. Save it as UTF-8.")
+        raise place_of(path).error("this is not UTF-8 text. Save it as UTF-8.") from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise place_of(path, line).error("this line holds a NUL byte. Save the file as UTF-8 text.")
     return text
 
 

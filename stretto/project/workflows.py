@@ -16,6 +16,7 @@ from stretto.project.entries import FEED, OPTIONS, Entry
 from stretto.project.fields import Fields
 from stretto.project.markdown import Document
 from stretto.project.namespace import Namespace
+from stretto.project.sizes import check_width
 from stretto.project.sources import Place
 
 AnyStep = Step[Any, Any]
@@ -94,6 +95,7 @@ class _Builder:
     def _entries(self, entry: Entry, name: str, role: str, *slot: str) -> list[Entry]:
         if not (listed := entry.listed(name)):
             raise entry.place.which(f"has no `{name}`. List at least one.")
+        check_width(len(listed), name, entry.place)
         return [
             Entry(given, entry.place.at(given, f"{role} {number}"), slot)
             for number, given in enumerate(listed, 1)
@@ -127,7 +129,8 @@ class _Builder:
 
     def _parallel(self, row: Any, name: str, stage: Entry) -> AnyStep:
         steps = [self.fed(part) for part in self._entries(stage, "steps", "step")]
-        longer: AnyStep = (row or pipeline(name)).parallel(
+        row = row or pipeline(name)
+        longer: AnyStep = row.parallel(
             steps,
             accumulate=self._optional(stage, "accumulate"),
             name=stage.text("name"),
@@ -202,11 +205,13 @@ class _Builder:
         return saved(**entry.values(SavedPlan, ["name", "task_queue"]))
 
     def _graph(self, entry: Entry) -> AnyStep:
-        built = graph(self._name(entry))
+        built, edges = graph(self._name(entry)), len(entry.listed("edges"))
+        check_width(len(entry.mapped("nodes")), "nodes", entry.place)
         for name, given in entry.mapped("nodes").items():
             node = Entry(given, entry.place.at(name, f'node "{name}"'), ("after", "when"))
             feed = _feed(node.split(FEED))
             after = [str(source) for source in node.slot.listed("after")]
+            check_width(edges := edges + len(after), "edges", entry.place)
             step, when = self._step(node), self._optional(node.slot, "when")
             with node.place.blamed():
                 built = built.node(str(name), step, after=after, when=when, **feed)

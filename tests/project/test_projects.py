@@ -43,6 +43,7 @@ def test_an_agent_file_defines_what_the_builder_does(project):
         WRITER.replace("\n", "\r"),
         "\n\n" + WRITER.replace("---\n", "--- \n", 2),
         WRITER.replace("[notes.md]", "notes.md").replace("mcp:files", "mcp: files"),
+        WRITER.replace("max_turns: ", "max_turns:\xa0"),
         WRITER.replace("5", '"5"\ntimeout:'),
     ],
 )
@@ -90,7 +91,8 @@ async def test_steps_py_uses_markdown_steps_siblings_and_the_environment(
     project(
         {
             "workflows.py": "SUFFIX = '!'",
-            "activities/text.py": "def loud(text): return text.upper()",
+            "activities/__init__.py": "from bare.text import loud",
+            "bare/text.py": "def loud(text): return text.upper()",
             "workflows/w.md": "---\nstages: [a, shout]\n---",
             "steps.py": """
                 from __future__ import annotations
@@ -104,8 +106,8 @@ async def test_steps_py_uses_markdown_steps_siblings_and_the_environment(
 
                 @step
                 def shout(text: str) -> Said:
-                    import activities.text
-                    return Said(text=activities.text.loud(text) + SUFFIX)
+                    import activities
+                    return Said(text=activities.loud(text) + SUFFIX)
 
                 w = named("w")
 
@@ -162,6 +164,8 @@ REFUSED = [
     ({"agents/x.md": "model: y\n---\nText"}, "x.md:1: this looks like front matter"),
     ({"agents/x.md": "---\nname: a\n---"}, '"a" is already defined in agents/a.md'),
     ({"agents/x.md": "Café".encode("utf-16")}, "x.md: this is not UTF-8"),
+    ({"agents/x.md": "\n"}, "x.md: this is empty"),
+    ({"stretto.toml": "model =\xa0'a:b'"}, "no-break space"),
     ({"steps.py": "x = 1\nx ="}, "steps.py:2: SyntaxError"),
     ({"steps.py": "import lib", "lib.py": "\n{}['k']"}, "lib.py:2: KeyError: 'k'"),
     ({"steps.py": "raise SystemExit(3)"}, "steps.py:1: SystemExit"),

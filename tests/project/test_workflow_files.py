@@ -202,13 +202,14 @@ def test_a_cycle_between_workflows_shows_its_chain(workflow, refusal):
     [
         ("stages: " + "[" * 60 + "]" * 60, "nested over 50 deep"),
         ("stages: " + "[" * 100_000, "nest"),
+        (f"stages: {['a'] * 501}", "over 500 stages"),
         ("description: " + "x" * 1_000_000, "over 1,000,000 bytes"),
         (
             "x0: &x0 [a]\n" + "".join(f"x{n + 1}: &x{n + 1} [*x{n}, *x{n}]\n" for n in range(40)),
             "over 20,000 values",
         ),
     ],
-    ids=["nesting", "brackets", "size", "aliases"],
+    ids=["nesting", "brackets", "width", "size", "aliases"],
 )
 def test_a_file_past_a_limit_is_refused(workflow, refusal, text, limit):
     assert limit in refusal(workflow, text)
@@ -222,3 +223,21 @@ def test_a_plan_that_grows_through_references_is_refused(project, refusal, repea
         f"workflows/w{n}.md": f"---\nstages: {[f'w{n + 1}'] * repeats}\n---" for n in range(levels)
     }
     assert limit in refusal(project, files | {f"workflows/w{levels}.md": "---\nstep: a\n---"})
+
+
+def test_deep_files_that_name_each_other_are_refused(project, refusal):
+    files = {
+        f"workflows/w{n}.md": f"---\nrace: [{'{race: [' * 20}w{n + 1}{']}' * 20}]\n---"
+        for n in range(30)
+    }
+    assert "over 32 deep" in refusal(project, files | {"workflows/w30.md": "---\nstep: a\n---"})
+
+
+async def test_a_plan_at_the_limit_of_nesting_runs(project, client, models):
+    files = {
+        f"workflows/w{n}.md": f"---\nbranch: {{select: k, cases: {{x: w{n + 1}}}}}\n---"
+        for n in range(30)
+    }
+    deep = project(files | {"workflows/w30.md": "---\nstep: a\n---"}).steps["w0"]
+    models.on("a", "bottom")
+    assert (await client.run(deep, {"k": "x"})).text == "bottom"
