@@ -11,12 +11,12 @@ import json
 import sys
 import textwrap
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import pydantic_core
 
@@ -37,6 +37,7 @@ _registry: WeakValueDictionary[str, Code] = WeakValueDictionary()
 _lock = threading.Lock()
 # A workflow may be evicted, and its steps collected, before their activities start.
 _made_in_workflows: deque[Code] = deque(maxlen=10_000)
+_imported_again: WeakKeyDictionary[ModuleType, Counter[str]] = WeakKeyDictionary()
 
 
 def register(label: str, fingerprint: str, target: Any) -> Code:
@@ -45,6 +46,13 @@ def register(label: str, fingerprint: str, target: Any) -> Code:
     transient = bool(workflow and (workflow.in_workflow() or workflow.unsafe.in_sandbox()))
     name = stem = f"{label}@{fingerprint}"
     with _lock:
+        if workflow and workflow.unsafe.in_sandbox() and not workflow.in_workflow():
+            # Temporal's sandbox, known by its own `__main__`, is importing a module again.
+            # Twins come in the same order as they did outside it.
+            seen = _imported_again.setdefault(sys.modules["__main__"], Counter())
+            seen[stem] += 1
+            if twin := _registry.get(f"{stem}#{seen[stem]}"):
+                return twin
         twins = 1
         while (taken := _registry.get(name)) is not None:
             if taken.target is target or transient:
