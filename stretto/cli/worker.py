@@ -14,6 +14,7 @@ async def worker(
     *,
     task_queue: Annotated[str | None, Parameter(metavar="QUEUE")] = None,
     grace: Annotated[float, Parameter(metavar="SECONDS")] = GRACE,
+    metrics: Annotated[str | None, Parameter(metavar="HOST:PORT")] = None,
     project: ProjectFolder = None,
 ) -> None:
     """Serve the project until stopped. Each step's name is a Temporal workflow type.
@@ -21,9 +22,10 @@ async def worker(
     Args:
         task_queue: The queue to serve. Default: the name of the project's folder.
         grace: How long calls in flight may go on after Ctrl-C or SIGTERM.
+        metrics: Serve Prometheus metrics at this address.
     """
     loaded, queue = load_steps(project), task_queue or standing_queue(project)
-    async with open_client(loaded) as client:
+    async with open_client(loaded, metrics=metrics) as client:
         address = client.temporal.service_client.config.target_host
         ready = f'Serving {counted(len(loaded.steps), "step")} on the queue "{queue}" at {address}.'
         await serve(
