@@ -53,8 +53,8 @@ async def open_connection(
     home = home or default_home()
     if temporal and metrics:
         raise UsageError("this Temporal client has its own runtime. Set up metrics on that.")
-    runtime = None if temporal else quiet_runtime(metrics) if metrics else quiet_runtime()
     if temporal is None:
+        runtime = quiet_runtime(metrics)
         options: dict[str, Any] = (
             {} if named_home else {**ClientConfig.load_client_connect_config()}
         )

@@ -23,7 +23,7 @@ from stretto.testing.temporary import new_namespace, temporary_home, temporary_s
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.worker import make_worker
 
-_OUTSIDE = ("TEMPORAL_", "OPENAI_", "ANTHROPIC_", "STRETTO_BLOBS")
+_OUTSIDE = ("TEMPORAL_", "OPENAI_", "ANTHROPIC_", "STRETTO_BLOBS", "OTEL_EXPORTER_")
 
 
 class Sandbox(Models):
