@@ -80,6 +80,8 @@ class Stream:
         self._clean = io.StringIO(newline="")
         self._cleaned_parts, self._held = 0, ""
         self.origin = ""
+        self.fresh = False
+        """Whether there is more than the last heartbeat carried."""
 
     def text(self, delta: str) -> None:
         """More of the answer."""
@@ -111,12 +113,14 @@ class Stream:
 
     def details(self) -> list[RawValue]:
         """What the next heartbeat carries to readers on other hosts."""
+        self.fresh = False
         if not self.origin or self._note.quiet:
             return []
         tail = self.since(max(0, self._length() - TAIL), len(self._tools) - TAIL_TOOLS)
         return [pack(tail, inline=LARGE)]
 
     def _ring(self) -> None:
+        self.fresh = True
         if not self.origin:
             self.origin = secrets.token_hex(3)
             self._hub.streams[self._note.name, self._note.attempt] = self

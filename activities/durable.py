@@ -197,12 +197,15 @@ class Flights:
             self._flights[note.name] = flight
             flight.task.add_done_callback(lambda _: self._forget(flight))
         flight.holders += 1
+        beaten_at = time.monotonic()
         delivery = asyncio.current_task()
         assert delivery
         self._deliveries.add(delivery)
         try:
             while not await flight.wait(self._pulse(kind, note)):
-                activity.heartbeat(*flight.call.stream.details())
+                if flight.call.stream.fresh or time.monotonic() - beaten_at > 0.9 * note.pulse:
+                    activity.heartbeat(*flight.call.stream.details())
+                    beaten_at = time.monotonic()
         except asyncio.CancelledError:
             why = activity.cancellation_details()
             if self._closing or (why and (why.cancel_requested or why.worker_shutdown)):

@@ -17,9 +17,11 @@ from stretto.cli.views.tree import Tree
 from stretto.client.handle import Handle, status_of
 from stretto.client.histories import LiveHistories
 from stretto.client.liveness import has_worker
+from stretto.client.progress import progress
 from stretto.core.data import as_text
 from stretto.core.events import RunFinished, StageFinished
 from stretto.core.results import Result, StageResult
+from stretto.core.usage import Usage
 from stretto.workers.private_queue import is_private
 
 Cursor = Annotated[
@@ -93,8 +95,11 @@ async def _so_far(handle: Handle[Any], tree: Tree) -> tuple[Tree, Result[Any]]:
             stages.append(StageResult.model_validate(shared | {"type": event.stage}))
     assert tree.root
     result = tree.result or Result(id=handle.id)
-    counted = {"usage": tree.root.usage, "stages": result.stages or stages}
-    return tree, result.model_copy(update=counted)
+    result.stages = result.stages or stages
+    if result.usage == Usage():  # it is open or was terminated, so it has no total of its own
+        spent = await progress(handle.connection, handle.id, handle.run_id)
+        result.usage = tree.root.reported = spent.usage
+    return tree, result
 
 
 async def _stalled(handle: Handle[Any]) -> str | None:
