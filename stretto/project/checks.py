@@ -35,14 +35,12 @@ class Finding:
 def check(project: Project) -> list[Finding]:
     """Each fault once, errors first. Keys and programs are those of this process."""
     uses = _Uses(project)
-    found = [*_models(uses, project.settings), *_tools(uses, project)]
-    for source in uses.flows.values():
-        found += [Finding("error", str(hazard.place), hazard.message) for hazard in source.hazards]
-    once: dict[object, Finding] = {}
-    for finding in found:
-        own_line = finding.message.startswith("flow ") and finding.place
-        once.setdefault((finding.message, own_line), finding)
-    return sorted(once.values(), key=lambda finding: finding.severity)
+    lacking: dict[str, Finding] = {}
+    for finding in (*_models(uses, project.settings), *_tools(uses, project)):
+        lacking.setdefault(finding.message, finding)
+    hazards = dict.fromkeys(hazard for flow in uses.flows.values() for hazard in flow.hazards)
+    unsafe = [Finding("error", str(hazard.place), hazard.message) for hazard in hazards]
+    return sorted([*lacking.values(), *unsafe], key=lambda finding: finding.severity)
 
 
 @dataclass(frozen=True)

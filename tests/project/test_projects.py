@@ -92,6 +92,7 @@ async def test_steps_py_uses_markdown_steps_siblings_and_the_environment(
         {
             "workflows.py": "SUFFIX = '!'",
             "activities/__init__.py": "from bare.text import loud",
+            "marks.py": "ASK = '?'",
             "bare/text.py": "def loud(text): return text.upper()",
             "workflows/w.md": "---\nstages: [a, shout]\n---",
             "steps.py": """
@@ -113,14 +114,15 @@ async def test_steps_py_uses_markdown_steps_siblings_and_the_environment(
 
                 @flow
                 async def greet(name: str) -> str:
+                    import marks, workflows
                     said = await shout.run((await w.run(name)).output.text)
-                    return f"{GREETING} {said.output.text}"
+                    return f"{GREETING} {said.output.text}{workflows.SUFFIX}{marks.ASK}"
             """,
         }
     )
     models.on("a", "ada")
     async with connect(home=home, project=tmp_path, settings=models.settings) as client:
-        assert (await client.run("greet", "x")).text == "Hi ADA!!"
+        assert (await client.run("greet", "x")).text == "Hi ADA!!!?"
     assert str(tmp_path) not in repr([sys.path, sys.modules.get("workflows")])
 
 
