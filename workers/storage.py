@@ -26,13 +26,11 @@ from temporalio.service import RPCError, RPCStatusCode
 from stretto.activities.blobs import Blobs
 from stretto.core.data import digest
 from stretto.core.errors import ServerError
-from stretto.core.payloads import INLINE, MISSING, SMALL
+from stretto.core.payloads import FOREIGN, INLINE, MISSING, SMALL
 from stretto.core.settings import default_home
 from stretto.workers.server import private_home
 
 NAMESPACES = "namespaces"
-_FOREIGN = 256 * 1024
-"""The SDK's own threshold, for payloads that name none."""
 TOO_LARGE = 2 * 2**20
 """Temporal refuses a payload above this. In an application's client, smaller ones stay its own."""
 
@@ -65,7 +63,7 @@ async def namespace_key(temporal: Client, name: str) -> str:
     return f"{NAMESPACES}/{digest(found.namespace_info.id)}"
 
 
-def with_blobs(converter: DataConverter, blobs: Blobs, foreign: int = _FOREIGN) -> DataConverter:
+def with_blobs(converter: DataConverter, blobs: Blobs, foreign: int = FOREIGN) -> DataConverter:
     """A converter that already has external storage keeps its own."""
     if converter.external_storage:
         return converter

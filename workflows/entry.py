@@ -12,13 +12,14 @@ from temporalio.exceptions import ActivityError, ApplicationError
 
 from stretto.core.errors import DefinitionError, RunFailed, cancelled, describe
 from stretto.core.failure import PlainFailure
-from stretto.core.payloads import LARGE, SMALL, content, pack, unpack
+from stretto.core.payloads import FOREIGN, INLINE, LARGE, SMALL, content, pack, unpack
 from stretto.core.plans import Plan, changed
 from stretto.core.results import Result
 from stretto.core.runs import (
     CLOSING,
     PLAN_ACTIVITY,
     RUN_WORKFLOW,
+    STEP,
     Ambient,
     Closing,
     RunRequest,
@@ -143,6 +144,9 @@ async def _close(run: Run, result: Result[Any]) -> RawValue:
         run.close()
         raise asyncio.CancelledError
     run.close()
+    if result.error is None and _for_plain_client() and (bare := _bare(result)):
+        run.marks.flush()
+        return bare
     inline = SMALL if run.request.parent else LARGE
     left = Closing(marks=run.marks.take(), **closing)
     if result.error:
@@ -150,6 +154,17 @@ async def _close(run: Run, result: Result[Any]) -> RawValue:
     packed = pack(result, inline=inline, whole=run.request.parent is None)
     packed.payload.metadata[CLOSING] = content(pack(left))
     return packed
+
+
+def _for_plain_client() -> bool:
+    return workflow.info().parent is None and workflow.memo_value(STEP, None) is None
+
+
+def _bare(result: Result[Any]) -> RawValue | None:
+    """Temporal's CLI and HTTP API show a payload as base64 if it has metadata of ours."""
+    packed = pack(result, whole=True)
+    del packed.payload.metadata[INLINE]
+    return packed if packed.payload.ByteSize() <= FOREIGN else None
 
 
 def _refusal(error: Exception, path: str) -> Result[Any]:

@@ -73,9 +73,7 @@ async def resume(
     async with open_client(loaded, queue) as client:
         options: dict[str, Any] = {"from_stage": from_stage, "model": model, "budget": cap}
         if latest is None:
-            from stretto.client.exports import resume_export
-
-            handle = await resume_export(client, id, id=new_id, **options)
+            handle = await client.resume_export(id, id=new_id, **options)
             id, options = handle.id, {}
         if request.value.form == "batch":
             from stretto.cli.each import resume_each

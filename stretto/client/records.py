@@ -102,9 +102,8 @@ class Reader:
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_COMPLETED:
                 raw = await self._raw(about.result.payloads[0])
                 result = unpack(Result, raw)
-                return self._closed(
-                    result, Closing.model_validate_json(raw.payload.metadata[CLOSING])
-                )
+                closing = raw.payload.metadata.get(CLOSING, b"{}")  # none for a plain client
+                return self._closed(result, Closing.model_validate_json(closing))
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_FAILED:
                 return await self._run_failure(about.failure)
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CANCELED:

@@ -17,6 +17,8 @@ MISSING = "stretto-missing"
 
 SMALL = 4096
 """Hundreds of calls are scheduled in one message to Temporal, which must stay under 4 MB."""
+FOREIGN = 256 * 1024
+"""The SDK's own threshold, for payloads that name none."""
 LARGE = 1_500_000
 """A run's input and result stay readable to plain clients up to nearly Temporal's 2 MB."""
 
