@@ -71,7 +71,9 @@ class Calls:
     async def chore(self, kind: CallKind, request: BaseModel) -> Json:
         """A call that is free and safe to repeat."""
         run = self._run
-        note = CallNote(run=run.id, lineage=run.lineage, key=run.key(kind), path="", quiet=True)
+        # Calls of one name are joined on a worker, also those of different workflows of the run.
+        key = run.key(kind, request.model_dump())
+        note = CallNote(run=run.id, lineage=run.lineage, key=key, path="", quiet=True)
         return _value(await self._activity(kind, request, note, None))
 
     async def make(

@@ -76,6 +76,17 @@ async def test_at_the_cap_each_row_has_a_reason_and_a_higher_one_carries_on(
     assert set(paid(models).values()) == {1}
 
 
+async def test_shards_that_start_together_each_get_their_own_rows_and_journal(
+    client, models, files, id
+):
+    write(files["each"], **{f"k{n}": f"t{n}" for n in range(201)})
+    assert await run_each(client, triage, id=id, concurrency=201, **files) == 0
+    files["out"].unlink()
+    assert await resume_each(client, id) == 0
+    assert [row["output"] for row in lines(files["out"])] == [f"T{n}" for n in range(201)]
+    assert len(models.requests) == 201
+
+
 async def test_results_are_written_while_another_row_still_runs(client, models, files):
     gate = Gate()
     models.on("triage", Say("late", until=gate), prompt="bad")
