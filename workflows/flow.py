@@ -1,6 +1,7 @@
 """A user's async function as workflow code."""
 
 import asyncio
+import contextlib
 from typing import Any
 
 from stretto.core import code, runner
@@ -18,12 +19,12 @@ from stretto.workflows.scope import Scope
 async def flow(plan: FlowPlan, value: Value, scope: Scope) -> Result[Any]:
     signature: Signature = code.find(plan.code)
     steps = _FlowRunner(scope)
-    outer = runner.in_flow.get()
-    runner.in_flow.set(steps)
+    entered = runner.in_flow.set(steps)
     try:
         returned = Value.of(await signature.bind(value)())
     finally:
-        runner.in_flow.set(outer)
+        with contextlib.suppress(ValueError):  # garbage collection ends it in another context
+            runner.in_flow.reset(entered)
         steps.stop()
     restore(returned.data, signature.output_type, "invalid_output")
     result = Result.of(returned.data, returned.files)

@@ -4,6 +4,8 @@ Marks ride on the next activity or on the run's result. Only when neither comes 
 they get an event of their own.
 """
 
+import asyncio
+
 from pydantic import RootModel
 from temporalio import workflow
 
@@ -18,19 +20,21 @@ _PATIENCE = 1.0
 
 class Marks:
     def __init__(self) -> None:
+        self.now = asyncio.get_running_loop().time
+        """Workflow time. It works even while a stopped worker's runs are being collected."""
         self._waiting: list[Mark] = []
         self._memo: dict[str, Json] = {}
-        self._taken_at = workflow.time()
+        self._taken_at = self.now()
 
     def add(self, type: str, path: str, span: str, data: dict[str, Json]) -> None:
-        self._waiting.append(Mark(type=type, path=path, span=span, at=workflow.time(), data=data))
+        self._waiting.append(Mark(type=type, path=path, span=span, at=self.now(), data=data))
 
     def publish(self, field: str, value: Json) -> None:
         """Set a memo field before this workflow task ends. The marks go with it."""
         self._memo[field] = value
 
     def take(self) -> list[Mark]:
-        taken, self._waiting, self._taken_at = self._waiting, [], workflow.time()
+        taken, self._waiting, self._taken_at = self._waiting, [], self.now()
         return taken
 
     def flush(self) -> None:
@@ -48,7 +52,7 @@ class Marks:
             self.flush()
 
     def _overdue(self) -> bool:
-        return bool(self._memo or (self._waiting and workflow.time() - self._taken_at > _PATIENCE))
+        return bool(self._memo or (self._waiting and self.now() - self._taken_at > _PATIENCE))
 
 
 def _index(state: str | None) -> None:

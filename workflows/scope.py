@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import BaseModel
-from temporalio import workflow
 
 from stretto.core.calls import Approval, CallKind, PriceCheck
 from stretto.core.data import Json, digest
@@ -79,7 +78,7 @@ class Scope:
         return scope
 
     async def perform(self, plan: Plan, value: Value) -> Result[Any]:
-        result, started = self.result, workflow.time()
+        result, started = self.result, self.run.marks.now()
         self.run.details.started(self.key, self.path, plan, result)
         try:
             if self.level > MAX_NESTING:
@@ -144,11 +143,11 @@ class Scope:
     @contextmanager
     def stage(self, **about: Any) -> Iterator[tuple[Scope, dict[str, Any]]]:
         """Times and counts one stage. What is put in the dict goes into its `StageResult`."""
-        scope, started, index = self.apart(), workflow.time(), len(self.result.stages)
+        scope, started, index = self.apart(), self.run.marks.now(), len(self.result.stages)
         self.mark("stage_started", index=index, stage=about["type"], name=about.get("name"))
         yield scope, about
         stage = StageResult(
-            duration_ms=round((workflow.time() - started) * 1000),
+            duration_ms=round((self.run.marks.now() - started) * 1000),
             resumed=scope.tally.resumed,
             usage=scope.tally.spent.usage,
             **about,
@@ -174,7 +173,7 @@ class Scope:
             inherited["forced_model"] = plan.model
         timer = None if self.seat or _is_one_call(plan) else plan.timeout
         if timer:
-            ends = workflow.time() + timer
+            ends = self.run.marks.now() + timer
             inherited["deadline"] = min(ends, self.ambient.deadline or ends)
         else:
             self.call_timeout = plan.timeout
@@ -193,7 +192,7 @@ class Scope:
 
     def _finished(self, started: float) -> None:
         result = self.result
-        data: dict[str, Json] = {"duration_ms": round((workflow.time() - started) * 1000)}
+        data: dict[str, Json] = {"duration_ms": round((self.run.marks.now() - started) * 1000)}
         if result.error:
             data |= {"status": result.status, "error": result.error.model_dump()}
         if usage := result.usage.model_dump(exclude_defaults=True):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
+from stretto.core.data import Json
 from stretto.core.errors import DefinitionError, suggest
 from stretto.core.events import brief
 from stretto.core.plans import AgentPlan
@@ -25,7 +26,7 @@ class Toolbox:
         self._plan, self._value, self._scope, self._model = plan, value, scope, model
         self._tools: dict[str, AnyTool] = {}
         self._room = asyncio.Semaphore(plan.parallelism or MAX_IN_FLIGHT)
-        self._untold: dict[str, tuple[Any, str]] = {}
+        self._untold: dict[str, tuple[Json, str]] = {}
         self.background = Background(scope)
 
     async def __aenter__(self) -> Self:
