@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import PurePath
 
 from pydantic import BaseModel
 from temporalio import activity, workflow
@@ -70,4 +71,19 @@ class Buggy:
         return text[0]
 
 
-WORKFLOWS = [Review, Careful, Plain, Buggy]
+def reading(path):
+    """Steps that differ only in a captured value that is no JSON."""
+    return step(name="read")(lambda: path.name)
+
+
+first, second = reading(PurePath("first")), reading(PurePath("second"))
+
+
+@workflow.defn
+class Twins:
+    @workflow.run
+    async def run(self, text: str) -> list[str]:
+        return [(await twin.run(text)).output for twin in (second, first)]
+
+
+WORKFLOWS = [Review, Careful, Plain, Buggy, Twins]

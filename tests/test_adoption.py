@@ -111,6 +111,11 @@ async def test_the_workflow_can_catch_a_failure(app, own_worker, start, models, 
         assert await (await start(temporal, app.Careful, "A post")).result() == "auth at rate/judge"
 
 
+async def test_steps_from_one_factory_stay_apart_in_the_sandbox(app, own_worker, start):
+    async with own_worker() as temporal:
+        assert await (await start(temporal, app.Twins, "")).result() == ["second", "first"]
+
+
 async def test_an_uncaught_failure_fails_the_workflow(app, own_worker, start, models):
     models.on("judge", Fail(401))
     async with own_worker() as temporal:

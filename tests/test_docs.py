@@ -79,7 +79,12 @@ def any_answer(request):
     return json.dumps(instance(schema, schema)) if asked else instance({}, {})
 
 
-@pytest.mark.parametrize("page", [page for page in MANUAL if blocks(page, "python")], ids=name)
+def runnable(page):
+    slow = "import pydantic_ai" in page.read_text()  # which takes seconds
+    return pytest.param(page, id=name(page), marks=[pytest.mark.slow] * slow)
+
+
+@pytest.mark.parametrize("page", [runnable(page) for page in MANUAL if blocks(page, "python")])
 def test_the_python_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -18,6 +18,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from stretto import UsageError, connect
 from stretto.testing import Fail, Say, Stall, Use
+from stretto.workers.server import server_status
 
 STEPS = """
 from stretto import Agent, pipeline, race
@@ -188,6 +189,31 @@ with trace.get_tracer("app").start_as_current_span("request"):
     assert chat.startswith("request > ")
 
 
+@pytest.mark.slow
+def test_the_applications_own_worker_traces_with_the_sdks_plugin(python, collector, home):
+    server = server_status(home)
+    python(f"""
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace import export
+from temporalio.client import Client
+from temporalio.contrib.opentelemetry import OpenTelemetryPlugin, create_tracer_provider
+from temporalio.worker import Worker
+from stretto import StrettoPlugin, load_project
+provider = create_tracer_provider()
+provider.add_span_processor(export.BatchSpanProcessor(OTLPSpanExporter()))
+trace.set_tracer_provider(provider)
+async def own():
+    plugins = [StrettoPlugin(load_project().steps), OpenTelemetryPlugin()]
+    client = await Client.connect("{server.address}", plugins=plugins)
+    async with Worker(client, task_queue="own"):
+        order = dict(step="helper", input="Hello")
+        await client.execute_workflow("stretto.run", order, id="own", task_queue="own")
+asyncio.run(own())
+""")
+    assert collector.lines()[-1] == "invoke_agent helper > chat claude-sonnet-4-5"
+
+
 def test_nothing_is_imported_or_sent_while_tracing_is_off(python, collector):
     check = "assert not [name for name in sys.modules if 'opentelemetry' in name]"
     python(f"asyncio.run(main(tracing=False)); {check}")
@@ -218,9 +244,13 @@ async def test_a_worker_serves_metrics(project, spawn, client, eventually, id):
 
         async def completed():
             page = (await http.get(f"http://127.0.0.1:{port}/metrics")).text
-            return [n for n in page.splitlines() if n.startswith("temporal_workflow_completed_")]
+            return "temporal_workflow_completed_total{" in page and page
 
-        (line,) = await eventually(completed)
+        page = await eventually(completed)
+    assert "temporal_activity_execution_latency_seconds_count{" in page
+    assert "temporal_activity_schedule_to_start_latency_seconds_count{" in page
+    assert "temporal_worker_task_slots_used{" in page
+    (line,) = [n for n in page.splitlines() if n.startswith("temporal_workflow_completed_total")]
     assert 'workflow_type="helper"' in line
     assert line.endswith(" 1")
 
