@@ -1,0 +1,72 @@
+"""Measures Stretto beside its peers, and prints Markdown. The method is in docs/performance.md."""
+
+import argparse
+import asyncio
+import os
+import platform
+import subprocess
+from importlib.metadata import version
+
+from compare import ENTRANTS, WORKLOADS, compare
+from features import FEATURES, sweep
+from lab import HERE, Lab
+from races import races
+from startup import startup
+from targets import show_targets
+
+from stretto.workers.binary import temporal_binary
+
+USUAL = [*WORKLOADS, "startup", "race"]
+PEERS = ("pydantic-ai-slim", "temporalio-openai-agents", "openai-agents", "langgraph")
+
+
+def main() -> None:
+    given = _arguments()
+    parts, targets = given.parts or USUAL, []
+    with Lab() as lab:
+        print(_machine())
+        if workloads := [part for part in parts if part in WORKLOADS]:
+            entrants = given.entrant or list(ENTRANTS)
+            targets += compare(lab, workloads, entrants, given.rounds, given.eager_peers)
+        if "startup" in parts:
+            targets += startup(lab, given.rounds)
+        os.environ.clear()  # the rest runs in this process
+        os.environ.update(lab.env)
+        if "race" in parts:
+            targets += asyncio.run(races(lab, given.rounds))
+        if "features" in parts:
+            asyncio.run(sweep(lab, given.feature, given.rounds))
+    if targets:
+        show_targets(targets)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
+    add, known = parser.add_argument, ", ".join([*USUAL, "features"])
+    add("parts", nargs="*", metavar="PART", help=f"of {known}. Default: all but features")
+    add("--entrant", "-e", action="append", choices=ENTRANTS, help="only these; can be repeated")
+    add("--feature", "-f", action="append", choices=FEATURES, help="only these; can be repeated")
+    add("--rounds", type=int, help="instead of each part's own number")
+    add("--eager-peers", action="store_true", help="give the peers eager start on our server")
+    given = parser.parse_args()
+    for unknown in sorted(set(given.parts) - {*USUAL, "features"}):
+        parser.error(f'there is no part "{unknown}". Choose from {known}.')
+    if given.rounds is not None and given.rounds < 1:
+        parser.error("--rounds must be 1 or more.")
+    return given
+
+
+def _machine() -> str:
+    server = subprocess.check_output([temporal_binary(), "--version"], text=True)
+    pins = (line for file in sorted(HERE.glob("peers/*.txt")) for line in file.read_text().split())
+    peers = [pin.replace("==", " ") for pin in pins if pin.partition("==")[0] in PEERS]
+    return (
+        f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, "
+        f"load {os.getloadavg()[0]:.1f} at the start. Python {platform.python_version()}, "
+        f"temporalio {version('temporalio')}, Temporal {server.partition('(')[2].split(',')[0]}, "
+        f"{', '.join(peers)}."
+    )
+
+
+if __name__ == "__main__":
+    main()

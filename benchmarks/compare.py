@@ -1,0 +1,154 @@
+"""Stretto beside its peers and the floor: every entrant takes each workload in turn."""
+
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from entrants.protocol import TOOL_TURNS, WIDTH
+from lab import HERE, Lab, Process, peer_python
+from markdown import duration, table
+from targets import Target
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    job: str
+    calls: int
+    """Model calls in each run."""
+    runs: int
+    rounds: int
+    at_once: int = 1
+    lead: float | None = 5
+    """How far Stretto means to be ahead of the peers on their own set-up."""
+
+
+@dataclass(frozen=True)
+class Entrant:
+    title: str
+    script: str
+    peer: str | None = None
+    stock: bool = False
+
+
+WORKLOADS = {
+    "call": Workload("One call", "call", 1, runs=10, rounds=7),
+    "review": Workload("Review pipeline (3 parallel + 2)", "review", 5, runs=6, rounds=7),
+    "throughput": Workload("Review pipelines a second, 32 at once", "review", 5, 64, 3, 32, 2.5),
+    "tools": Workload(f"{TOOL_TURNS} tool turns, 4 KB results", "tools", TOOL_TURNS + 1, 1, 3),
+    "fan-out": Workload(f"{WIDTH} parallel calls of 1 s", "fan_out", WIDTH, 1, 3, lead=2.5),
+    "slow-review": Workload("Review pipeline, calls of 1 s", "slow_review", 5, 1, 3, lead=None),
+}
+ENTRANTS = {
+    "stretto": Entrant("Stretto", "with_stretto"),
+    "pydantic-ai": Entrant("pydantic-ai", "with_pydantic_ai", "pydantic-ai"),
+    "openai-agents": Entrant("OpenAI Agents", "with_openai_agents", "openai-agents"),
+    "floor": Entrant("Floor", "bare_temporal"),
+    "pydantic-ai-stock": Entrant("pydantic-ai", "with_pydantic_ai", "pydantic-ai", True),
+    "openai-agents-stock": Entrant("OpenAI Agents", "with_openai_agents", "openai-agents", True),
+    "langgraph": Entrant("LangGraph", "with_langgraph", "langgraph"),
+}
+TUNED_PEERS = ("pydantic-ai", "openai-agents")
+STOCK_PEERS = ("pydantic-ai-stock", "openai-agents-stock")
+CPU = "cpu"
+_NO_TRACES = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}
+_SETTLING = 0.2
+"""Seconds for a server to finish what the last entrant left it to do."""
+
+Figures = dict[str, dict[str, float]]
+"""By workload and entrant. Each is seconds a run, so less is better."""
+
+
+def compare(
+    lab: Lab, workloads: Sequence[str], entrants: Sequence[str], rounds: int | None, eager: bool
+) -> list[Target]:
+    processes = {name: _start(lab, ENTRANTS[name], eager) for name in entrants}
+    for process in processes.values():
+        process.read()
+    for process in processes.values():
+        process.ask(job="review", runs=8, at_once=4)  # imports, connections and caches
+    figures: Figures = {}
+    for name in workloads:
+        figures |= _measure(lab, name, processes, rounds or WORKLOADS[name].rounds)
+    for process in processes.values():
+        process.close()
+    _show("Each on its own default set-up", figures, ["stretto", *STOCK_PEERS, "langgraph"])
+    _show("All on Stretto's local server", figures, ["stretto", *TUNED_PEERS, "floor"])
+    return list(_targets(figures)) if "stretto" in entrants else []
+
+
+def _start(lab: Lab, entrant: Entrant, eager: bool) -> Process:
+    return lab.converse(
+        [
+            peer_python(entrant.peer) if entrant.peer else sys.executable,
+            HERE / "entrants" / f"{entrant.script}.py",
+        ],
+        BENCH_TEMPORAL=lab.stock_server if entrant.stock else lab.server.address,
+        BENCH_EAGER="1" if eager and not entrant.stock else "",
+        **_NO_TRACES,
+    )
+
+
+def _measure(lab: Lab, name: str, processes: dict[str, Process], rounds: int) -> Figures:
+    work, order = WORKLOADS[name], list(processes)
+    calls = work.calls * work.runs
+    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for number in range(rounds):
+        print(f"{work.title}: round {number + 1} of {rounds}", file=sys.stderr)
+        order.append(order.pop(0))  # so that nobody always follows the same entrant
+        for entrant in order:
+            time.sleep(_SETTLING)
+            lab.models.ask()
+            got = processes[entrant].ask(job=work.job, runs=work.runs, at_once=work.at_once)
+            if (made := len(lab.models.ask())) != calls:
+                print(f"\n{entrant} made {made} calls, not {calls}, in: {work.title}")
+            if work.at_once == 1:
+                samples[name][entrant].append(got["latency"])
+            else:
+                samples[name][entrant].append(got["seconds"] / work.runs)
+                samples[CPU][entrant].append(got["cpu"] / calls)
+    return {
+        row: {entrant: statistics.median(each) for entrant, each in found.items()}
+        for row, found in samples.items()
+    }
+
+
+def _title(row: str) -> str:
+    return "Worker CPU per call" if row == CPU else WORKLOADS[row].title
+
+
+def _show(title: str, figures: Figures, entrants: list[str]) -> None:
+    present = [name for name in entrants if all(name in row for row in figures.values())]
+    rows = [
+        [
+            _title(row),
+            *(f"{1 / by[e]:.0f}" if row == "throughput" else duration(by[e]) for e in present),
+        ]
+        for row, by in figures.items()
+    ]
+    table(title, ["Workload", *(ENTRANTS[name].title for name in present)], rows)
+
+
+def _targets(figures: Figures) -> Iterator[Target]:
+    def lead(row: str, over: Sequence[str], what: str, least: float) -> Iterator[Target]:
+        if found := [figures[row][name] for name in over if name in figures.get(row, ())]:
+            ratio = min(found) / figures[row]["stretto"]
+            yield Target(f"{_title(row)}: lead over {what}", ratio, least=least)
+
+    def lag(row: str, behind: str, what: str, most: float) -> Iterator[Target]:
+        if behind in figures.get(row, ()):
+            ratio = figures[row]["stretto"] / figures[row][behind]
+            yield Target(f"{_title(row)}: time against {what}", ratio, most=most)
+
+    rows = {name: work.lead for name, work in WORKLOADS.items() if work.lead}
+    for row, least in rows.items():
+        yield from lead(row, STOCK_PEERS, "the best Temporal peer, own set-ups", least)
+    for row in (*rows, CPU):
+        yield from lead(row, TUNED_PEERS, "the best Temporal peer, same server", 2)
+    for row in rows:
+        yield from lag(row, "floor", "the floor", 1.25)
+    yield from lead("fan-out", ["langgraph"], "LangGraph", 1)
+    yield from lag("slow-review", "langgraph", "LangGraph", 1.05)

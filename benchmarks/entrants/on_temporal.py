@@ -1,0 +1,28 @@
+"""Runs the workflows of an entrant on a worker in this process."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from protocol import Job, take_orders
+from temporalio.client import Client
+from temporalio.worker import Worker
+
+
+async def serve(
+    workflows: Mapping[str, Any], plugins: list[Any], *, eager: bool = False, **options: Any
+) -> None:
+    client = await Client.connect(os.environ["BENCH_TEMPORAL"], plugins=plugins)
+    queue = uuid.uuid4().hex
+    eager = eager or bool(os.environ.get("BENCH_EAGER"))
+
+    def job(workflow: Any) -> Job:
+        return lambda text: client.execute_workflow(
+            workflow.run, text, id=text, task_queue=queue, request_eager_start=eager
+        )
+
+    # With the SDK's 100 slots, the fan-out would measure only that default.
+    options = {"max_concurrent_activities": 2000, **options}
+    async with Worker(client, task_queue=queue, workflows=[*workflows.values()], **options):
+        await take_orders({name: job(workflow) for name, workflow in workflows.items()})

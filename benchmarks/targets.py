@@ -1,0 +1,28 @@
+"""What Stretto means to reach, and whether it did."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from markdown import table
+
+
+@dataclass(frozen=True)
+class Target:
+    title: str
+    measured: float
+    least: float | None = None
+    most: float | None = None
+    unit: str = "x"
+
+    def cells(self) -> list[str]:
+        if self.least is not None:
+            bound, met = f"at least {self.least:g}", self.measured >= self.least
+        else:
+            assert self.most is not None
+            bound, met = f"at most {self.most:g}", self.measured <= self.most
+        measured = f"{self.measured:.{2 if self.unit == 'x' else 3}f}{self.unit}"
+        return [self.title, bound + self.unit, measured, "met" if met else "**not met**"]
+
+
+def show_targets(targets: Sequence[Target]) -> None:
+    table("Targets", ["Measure", "Target", "Measured", ""], [each.cells() for each in targets])
