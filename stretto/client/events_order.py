@@ -10,11 +10,10 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from temporalio.api.enums.v1 import EventType
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.service import RPCError
 
-from stretto.client.histories import PASSING, LiveHistories
+from stretto.client.histories import PASSING, TENTATIVE, LiveHistories
 from stretto.client.records import ChildStarted, Closed, Reader, Record
 from stretto.core.errors import RunNotFound
 
@@ -22,11 +21,6 @@ _READ_AHEAD = 200
 _SETTLE = 0.05
 """Seconds by which the clocks of a cluster's hosts may differ."""
 _PAUSE_PER_WORKFLOW = 0.01
-_TENTATIVE = (
-    EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED,
-    EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED,
-)
-"""A live reader may be shown such events that the server then drops."""
 
 
 class Position(NamedTuple):
@@ -129,7 +123,7 @@ class Merge:
                 await self._measure(feed, 0)
             async for event in self._source.events(feed.id, feed.run_id, follow=True):
                 records = await reader.read(event)
-                if event.event_type not in _TENTATIVE:
+                if event.event_type not in TENTATIVE:
                     # An event that waited for a workflow task to end has an earlier time.
                     feed.clock = max(feed.clock, event.event_time.ToNanoseconds())
                 for record in records:
