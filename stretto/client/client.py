@@ -313,7 +313,7 @@ class Client:
         # A plain client's runs don't carry a journal, so those before them are read too.
         run_ids = [latest.run_id] if earlier.journal else await source.runs_up_to(latest)
         standing = None if is_private(latest.task_queue) else latest.task_queue
-        changes = {"budget": budget, "values": values, "model": model}
+        changes = {"budget": budget, "values": values, "model": model, "value": rows}
         return await self._take_over(source, id, run_ids, id, step, standing, from_stage, changes)
 
     async def _take_over(
