@@ -175,6 +175,14 @@ async def test_a_codec_covers_a_runs_history_and_its_large_values_stay_out(
     assert len(stored) < 30_000
 
 
+async def test_a_client_without_the_codec_is_told_so(app, own_worker, start, models, id, client):
+    models.on("judge", {"score": 4})
+    async with own_worker(CONVERTERS["codec"]) as temporal:
+        await (await start(temporal, app.Review, app.Post("A post"))).result()
+    with pytest.raises(DefinitionError, match="payload codec"):
+        await client.resume(f"{id}-rating")
+
+
 @pytest.mark.parametrize("converter", CONVERTERS.values(), ids=CONVERTERS)
 async def test_connect_takes_the_applications_client_and_resumes_its_steps(
     app, own_worker, start, models, home, id, converter

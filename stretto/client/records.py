@@ -13,7 +13,7 @@ from temporalio.converter import DataConverter
 
 from stretto.core.approvals import APPROVE, DENY, read_answer
 from stretto.core.calls import Answer, CallKind, CallNote, Mark, Outcome
-from stretto.core.errors import ErrorInfo, ErrorKind
+from stretto.core.errors import DefinitionError, ErrorInfo, ErrorKind
 from stretto.core.payloads import content, unpack
 from stretto.core.results import Result
 from stretto.core.runs import CLOSING, MARKS, Closing, RunRequest
@@ -121,7 +121,14 @@ class Reader:
 
     async def _started(self, about: Any) -> Started:
         given = about.input.payloads
-        argument = content(await self._raw(given[0])) if given else b""
+        raw = await self._raw(given[0]) if given else None
+        encoding = raw and raw.payload.metadata.get("encoding", b"").decode(errors="replace")
+        if encoding and not encoding.startswith(("json/", "binary/null", "binary/plain")):
+            raise DefinitionError(
+                f"this run's input is encoded as {encoding[:50]!r}. To read it, give a Temporal "
+                "client that has its payload codec to connect(temporal=)."
+            )
+        argument = content(raw) if raw else b""
         request = RunRequest.read(about.workflow_type.name, argument)
         lineage = request.lineage or about.original_execution_run_id
         return Started(request, lineage, about.task_queue.name)
