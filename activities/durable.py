@@ -23,7 +23,8 @@ from stretto.activities.blobs import receipt_key
 from stretto.activities.call import Call
 from stretto.activities.services import Services
 from stretto.activities.stores import StoreFailed
-from stretto.core.calls import CHORES, CallKind, CallNote, Outcome
+from stretto.core.calls import CHORES, ELSEWHERE, CallKind, CallNote, Outcome
+from stretto.core.code import DefinedElsewhere
 from stretto.core.errors import StrettoError, TransientError, cancelled, describe
 from stretto.core.failure import PlainFailure
 from stretto.core.payloads import payload_of, unpack
@@ -155,7 +156,7 @@ class Flight:
             error=info.model_copy(update={"message": message}),
             spend=call.meter(),
             retry_in=self._retry_in(error),
-            origin=origin,
+            origin=ELSEWHERE if isinstance(error, DefinedElsewhere) else origin,
         )
 
     def _retry_in(self, error: BaseException) -> float | None:

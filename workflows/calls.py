@@ -12,7 +12,7 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, CancelledError, TimeoutError
 
-from stretto.core.calls import BlobLoad, CallKind, CallNote, FunctionCall, Outcome
+from stretto.core.calls import ELSEWHERE, BlobLoad, CallKind, CallNote, FunctionCall, Outcome
 from stretto.core.data import Json
 from stretto.core.errors import ErrorInfo, StepError
 from stretto.core.payloads import pack, unpack
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from stretto.workflows.scope import Scope
 
 MAX_IN_FLIGHT = 500
+_MAX_DETOURS = 100
 # Temporal terminates a workflow at 51,200 events or 50 MB. Calls in flight need the rest.
 MAX_EVENTS = 40_000
 MAX_HISTORY_BYTES = 40 * 2**20
@@ -87,7 +88,7 @@ class Calls:
             outcome = await self.recall.outcome(key)
             scope.tally.add(Account(total=outcome.spend, reused=1))
             return outcome.value
-        attempt = 1
+        attempt, detours = 1, 0
         while True:
             async with self._room:
                 await self.check_history()
@@ -109,6 +110,8 @@ class Calls:
                     marks=run.marks.take(),
                 )
                 outcome = await self._activity(kind, request, note, scope)
+            if outcome.origin == ELSEWHERE and (detours := detours + 1) < _MAX_DETOURS:
+                continue  # the worker that runs this line has the function
             # A worker may have aborted it for a workflow task that then didn't count.
             spurious = outcome.error is not None and outcome.origin == "aborted"
             if not spurious and (outcome.retry_in is None or attempt > retries):

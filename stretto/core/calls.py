@@ -15,6 +15,9 @@ CallKind = Literal["model", "function", "mcp_tools", "mcp", "skill", "prices", "
 CHORES = ("prices", "load")
 """The kinds that are free and safe to repeat, so nothing remembers them."""
 
+ELSEWHERE = "elsewhere"
+"""The origin of a failure that says only that another worker must make the call."""
+
 
 class Mark(Data):
     """Something that happened in workflow code. Marks ride into history on other events."""

@@ -3,24 +3,15 @@
 A name is `label@fingerprint`. Nothing is ever imported by name.
 """
 
-import ast
-import contextlib
-import functools
-import inspect
-import json
+import asyncio
 import sys
-import textwrap
 import threading
 from collections import Counter, deque
-from collections.abc import Callable
 from dataclasses import dataclass
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-import pydantic_core
-
-from stretto.core.data import Json, digest
 from stretto.core.errors import StepError
 
 
@@ -38,6 +29,26 @@ _lock = threading.Lock()
 # A workflow may be evicted, and its steps collected, before their activities start.
 _made_in_workflows: deque[Code] = deque(maxlen=10_000)
 _imported_again: WeakKeyDictionary[ModuleType, Counter[str]] = WeakKeyDictionary()
+_counts: WeakKeyDictionary[object, Counter[str]] = WeakKeyDictionary()
+_IN_FLOW = "#flow-"
+
+
+class DefinedElsewhere(StepError):
+    """A flow's own function is only on the workers that have run or replayed that flow."""
+
+
+def register_in_flow(label: str, fingerprint: str, target: Any) -> Code:
+    """Under a name that a replay gives it again, and no other run: it holds this run's values."""
+    from temporalio import workflow
+
+    stem, run = f"{label}@{fingerprint}", workflow.info().original_execution_run_id
+    with _lock:
+        count = _counts.setdefault(asyncio.get_running_loop(), Counter())  # a loop for each replay
+        count[stem] += 1
+        name = f"{stem}{_IN_FLOW}{run}-{count[stem]}"
+        code = _registry[name] = Code(name, target, transient=True)
+    _made_in_workflows.append(code)
+    return code
 
 
 def register(label: str, fingerprint: str, target: Any) -> Code:
@@ -73,9 +84,17 @@ def version_of(name: str) -> str:
 
 def find(name: str) -> Any:
     """The registered thing. A run that outlives a deployment gets today's version of it."""
-    if code := _registry.get(name) or _registry.get(version_of(name)):
+    if code := _registry.get(name):
         return code.target
-    label = name.rpartition("@")[0]
+    label, _, rest = name.rpartition("@")
+    if _IN_FLOW in rest:
+        raise DefinedElsewhere(
+            f'"{label}" was defined inside a flow that this worker has not run. '
+            "Define it at the top level of a module that every worker loads, then resume.",
+            "config",
+        )
+    if code := _registry.get(version_of(name)):
+        return code.target
     with _lock:
         today = [
             code
@@ -89,58 +108,3 @@ def find(name: str) -> Any:
         "that every worker loads, then resume.",
         "config",
     )
-
-
-def fingerprint(function: Callable[..., Any], version: str | None = None) -> str:
-    """Changes with the source, with JSON values that the function captured, and with `version`."""
-    bound: list[Any] = []
-    while isinstance(function, functools.partial):
-        bound += [*function.args, *sorted(function.keywords.items())]
-        function = function.func
-    plain = inspect.unwrap(function)
-    code = getattr(plain, "__code__", None) or getattr(type(plain).__call__, "__code__", None)
-    for cell in getattr(plain, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # a variable that is assigned later
-            bound.append(cell.cell_contents)
-    bound += getattr(plain, "__defaults__", None) or ()
-    bound += (getattr(plain, "__kwdefaults__", None) or {}).items()
-    source = _source(code) if code else getattr(plain, "__qualname__", "")
-    return digest(source, [_captured(value) for value in bound], version)[:12]
-
-
-def _source(code: CodeType) -> Json:
-    """Without comments, layout and decorators, so that a new timeout doesn't redo paid work."""
-    try:
-        text = textwrap.dedent(inspect.getsource(code))
-    except OSError:  # typed at a prompt
-        return _compiled(code)
-    if code.co_name == "<lambda>":  # its line may hold other lambdas
-        return [text.strip(), _compiled(code)[1:]]
-    try:
-        definition = ast.parse(text).body[0]
-    except SyntaxError:  # a string in it is indented less than the function
-        return text
-    if isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef):
-        definition.decorator_list = []
-    return ast.unparse(definition)
-
-
-def _compiled(code: CodeType) -> list[Json]:
-    constants = [
-        _compiled(c)[1:] if isinstance(c, CodeType) else _captured(c) for c in code.co_consts
-    ]
-    return [code.co_code.hex(), code.co_names, constants]
-
-
-def _captured(value: Any) -> Json:
-    if isinstance(value, set | frozenset):
-        return sorted(map(str, map(_captured, value)))
-    if inspect.isfunction(value):
-        return _source(value.__code__)
-    if hasattr(value, "__pydantic_serializer__") and not isinstance(value, type):
-        with contextlib.suppress(ValueError):
-            value = pydantic_core.to_jsonable_python(value)
-    try:
-        return json.dumps(value, sort_keys=True)
-    except (TypeError, ValueError):
-        return None

@@ -16,8 +16,9 @@ from typing import (
     overload,
 )
 
-from stretto.core import code
+from stretto.core import code, runner
 from stretto.core.errors import DefinitionError, defining
+from stretto.core.fingerprints import fingerprint
 from stretto.core.plans import FlowPlan, FunctionPlan, ToolOptions
 from stretto.core.signatures import Signature
 from stretto.core.step import Limits, Step
@@ -56,8 +57,8 @@ class Function(Step[In, Out], Generic[In, Out, Rest, Raw]):
             if kind == "flow":
                 raise DefinitionError(f'flow "{name}" takes a Meter. Pay for things in a @step.')
             limits["metered"] = True
-        fingerprint = code.fingerprint(signature.function, version)
-        registered = code.register(place or name, fingerprint, signature)
+        register = code.register_in_flow if runner.in_flow.get() else code.register
+        registered = register(place or name, fingerprint(signature.function, version), signature)
         with defining(name):
             plan = (FlowPlan if kind == "flow" else FunctionPlan).model_validate(
                 {"kind": kind, "name": name, "code": registered.name, **limits}
