@@ -11,7 +11,7 @@ from stretto.core.results import Result
 from stretto.core.signatures import Signature
 from stretto.core.step import Step
 from stretto.core.typed import restore
-from stretto.core.values import Value
+from stretto.core.values import Value, returned
 from stretto.workflows.calls import MAX_IN_FLIGHT
 from stretto.workflows.scope import Scope
 
@@ -21,15 +21,13 @@ async def flow(plan: FlowPlan, value: Value, scope: Scope) -> Result[Any]:
     steps = _FlowRunner(scope)
     entered = runner.in_flow.set(steps)
     try:
-        returned = Value.of(await signature.bind(value)())
+        given = Value.of(await signature.bind(value)())
     finally:
         with contextlib.suppress(ValueError):  # garbage collection ends it in another context
             runner.in_flow.reset(entered)
         steps.stop()
-    restore(returned.data, signature.output_type, "invalid_output")
-    result = Result.of(returned.data, returned.files)
-    result.text = returned.text or result.text
-    return result
+    restore(given.data, signature.output_type, "invalid_output")
+    return returned(given.data, given.text, given.files)
 
 
 class _FlowRunner:

@@ -4,10 +4,10 @@ from typing import Any
 
 from stretto.core.calls import FunctionCall, Returned
 from stretto.core.code import version_of
-from stretto.core.data import Json, as_text
+from stretto.core.data import Json
 from stretto.core.plans import FunctionPlan
 from stretto.core.results import Result
-from stretto.core.values import Value
+from stretto.core.values import Value, returned
 from stretto.workflows.scope import Scope
 
 
@@ -20,6 +20,6 @@ async def function(plan: FunctionPlan, value: Value, scope: Scope) -> Result[Any
     return result_of(await scope.call("function", request, identity, plan.retries or 0))
 
 
-def result_of(returned: Json) -> Result[Any]:
-    given = Returned.model_validate(returned)
-    return Result(output=given.output, text=given.text or as_text(given.output), files=given.files)
+def result_of(answer: Json) -> Result[Any]:
+    given = Returned.model_validate(answer)
+    return returned(given.output, given.text, given.files)

@@ -11,7 +11,7 @@ from stretto.core.functions import as_step
 from stretto.core.pipeline import common_type
 from stretto.core.plans import Candidate, ContestPlan
 from stretto.core.prompts import result_type
-from stretto.core.results import Result
+from stretto.core.results import Result, StageResult
 from stretto.core.signatures import Predicate
 from stretto.core.step import In, Limits, Out, Step, Variant
 
@@ -63,6 +63,12 @@ class Contest(Step[In, Out]):
         super().__init__(
             plan, input_type=steps[0].input_type, output_type=common_type(steps), holds=judges
         )
+
+    def _type_given(self, result: Result[Any] | StageResult) -> Any:
+        for attempt in result.attempts:
+            if attempt.outcome == "won" and attempt.index < len(self._stages):
+                return self._stages[attempt.index][0].output_type
+        return self.output_type
 
     def _answering(self, output: Any) -> Step[In, Any]:
         stages = [Stage(step.using(output=output), test) for step, test in self._stages]

@@ -17,6 +17,7 @@ from stretto.core.plans import (
     changed,
 )
 from stretto.core.prompts import Prompt, check_template, prompt_signature
+from stretto.core.results import Result, StageResult
 from stretto.core.step import Limits, Step
 from stretto.core.values import to_json
 
@@ -188,6 +189,11 @@ class Pipeline(Step[In, Out]):
             None,
         )
         return longer
+
+    def _type_given(self, result: Result[Any] | StageResult) -> Any:
+        if self._last and isinstance(result, Result) and result.stages:
+            return self._last._type_given(result.stages[-1])
+        return self.output_type
 
     def _answering(self, output: Any) -> Step[In, Any]:
         if self._last is None:

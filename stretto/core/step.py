@@ -12,7 +12,7 @@ from stretto.core import runner
 from stretto.core.data import Schema
 from stretto.core.errors import DefinitionError, defining, no_option
 from stretto.core.plans import CONCURRENCY, Options, Plan, SavedPlan, ToolMode, ToolOptions, changed
-from stretto.core.results import Result
+from stretto.core.results import Result, StageResult
 from stretto.core.tools import Tool
 from stretto.core.typed import restore
 from stretto.core.usage import Budget
@@ -158,11 +158,15 @@ class Step(Generic[In, Out]):
 
     def typed(self, result: Result[Any]) -> Result[Out]:
         """A result of this step, with its JSON output as the step's Python type."""
-        output = restore(result.output, self.output_type, "invalid_output")
+        output = restore(result.output, self._type_given(result), "invalid_output")
         return result if output is result.output else result.model_copy(update={"output": output})
 
     def ended(self, result: Result[Any]) -> None:
         """A client has seen a run of this step end, in whatever way."""
+
+    def _type_given(self, result: Result[Any] | StageResult) -> Any:
+        """Narrower than `output_type` where the result tells: two classes may read one JSON."""
+        return self.output_type
 
     def _tool(self, options: ToolOptions) -> Tool:
         return Tool.of(self, options)

@@ -26,11 +26,11 @@ def restore(data: Json, kind: Any, fault: ErrorKind = "invalid_input") -> Any:
     if kind is Any or (kind is str and isinstance(data, str)):
         return data
     try:
-        return adapter(kind).validate_json(pydantic_core.to_json(data))
+        return adapter(kind).validate_json(pydantic_core.to_json(data), by_name=True)
     except ValidationError as error:
         if isinstance(data, str):
             try:
-                return adapter(kind).validate_json(data)
+                return adapter(kind).validate_json(data, by_name=True)
             except ValidationError as inner:
                 error = error if inner.errors()[0]["type"] == "json_invalid" else inner
         what = "input" if fault == "invalid_input" else "output"

@@ -14,6 +14,7 @@ from stretto.core.errors import DefinitionError
 from stretto.core.files import File, FoundFiles
 from stretto.core.limits import check_depth
 from stretto.core.results import Result
+from stretto.core.round_trip import mended
 
 
 @dataclass(frozen=True, init=False)
@@ -71,7 +72,7 @@ class Value(Data):
             case Value():
                 return given
             case Result():
-                return Value.after(given)
+                return Value.after(given.model_copy(update={"output": to_json(given.output)}))
             case Input():
                 found.files += given.files.values()
                 data = given.upstream if given.data is None else given.data
@@ -81,10 +82,10 @@ class Value(Data):
 
     @staticmethod
     def after(result: Result[Any]) -> Value:
-        """What a step hands to the next one."""
-        data = to_json(result.output)
+        """What a step hands to the next one. Its output is JSON."""
+        data, text = result.output, str(result.text) if type(result.text) is _Prose else None
         form: Literal["plain", "upstream"] = "plain" if isinstance(data, str) else "upstream"
-        return Value(data=data, files=result.files, form=form)
+        return Value(data=data, text=text, files=result.files, form=form)
 
     @staticmethod
     def joining(results: Mapping[str, Result[Any]], *, by_name: bool = False) -> Value:
@@ -122,6 +123,18 @@ class Value(Data):
         )
 
 
+class _Prose(str):
+    """A result's text where it is more than its output written out."""
+
+
+def returned(output: Json, text: str | None, files: list[File]) -> Result[Any]:
+    """The result of a function or a flow. `text`, that of an `Input`, goes on to the next stage."""
+    result = Result.of(output, files)
+    if text:
+        result.text = _Prose(text)
+    return result
+
+
 def essence(result: Result[Any]) -> Json:
     """The part of a result that a resumed run reproduces exactly."""
     return [result.output, result.text, [(f.path, f.blob) for f in result.files]]
@@ -130,9 +143,10 @@ def essence(result: Result[Any]) -> Json:
 def to_json(value: Any, found: FoundFiles | None = None) -> Json:
     """Models, dataclasses, dates and the like as plain JSON values."""
     try:
-        return pydantic_core.to_jsonable_python(
+        data = pydantic_core.to_jsonable_python(
             value, context=found, by_alias=True, inf_nan_mode="strings", round_trip=True
         )
+        return data if type(value) is str else mended(value, data)
     except (pydantic_core.PydanticSerializationError, ValueError) as error:
         check_depth(value)
         raise DefinitionError(
