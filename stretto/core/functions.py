@@ -20,7 +20,7 @@ from stretto.core import code, runner
 from stretto.core.errors import DefinitionError, defining
 from stretto.core.fingerprints import fingerprint
 from stretto.core.plans import FlowPlan, FunctionPlan, ToolOptions
-from stretto.core.signatures import Signature
+from stretto.core.signatures import Signature, underlying
 from stretto.core.step import Limits, Step
 from stretto.core.tools import Tool, parameters_of
 
@@ -109,7 +109,7 @@ def _decorator(kind: Literal["function", "flow"]) -> Decorator:
         name = options.pop("name", None) or name_of(function) or kind
         if kind == "flow" and not inspect.iscoroutinefunction(function):
             raise DefinitionError(f'flow "{name}" must be `async def`, since it awaits steps.')
-        options.setdefault("description", inspect.cleandoc(function.__doc__ or ""))
+        options.setdefault("description", inspect.cleandoc(underlying(function).__doc__ or ""))
         return Function(kind, Signature(function, name), name=name, **options)
 
     return decorate
@@ -126,7 +126,7 @@ flow = _decorator("flow")
 
 
 def name_of(function: object) -> str | None:
-    name = getattr(function, "__name__", "<lambda>")
+    name = getattr(function, "__name__", None) or getattr(underlying(function), "__name__", None)
     return None if name == "<lambda>" else name
 
 

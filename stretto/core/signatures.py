@@ -34,6 +34,7 @@ class Signature:
             parameter
             for parameter in self._signature.parameters.values()
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            and not (isinstance(function, partial) and parameter.name in function.keywords)
         ]
         self._contexts = [p.name for p in named if _takes(self._hints.get(p.name), Context)]
         self.meters = [p.name for p in named if _takes(self._hints.get(p.name), Meter)]
@@ -113,9 +114,14 @@ def _takes(kind: Any, given: type) -> bool:
     return kind is given or (union and given in typing.get_args(kind))
 
 
-def _hints(function: Any, name: str) -> dict[str, Any]:
+def underlying(function: Any) -> Any:
     while isinstance(function, partial):
         function = function.func
+    return function
+
+
+def _hints(function: Any, name: str) -> dict[str, Any]:
+    function = underlying(function)
     if inspect.isclass(function):
         return {"return": function} if function.__module__ != "builtins" else {}
     try:
