@@ -7,6 +7,7 @@ from typing import Any
 
 from temporalio.client import Client
 from temporalio.worker import Worker
+from temporalio.workflow import NondeterminismError
 
 from stretto.workers.plugin import StrettoPlugin
 
@@ -19,6 +20,8 @@ def make_worker(client: Client, plugin: StrettoPlugin, task_queue: str, **option
     tuned: dict[str, Any] = {
         "identity": f"{IDENTITY}{os.getpid()}@{socket.gethostname()}",
         "build_id": "stretto",  # the default hashes every loaded module
+        # The SDK applies a dynamic workflow's own list to every failure but this one.
+        "workflow_failure_exception_types": [NondeterminismError],
         "max_concurrent_activities": 2000,
         "max_eager_activity_reservations_per_workflow_task": 500,
         # A dead worker's runs wait this long before another may take them.

@@ -2,10 +2,14 @@
 
 import asyncio
 import contextlib
+import traceback
+from pathlib import Path
 from typing import Any
 
 from stretto.core import code, runner
-from stretto.core.errors import DefinitionError
+from stretto.core.context import Context
+from stretto.core.data import digest
+from stretto.core.errors import DefinitionError, StepError
 from stretto.core.plans import FlowPlan
 from stretto.core.results import Result
 from stretto.core.signatures import Signature
@@ -19,15 +23,34 @@ from stretto.workflows.scope import Scope
 async def flow(plan: FlowPlan, value: Value, scope: Scope) -> Result[Any]:
     signature: Signature = code.find(plan.code)
     steps = _FlowRunner(scope)
+    context = _context(scope) if signature.contexts else None
     entered = runner.in_flow.set(steps)
     try:
-        given = Value.of(await signature.bind(value)())
+        given = Value.of(await signature.bind(value, context)())
+    except NotImplementedError as error:
+        *_, last = frames = traceback.extract_tb(error.__traceback__)
+        if last.filename != asyncio.events.__file__:
+            raise
+        raise StepError(
+            "a flow can't use threads, sockets or subprocesses "
+            f"({Path(frames[1].filename).name}:{frames[1].lineno}). Do that in a @step."
+        ) from None
     finally:
         with contextlib.suppress(ValueError):  # garbage collection ends it in another context
             runner.in_flow.reset(entered)
         steps.stop()
     restore(given.data, signature.output_type, "invalid_output")
     return returned(given.data, given.text, given.files)
+
+
+def _context(scope: Scope) -> Context:
+    return Context(
+        run_id=scope.run.id,
+        path=scope.path,
+        idempotency_key=digest(scope.run.lineage, scope.key),
+        deadline=scope.ambient.deadline,
+        values=dict(scope.run.request.values),
+    )
 
 
 class _FlowRunner:

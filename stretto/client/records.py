@@ -19,6 +19,11 @@ from stretto.core.results import Result
 from stretto.core.runs import CLOSING, MARKS, Closing, RunRequest
 
 _marks = TypeAdapter(list[Mark])
+_ASTRAY = (
+    "on replay, a flow made other calls than its history has. Its code has changed, or it depends "
+    "on a clock, randomness, a set's order or asyncio.as_completed (use temporalio.workflow's). "
+    "Its finished calls are kept: resume it."
+)
 
 
 @dataclass(frozen=True)
@@ -162,7 +167,8 @@ class Reader:
             result, closing = await self._details(failure)
             return self._closed(unpack(Result, result), unpack(Closing, closing))
         except (ValueError, ValidationError):  # Temporal itself failed it, as for non-determinism
-            return [Closed(self._stopped("error", failure.message))]
+            message = _ASTRAY if "[TMPRL1100]" in failure.message else failure.message
+            return [Closed(self._stopped("error", message))]
 
     def _closed(self, result: Result[Any], closing: Closing) -> list[Record]:
         return [*closing.marks, Closed(result, closing.transcript)]

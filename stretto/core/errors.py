@@ -115,7 +115,8 @@ class RunFailed(StrettoError):
 
     def __str__(self) -> str:
         ended = "was cancelled" if self.result.status == "cancelled" else "failed"
-        return f"run {self.result.id} {ended} at {self.error.step}: {self.error.message}"
+        place = f" at {self.error.step}" if self.error.step else ""
+        return f"run {self.result.id} {ended}{place}: {self.error.message}"
 
 
 def cancelled() -> StepError:

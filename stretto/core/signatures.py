@@ -36,9 +36,9 @@ class Signature:
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             and not (isinstance(function, partial) and parameter.name in function.keywords)
         ]
-        self._contexts = [p.name for p in named if _takes(self._hints.get(p.name), Context)]
+        self.contexts = [p.name for p in named if _takes(self._hints.get(p.name), Context)]
         self.meters = [p.name for p in named if _takes(self._hints.get(p.name), Meter)]
-        self.parameters = [p for p in named if p.name not in self._contexts + self.meters]
+        self.parameters = [p for p in named if p.name not in self.contexts + self.meters]
         self._several = any(p.default is _EMPTY for p in self.parameters[1:])
 
     @property
@@ -69,7 +69,7 @@ class Signature:
     ) -> Callable[[], Any]:
         """The function, ready to call. Raises a `StepError` if the value doesn't fit."""
         bound = self._signature.bind_partial()
-        bound.arguments.update(self.arguments(value), **dict.fromkeys(self._contexts, context))
+        bound.arguments.update(self.arguments(value), **dict.fromkeys(self.contexts, context))
         bound.arguments.update(dict.fromkeys(self.meters, meter))
         bound.apply_defaults()
         return partial(self.function, *bound.args, **bound.kwargs)
