@@ -105,7 +105,7 @@ class FanOut:
 
 
 async def main() -> None:
-    jobs = dict(call=Call, review=Review, slow_review=SlowReview, tools=Tools, fan_out=FanOut)
+    jobs = [Call, Review, SlowReview, Tools, FanOut]
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         await serve(
             jobs,

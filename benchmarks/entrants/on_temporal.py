@@ -2,17 +2,17 @@
 
 import os
 import uuid
-from collections.abc import Mapping
 from typing import Any
 
-from protocol import Job, take_orders
+from protocol import JOBS, Job, take_orders
 from temporalio.client import Client
 from temporalio.worker import Worker
 
 
 async def serve(
-    workflows: Mapping[str, Any], plugins: list[Any], *, eager: bool = False, **options: Any
+    workflows: list[Any], plugins: list[Any], *, eager: bool = False, **options: Any
 ) -> None:
+    """`workflows` are in the order of `JOBS`."""
     client = await Client.connect(os.environ["BENCH_TEMPORAL"], plugins=plugins)
     queue = uuid.uuid4().hex
     eager = eager or bool(os.environ.get("BENCH_EAGER"))
@@ -24,5 +24,5 @@ async def serve(
 
     # With the SDK's 100 slots, the fan-out would measure only that default.
     options = {"max_concurrent_activities": 2000, **options}
-    async with Worker(client, task_queue=queue, workflows=[*workflows.values()], **options):
-        await take_orders({name: job(workflow) for name, workflow in workflows.items()})
+    async with Worker(client, task_queue=queue, workflows=workflows, **options):
+        await take_orders(dict(zip(JOBS, map(job, workflows), strict=True)))

@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+JOBS = ("call", "review", "slow_review", "tools", "fan_out")
 REVIEWERS = ("tone", "technical", "seo")
 TOOL_TURNS = 30
 WIDTH = 500
@@ -41,7 +42,7 @@ def is_right(job: str, text: str, output: Any) -> bool:
 
 
 async def take_orders(jobs: Mapping[str, Job]) -> None:
-    """Until stdin ends. `jobs` has call, review, slow_review, tools and fan_out."""
+    """Until stdin ends. `jobs` has each of `JOBS`."""
     print("{}", flush=True)
     while line := await asyncio.to_thread(sys.stdin.readline):
         order = json.loads(line)

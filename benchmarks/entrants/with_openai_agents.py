@@ -74,5 +74,5 @@ if __name__ == "__main__":
         model_params=ModelActivityParameters(start_to_close_timeout=MINUTE),
         model_provider=OpenAIProvider(use_responses=False),
     )
-    jobs = dict(call=Call, review=Review, slow_review=SlowReview, tools=Tools, fan_out=FanOut)
+    jobs = [Call, Review, SlowReview, Tools, FanOut]
     asyncio.run(serve(jobs, [plugin], activities=[read_page]))

@@ -59,5 +59,5 @@ class FanOut:
 
 
 if __name__ == "__main__":
-    jobs = dict(call=Call, review=Review, slow_review=SlowReview, tools=Tools, fan_out=FanOut)
+    jobs = [Call, Review, SlowReview, Tools, FanOut]
     asyncio.run(serve(jobs, [PydanticAIPlugin()]))
