@@ -261,6 +261,7 @@ async def test_files_and_events_after_a_resume(client, models, failure, id):
     assert [event.path for event in events if event.type == "call_started"] == ["job/a"]
 
 
+@pytest.mark.slow
 async def test_each_row_of_a_sharded_map_is_told_once(client, models):
     models.on("a", "ok")
     handle = await client.start(a.map(concurrency=120), [f"row {n}" for n in range(120)])
