@@ -76,5 +76,8 @@ async def _line(handle: Handle[Any], approval: Approval) -> str | None:
             except TimeoutError:
                 if approval not in await handle.approvals():
                     return None
+    except asyncio.CancelledError:
+        note("")  # ends the question's line
+        raise
     finally:
         loop.remove_reader(0)

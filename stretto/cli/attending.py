@@ -22,7 +22,7 @@ from stretto.client.handle import Handle
 from stretto.client.histories import LiveHistories
 from stretto.client.liveness import has_worker
 from stretto.client.progress import progress
-from stretto.core.errors import RunFailed, RunNotFound
+from stretto.core.errors import RunFailed, RunNotFound, StepError
 from stretto.core.results import Result
 from stretto.core.values import to_json
 
@@ -112,7 +112,10 @@ def cancelling_on_interrupt(handle: Handle[Any], again: str) -> Iterator[None]:
 async def failure_text(handle: Handle[Any], result: Result[Any], again: str) -> str:
     """The place, the cause, what is kept, and the next move."""
     assert result.error
-    calls = (await progress(handle.connection, handle.id, handle.run_id)).calls
+    try:
+        calls = (await progress(handle.connection, handle.id, handle.run_id)).calls
+    except StepError:  # a blob is missing, which is no reason to hide the failure itself
+        return str(RunFailed(result))
     kept = f"{counted(calls, 'finished call')} {'is' if calls == 1 else 'are'} kept"
     match result.error.kind:
         case "auth":
