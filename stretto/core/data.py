@@ -5,7 +5,7 @@ import json
 from typing import Any, TypeAlias
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 Json: TypeAlias = Any
 """A value made only of dicts, lists, strings, numbers, booleans and None."""
@@ -18,6 +18,13 @@ class Data(BaseModel):
     """A frozen record that refuses unknown fields."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Pydantic would deep-copy a default of [] or {} for each record, which is far slower.
+        for name in cls.__annotations__:
+            if (default := vars(cls).get(name)) in ([], {}):
+                setattr(cls, name, Field(default_factory=type(default)))
 
 
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode

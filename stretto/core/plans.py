@@ -251,7 +251,8 @@ def _substance(part: Any) -> Json:
             return {
                 name: version_of(value) if name == "code" else _substance(value)
                 for name, field in type(part).model_fields.items()
-                if name not in _LIMITS and (value := getattr(part, name)) != field.default
+                if name not in _LIMITS
+                and (value := getattr(part, name)) != field.get_default(call_default_factory=True)
             }
         case list():
             return [_substance(item) for item in part]
