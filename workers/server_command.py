@@ -23,6 +23,8 @@ DYNAMIC_CONFIG: dict[str, object] = {
     "history.workflowIdReuseMinimalInterval": "0s",
     # Otherwise a run that has just ended lingers for up to a minute after it is deleted.
     "history.transferProcessorEnsureCloseBeforeDelete": False,
+    # The stock server reads its search attributes from the database for each request.
+    "system.forceSearchAttributesCacheRefreshOnRead": False,
     # Rate limits protect a cluster's tenants from each other. Here there is one.
     "frontend.rps": _UNLIMITED,
     "frontend.namespaceRPS": _UNLIMITED,
