@@ -74,8 +74,33 @@ def with_blobs(converter: DataConverter, blobs: Blobs, foreign: int = FOREIGN) -
         return driver if payload.ByteSize() > limit else None
 
     storage = ExternalStorage([driver], driver_selector=select, payload_size_threshold=SMALL)
+    if converter is DataConverter.default:
+        return _Plain(external_storage=storage)
     codec = converter.payload_codec and _KeepingLimits(converter.payload_codec)
     return dataclasses.replace(converter, external_storage=storage, payload_codec=codec)
+
+
+class _Plain(DataConverter):
+    """The default converter with our driver, neither of which reads a context.
+
+    The SDK would rebuild it for each payload, which is a tenth of a worker's CPU time.
+    """
+
+    def with_context(self, context: SerializationContext) -> Self:
+        return self if self._is_unchanged() else super().with_context(context)
+
+    def _with_store_context(self, store_ctx: StorageDriverStoreContext) -> DataConverter:
+        return self if self._is_unchanged() else super()._with_store_context(store_ctx)
+
+    def _is_unchanged(self) -> bool:
+        """A later plugin may have made a copy with parts of its own."""
+        storage, default = self.external_storage, DataConverter.default
+        return (
+            self.payload_codec is None
+            and self.payload_converter_class is default.payload_converter_class
+            and self.failure_converter_class is default.failure_converter_class
+            and (storage is None or all(type(each) is _Driver for each in storage.drivers))
+        )
 
 
 class _KeepingLimits(PayloadCodec, WithSerializationContext):
