@@ -27,7 +27,7 @@ from stretto.core.calls import CHORES, ELSEWHERE, CallKind, CallNote, Outcome
 from stretto.core.code import DefinedElsewhere
 from stretto.core.errors import StrettoError, TransientError, cancelled, describe
 from stretto.core.failure import PlainFailure
-from stretto.core.payloads import payload_of, unpack
+from stretto.core.payloads import MEDIUM, SMALL, payload_of, unpack
 
 Handler = Callable[[Any, Call], Awaitable[Any]]
 
@@ -218,7 +218,7 @@ class Flights:
             flight.holders -= 1
             self._deliveries.discard(delivery)
         outcome = await asyncio.shield(flight.ended)
-        packed = payload_of(flight.encoded)
+        packed = payload_of(flight.encoded, MEDIUM if note.roomy else SMALL)
         if outcome.error is None:
             return packed
         raise PlainFailure(

@@ -31,6 +31,7 @@ _MAX_DETOURS = 100
 MAX_EVENTS = 40_000
 MAX_HISTORY_BYTES = 40 * 2**20
 _STEPS_PER_TASK = 1000
+_FEW_IN_FLIGHT, _SHORT_HISTORY = 16, 2**20
 
 # A call ends by its own timeout or stall limit. Temporal only has to notice a lost worker.
 _NO_LIMIT = timedelta(days=366)
@@ -107,6 +108,7 @@ class Calls:
                     doubt=run.doubt,
                     priced=ambient.priced,
                     quiet=ambient.quiet,
+                    roomy=self._has_room(),
                     marks=run.marks.take(),
                 )
                 outcome = await self._activity(kind, request, note, scope)
@@ -132,6 +134,10 @@ class Calls:
                 "with a fresh one, or use step.map(), which spreads rows over many.",
                 "limit",
             )
+
+    def _has_room(self) -> bool:
+        few = len(self._run.loose_ends) < _FEW_IN_FLIGHT
+        return few and workflow.info().get_current_history_size() < _SHORT_HISTORY
 
     async def _activity(
         self, kind: CallKind, request: BaseModel, note: CallNote, scope: Scope | None

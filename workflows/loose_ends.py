@@ -20,6 +20,9 @@ class LooseEnds:
         self._open: dict[asyncio.Task[Any], Callable[[], None] | None] = {}
         self._background: list[asyncio.Task[Any]] = []
 
+    def __len__(self) -> int:
+        return len(self._open)
+
     def start(
         self, work: Coroutine[Any, Any, _T], stop: Callable[[], None] | None = None
     ) -> asyncio.Task[_T]:

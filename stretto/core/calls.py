@@ -51,6 +51,8 @@ class CallNote(Data):
     """A budget in USD applies, so a model without a price must be refused."""
     quiet: bool = False
     """Kept out of the run's events."""
+    roomy: bool = False
+    """The outcome may stay in history up to `MEDIUM`, not only `SMALL`."""
     marks: list[Mark] = []
 
     @property

@@ -19,6 +19,8 @@ SMALL = 4096
 """Hundreds of calls are scheduled in one message to Temporal, which must stay under 4 MB."""
 FOREIGN = 256 * 1024
 """The SDK's own threshold, for payloads that name none."""
+MEDIUM = 16_384
+"""For a few calls in a short history, where a blob would only cost two writes to disk."""
 LARGE = 1_500_000
 """A run's input and result stay readable to plain clients up to nearly Temporal's 2 MB."""
 
