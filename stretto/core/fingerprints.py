@@ -133,11 +133,8 @@ def _lambda(code: CodeType) -> Json:
         node
         for node in _lambdas("".join(inspect.findsource(code)[0]))
         if node.lineno == code.co_firstlineno
-        and all(
-            (node.lineno, node.col_offset) <= start
-            and end <= (node.end_lineno, node.end_col_offset)
-            for start, end in spans
-        )
+        and all((node.lineno, node.col_offset) <= start for start, _ in spans)
+        and all(end <= (node.end_lineno, node.end_col_offset) for _, end in spans)
     ]
     return ast.unparse(around[-1]) if spans and around else _compiled(code)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
