@@ -4,7 +4,7 @@ import contextlib
 import os
 import traceback
 
-from cyclopts import CycloptsError
+from cyclopts import CycloptsError, UnknownOptionError, UnusedCliTokensError
 
 from stretto.cli.output import emit_json, note, stdout
 from stretto.core.errors import (
@@ -45,8 +45,7 @@ def _explain(error: BaseException) -> tuple[int, ErrorInfo]:
         case KeyboardInterrupt():
             return INTERRUPTED, ErrorInfo(kind="cancelled", message="interrupted.")
         case CycloptsError():
-            usage = " ".join(["stretto", *(error.command_chain or ()), "--help"])
-            return BAD_USAGE, ErrorInfo(kind="config", message=f"{error} See: {usage}")
+            return BAD_USAGE, ErrorInfo(kind="config", message=_misuse(error))
         case DefinitionError() | UsageError():
             return BAD_USAGE, ErrorInfo(kind="config", message=str(error))
         case RunFailed() | StepError():
@@ -58,6 +57,17 @@ def _explain(error: BaseException) -> tuple[int, ErrorInfo]:
         case _:
             message = _unexpected(error)
     return FAILED, ErrorInfo(kind="error", message=message)
+
+
+def _misuse(error: CycloptsError) -> str:
+    match error:
+        case UnusedCliTokensError(unused_tokens=[extra, *_]):
+            cause = f'"{extra}" is one argument too many. Put a text with spaces in quotes.'
+        case UnknownOptionError(token=token) if " " in (token.keyword or token.value):
+            cause = "a text that starts with a hyphen goes last, after --."
+        case _:
+            cause = str(error)
+    return f"{cause} See: {' '.join(['stretto', *(error.command_chain or ()), '--help'])}"
 
 
 def _unexpected(error: BaseException) -> str:
