@@ -18,8 +18,8 @@ from stretto.workflows.children import in_child
 from stretto.workflows.rows import Rows
 from stretto.workflows.scope import Scope
 
-_MANY_SHARDS = 150
-"""Above this, slots are handed back in bigger lots, to save room in the map's history."""
+_THRIFT = ((400, 8.0), (150, 1.0), (-1, 0.25))
+"""The more shards, the bigger the lots in which they hand back slots: each lot adds to history."""
 
 
 @dataclass(eq=False)
@@ -51,12 +51,12 @@ class Shards:
         self._reports: list[Report] = []
         self._halt: ErrorInfo | None = None
         self._told: set[str] = set()
-        self._thrift = 0.25
+        self._thrift = 0.0
         self._news = False
 
     async def run(self, shards: list[Shard]) -> list[Report]:
         waiting = deque((number, shard) for number, shard in enumerate(shards) if shard.size)
-        self._thrift = 1 if len(waiting) > _MANY_SHARDS else self._thrift
+        self._thrift = next(thrift for many, thrift in _THRIFT if len(waiting) > many)
         try:
             while not (self._plan.on_error == "stop" and any(r.failed for r in self._reports)):
                 if self._halt:

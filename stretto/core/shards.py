@@ -14,6 +14,8 @@ MAX_KEY_LENGTH = 500
 SHARD_ROWS = 250
 SHARD_SLOTS = 50
 """Rows in flight in one workflow. At twice this, the server begins to fail workflow tasks."""
+_MOST_SHARDS = 1000
+"""The map's own history has room for this many."""
 _SHARD_CALLS = 5000
 _SHARD_BYTES = 4 * 2**20
 
@@ -122,7 +124,8 @@ def most_rows(step: Plan | None) -> int:
 def shard_size(step: Plan | None, rows: int, weight: int, concurrency: int) -> int:
     """Also small enough for memory, and for there to be shards for all the slots."""
     for_slots = ceil(rows / ceil(min(concurrency, rows) / SHARD_SLOTS))
-    return max(1, min(most_rows(step), for_slots, _SHARD_BYTES * rows // max(weight, 1)))
+    size = min(most_rows(step), for_slots, _SHARD_BYTES * rows // max(weight, 1))
+    return max(size, ceil(rows / _MOST_SHARDS))
 
 
 def reseat(earlier: Seating, ids: Iterable[str], size: int) -> Seating:

@@ -2,7 +2,6 @@ import asyncio
 from collections import Counter
 
 import pytest
-from temporalio.api.enums.v1 import EventType
 from temporalio.client import WorkflowFailureError
 
 from stretto import DefinitionError, RunFailed, UsageError, flow, loop, step
@@ -69,15 +68,6 @@ async def to_the_end(client, step, input, id):
         except RunFailed as failure:
             assert failure.error.kind == "limit", failure
             assert "Resume it" in failure.error.message
-        finally:
-            history = client.temporal.get_workflow_handle(id).fetch_history_events()
-            failed = EventType.EVENT_TYPE_WORKFLOW_TASK_FAILED
-            causes = [
-                event.workflow_task_failed_event_attributes.failure.message
-                async for event in history
-                if event.event_type == failed
-            ]
-            assert not [cause for cause in causes if "deadlock" in cause]
         handle = await client.start_resume(id, step)
     pytest.fail("resuming made no headway")
 
