@@ -1,0 +1,45 @@
+"""Runs every shape while workers and the server are killed and the provider misbehaves.
+
+Prints a report as JSON. Exits with 1 if a run was lost or wrong, or a finished call was repeated.
+A repeat whose answer reached its worker in the instant of that worker's death is listed apart.
+"""
+
+import argparse
+import asyncio
+import json
+import logging
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from .trial import trial
+
+parser = argparse.ArgumentParser(
+    "scripts/chaos", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+)
+option = parser.add_argument
+option("--seed", type=int, default=1, help="fixes the mix, the faults and the times of kills")
+option("--runs", type=int, default=1000, help="shared evenly among the shapes")
+option("--seconds", type=float, default=270, help="over which runs start and kills fall")
+option("--workers", type=int, default=3, help="processes that serve at once")
+option("--worker-kills", type=int, default=50, help="with SIGKILL")
+option("--no-restart", action="store_true", help="don't replace a killed worker")
+option("--server-kills", type=int, default=10, help="with SIGKILL")
+option("--outage", type=float, default=2, help="seconds for which a killed server stays down")
+option("--fault-rate", type=float, default=0.12, help="the share of requests that fail")
+option("--latency", type=float, default=0.5, help="mean seconds that an answer takes")
+options = parser.parse_args()
+if min(options.runs, options.workers - options.no_restart * options.worker_kills) < 1:
+    parser.error("a trial needs a run, and a worker that stays alive")
+
+signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # so as to clean up
+logging.getLogger("stretto").setLevel(logging.ERROR)
+logging.getLogger("temporalio").setLevel(logging.CRITICAL)
+folder = Path(tempfile.mkdtemp(prefix="stretto-chaos-"))
+report = asyncio.run(trial(options, folder))
+print(json.dumps(report, indent=1))
+if report["lost_or_wrong"] or report["repeated"] or report["crashed_workers"]:
+    sys.exit(f"Failed. The workers' logs and the server's home are in {folder}")
+shutil.rmtree(folder)

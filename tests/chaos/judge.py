@@ -1,0 +1,73 @@
+"""Reads the model server's log for calls that were paid twice, and for how long runs stood."""
+
+import re
+from collections import defaultdict
+from itertools import pairwise
+
+from .answers import task_of
+
+INSTANT = 0.25
+"""Seconds from an answer's last byte to its receipt, on a machine that is overloaded."""
+
+
+def content_of(request):
+    """The same for each try of a call, whatever key it carries and whatever else it says."""
+    turn = sum(message.role == "assistant" for message in request.messages)
+    return request.model, task_of(request), turn
+
+
+def worker_of(request):
+    """Each worker process has an API key of its own."""
+    key = request.headers.get("Authorization") or request.headers["X-Api-Key"]
+    return int(re.search(r"\d+$", key)[0])
+
+
+def repeats(requests, killed_at):
+    """Each whole answer that was asked for again, even if the second try didn't finish."""
+    found = {}
+    for identity in (content_of, lambda request: request.headers["Idempotency-Key"]):
+        for tries in _grouped(requests, identity):
+            for request, again in pairwise(tries):
+                if request.finished:
+                    found[request] = again
+    return [
+        {
+            "call": repr(content_of(request))[:200],
+            "worker": worker_of(request),
+            "asked_again_after_s": round(again.started_at - request.ended_at, 3),
+            "answered_before_kill_ms": _lead(request, killed_at),
+        }
+        for request, again in found.items()
+    ]
+
+
+def at_a_kill(repeat):
+    lead = repeat["answered_before_kill_ms"]
+    return lead is not None and lead <= INSTANT * 1000
+
+
+def takeovers(requests, killed_at, outages):
+    """Seconds from a worker's death until each of its calls in flight was made by another.
+
+    Waits that overlap an outage of the server are left out.
+    """
+    delays = []
+    for tries in _grouped(requests, content_of):
+        for request, again in pairwise(tries):
+            death = killed_at.get(worker_of(request))
+            cut_off = death and request.disconnected and request.ended_at >= death
+            if cut_off and not any(a < again.started_at and death < b for a, b in outages):
+                delays.append(again.started_at - death)
+    return sorted(delays)
+
+
+def _grouped(requests, identity):
+    groups = defaultdict(list)
+    for request in requests:
+        groups[identity(request)].append(request)
+    return groups.values()
+
+
+def _lead(request, killed_at):
+    death = killed_at.get(worker_of(request))
+    return None if death is None else round((death - request.ended_at) * 1000, 1)

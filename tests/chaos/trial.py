@@ -1,0 +1,118 @@
+"""One trial: runs of every shape arrive at a steady rate while processes die around them."""
+
+import asyncio
+import random
+import statistics
+import time
+from collections import Counter
+
+from temporalio.service import RPCError
+
+from stretto import RunFailed, Settings, connect
+from stretto.testing import Models
+
+from . import judge
+from .answers import SHAPES
+from .fleet import QUEUE, Fleet
+from .provider import Provider
+
+_TRIES = 30
+_AFTERMATH = 180
+"""Seconds that the runs get to end after the last kill."""
+
+
+async def trial(options, folder):
+    dice = random.Random(options.seed)
+    provider = Provider(options.seed, options.fault_rate, options.latency)
+    shapes = [list(SHAPES)[number % len(SHAPES)] for number in range(options.runs)]
+    dice.shuffle(shapes)
+    failures, wrong = Counter(), {}
+    with Models() as models:
+        models.on("*", provider)
+        async with (
+            Fleet(folder, models.env) as fleet,
+            connect(
+                home=fleet.home, blobs=fleet.home / "store", settings=Settings(), task_queue=QUEUE
+            ) as client,
+        ):
+            await asyncio.gather(*(fleet.add_worker() for _ in range(options.workers)))
+            began, runs = time.monotonic(), {}
+            for number, shape in enumerate(shapes):
+                wide = shape == "map" and shapes[:number].count("map") % 40 == 20
+                id = f"{'wide' if wide else shape}-{number}"
+                delay = options.seconds * number / options.runs
+                runs[id] = asyncio.create_task(_see_through(client, shape, id, delay, failures))
+            await asyncio.gather(
+                _kill_workers(fleet, options, _moments(dice, options.worker_kills, options), dice),
+                _kill_servers(fleet, options, _moments(dice, options.server_kills, options)),
+            )
+            left = max(0, began + options.seconds - time.monotonic())
+            await asyncio.wait(runs.values(), timeout=left + _AFTERMATH)
+            for id, run in runs.items():
+                if fault := "it did not end" if run.cancel() else run.exception() or run.result():
+                    wrong[id] = str(fault)[:500]
+            seconds, crashed = time.monotonic() - began, fleet.crashed
+    repeats = judge.repeats(models.requests, fleet.killed_at)
+    delays = judge.takeovers(models.requests, fleet.killed_at, fleet.outages)
+    return {
+        "seed": options.seed,
+        "seconds": round(seconds),
+        "runs": len(runs),
+        "worker_kills": len(fleet.killed_at),
+        "server_kills": len(fleet.outages),
+        "faults": dict(provider.injected),
+        "resumed_after": dict(failures),
+        "requests": len(models.requests),
+        "finished_calls": sum(request.finished for request in models.requests),
+        "finished_in_outages": sum(
+            request.finished and any(a < request.ended_at < b for a, b in fleet.outages)
+            for request in models.requests
+        ),
+        "calls_taken_over": len(delays),
+        "takeover_median_s": round(statistics.median(delays), 1) if delays else None,
+        "takeover_max_s": round(delays[-1], 1) if delays else None,
+        "crashed_workers": crashed,
+        "lost_or_wrong": wrong,
+        "repeated": [each for each in repeats if not judge.at_a_kill(each)],
+        "repeated_at_a_kill": [each for each in repeats if judge.at_a_kill(each)],
+    }
+
+
+async def _see_through(client, shape, id, delay, failures):
+    """What is wrong with the run, if anything. Starting an id again resumes or rejoins it."""
+    await asyncio.sleep(delay)
+    tries = 0
+    while True:
+        try:
+            text = (await client.run(shape, id, id=id)).text
+            return None if text in SHAPES[shape](id) else f"it gave {text!r}"
+        except RunFailed as failure:
+            failures[failure.error.kind] += 1
+            # No injected fault looks like a bug of the engine's, so a resume must not hide one.
+            if failure.error.kind in ("error", "config") or (tries := tries + 1) == _TRIES:
+                raise
+        except RPCError:
+            await asyncio.sleep(1)
+
+
+def _moments(dice, count, options):
+    """One in each equal part of the trial, after the first runs have begun."""
+    now = time.monotonic()
+    return [now + options.seconds * (n + dice.uniform(0.3, 1)) / count for n in range(count)]
+
+
+async def _kill_workers(fleet, options, moments, dice):
+    async with asyncio.TaskGroup() as replacements:
+        for moment in moments:
+            await asyncio.sleep(moment - time.monotonic())
+            while not (serving := fleet.serving):
+                await asyncio.sleep(0.1)
+            fleet.kill_worker(serving[int(dice.random() * len(serving))])
+            if not options.no_restart:
+                replacements.create_task(fleet.add_worker())
+
+
+async def _kill_servers(fleet, options, moments):
+    for moment in moments:
+        await asyncio.sleep(moment - time.monotonic())
+        await fleet.kill_server(options.outage)
