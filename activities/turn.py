@@ -77,7 +77,7 @@ def _model(named: str | None, settings: Settings) -> str:
     if model := named or settings.model:
         return model
     raise StepError(
-        'this agent has no model. Give it one, such as model="openai:gpt-5-mini", '
+        'this agent has no model. Give it one, such as model="openai:gpt-6-luna", '
         "or set `model` at the top of stretto.toml.",
         "config",
     )

@@ -56,7 +56,7 @@ def provider_for(model: str, settings: Settings) -> Endpoint:
     """
     name, _, model_name = model.partition(":")
     if not name or not model_name:
-        raise _wrong(f'model "{model}" must be provider:model, such as "openai:gpt-5-mini".')
+        raise _wrong(f'model "{model}" must be provider:model, such as "openai:gpt-6-luna".')
     if name not in settings.providers and name not in _MAKERS:
         raise _wrong(
             f'model "{model}" names an unknown provider.'

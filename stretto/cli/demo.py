@@ -48,7 +48,7 @@ async def demo(
             settings, model = _scripted(stack, post), "scripted:demo"
             note(
                 "Reviewing with scripted replies, on a real Temporal server: no model is called. "
-                "For a real review, add --model, such as --model openai:gpt-5-mini"
+                "For a real review, add --model, such as --model openai:gpt-6-luna"
             )
         async with connect(steps=steps, settings=settings) as client:
             handle = await client.start(_PIPELINE, post, id=id, model=model)

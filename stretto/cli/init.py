@@ -11,7 +11,7 @@ from stretto.bundled import STARTER
 from stretto.cli.output import emit, note
 from stretto.core.errors import UsageError
 
-_DEFAULT_MODEL = "openai:gpt-5-mini"
+_DEFAULT_MODEL = "openai:gpt-6-luna"
 
 
 def init(

@@ -101,7 +101,7 @@ def _models(uses: _Uses, settings: Settings) -> Iterator[Finding]:
             yield Finding(
                 "error",
                 way.place,
-                f'agent "{agent.name}" has no model. Give it one, such as openai:gpt-5-mini, '
+                f'agent "{agent.name}" has no model. Give it one, such as openai:gpt-6-luna, '
                 "or set `model` at the top of stretto.toml.",
             )
     for model, place in places.items():
