@@ -15,6 +15,7 @@ from stretto.workers.server import ensure_server, stop_server
 from .answers import PROJECT
 
 QUEUE = "chaos"
+_INHERITED = ("PATH", "HOME", "PYTHONPATH")
 _SETTINGS = """\
 retry_delay = 0.2
 [providers.openai]
@@ -94,7 +95,7 @@ class Fleet:
             self._server = await asyncio.to_thread(ensure_server, self.home)
 
     def _spawn(self, number):
-        kept = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
+        kept = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         keys = dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), f"sk-chaos-worker-{number}")
         # By its address, so that a worker never starts a server of its own during an outage.
         place = {
