@@ -168,7 +168,7 @@ async def test_a_submitted_plan_reaches_only_what_the_worker_serves(submit, plan
     "field",
     [
         {"command": ["true"]},
-        {"base_url": "http://127.0.0.1:1"},
+        {"base_url": "anywhere"},
         {"workspace": "/"},
         {"permission": "allow"},
         {"outputs": ["../outside"]},
@@ -178,8 +178,9 @@ async def test_a_submitted_plan_cant_name_a_command_url_or_host_path(submit, fie
     assert next(iter(field)) in await submit(plan_of(Agent("a", model="openai:a"), **field))
 
 
-@pytest.mark.parametrize("model", ["acp:true", "http://127.0.0.1:1/v1:m"])
-async def test_a_models_name_is_no_command_or_url(submit, model):
+@pytest.mark.parametrize("model", ["acp:true", "{url}/v1:m"])
+async def test_a_models_name_is_no_command_or_url(submit, models, model):
+    model = model.format(url=models.url)
     assert "stretto.toml" in await submit(plan_of(Agent("a", model=model)))
 
 

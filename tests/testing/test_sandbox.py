@@ -85,11 +85,10 @@ async def test_a_project_folder_runs_without_its_keys(sandbox, tmp_path):
 
 async def test_models_cost_what_they_would(sandbox):
     sandbox.on("*", Say("ok", usage=(1000, 0)))
-    groq = Provider(base_url="https://api.groq.com/openai/v1")
-    settings = Settings(providers={"groq": groq}, prices={"acp:claude": Price(input=2, output=0)})
+    settings = Settings(prices={"acp:claude": Price(input=2, output=0)})
     async with connect(settings=settings) as client:
         coded = await client.run(Agent("a", model="acp:claude"), "hi", budget=1)
-        listed = await client.run(Agent("a", model="groq:llama-3.1-8b-instant"), "hi", budget=1)
+        listed = await client.run(Agent("a", model="openai:gpt-6-luna"), "hi", budget=1)
     assert coded.usage.cost_usd == pytest.approx(0.002)
     assert listed.usage.cost_usd > 0
 

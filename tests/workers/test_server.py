@@ -56,7 +56,7 @@ def home(tmp_path):
 def contested(tmp_path_factory):
     """A home that three commands started at once, and what each printed, by pid."""
     folder = tmp_path_factory.mktemp("server") / "a home, with #odd %20 $letters?"
-    env = {"OPENAI_API_KEY": "secret", "TEMPORAL_ADDRESS": "127.0.0.1:1"}
+    env = {"OPENAI_API_KEY": "secret", "TEMPORAL_NAMESPACE": "another"}
     starters = [starter(folder, **env) for _ in range(3)]
     try:
         # This would never return if the server held one of their pipes.
@@ -128,7 +128,7 @@ def test_every_port_is_on_loopback(running):
 
 def test_the_server_gets_no_keys_or_temporal_settings(running):
     env = psutil.Process(running.pid).environ()
-    assert not {"OPENAI_API_KEY", "TEMPORAL_ADDRESS"} & set(env)
+    assert not {"OPENAI_API_KEY", "TEMPORAL_NAMESPACE"} & set(env)
 
 
 def test_the_web_ui_is_served(running):
@@ -226,10 +226,11 @@ def test_a_home_whose_record_was_damaged_ends_up_with_one_server(home):
     assert servers_in(home) == [second.pid]
 
 
-def test_a_reused_pid_is_neither_believed_nor_killed(home):
+def test_a_reused_pid_is_neither_believed_nor_killed(home, models):
     home.mkdir()
+    address = models.url.removeprefix("http://")
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as bystander:
-        record = {"address": "127.0.0.1:1", "namespace": "default", "ui": "", "pid": bystander.pid}
+        record = {"address": address, "namespace": "default", "ui": "", "pid": bystander.pid}
         (home / "server.json").write_text(json.dumps(record))
         (home / "server.pid").write_text(f"{bystander.pid}\n")
         assert server_status(home) is None
