@@ -1,6 +1,7 @@
 """Hears of each row as it ends. Far cheaper than a run's full events, which are put in order."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 
 from temporalio.api.enums.v1 import EventType
@@ -11,6 +12,9 @@ from stretto.core.calls import Mark
 from stretto.core.data import Json
 
 _SHARDS_AT_ONCE = 64
+_SHORT_HISTORY = 200
+_LAG = 0.5
+_BUSY_SIGN = EventType.EVENT_TYPE_ACTIVITY_TASK_SCHEDULED
 _OF_USE = {
     EventType.EVENT_TYPE_ACTIVITY_TASK_SCHEDULED,
     EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED,
@@ -55,6 +59,11 @@ async def follow_rows(
 async def _records(source: LiveHistories, id: str, run_id: str | None) -> AsyncIterator[Record]:
     reader = Reader(id, source.converter)
     async for event in source.events(id, run_id, follow=True):
+        # The server answers a reader that keeps up once for every event, at a cost to the batch.
+        if event.event_id > _SHORT_HISTORY and event.event_type == _BUSY_SIGN:
+            age = time.time() - event.event_time.ToNanoseconds() / 1e9
+            if 0 <= age < _LAG / 2:
+                await asyncio.sleep(_LAG - age)
         if event.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_TERMINATED:
             raise _Terminated
         if event.event_type in _OF_USE:

@@ -19,7 +19,6 @@ from stretto.workers.private_queue import is_private
 
 _CHECK_EVERY = 3
 _STUCK_AFTER = 4
-_LONG_HISTORY = 5000
 _CHILDREN = 4
 
 log = logging.getLogger("stretto")
@@ -93,10 +92,7 @@ class _Watch:
         task = run.raw_description.pending_workflow_task
         if run.status != WorkflowExecutionStatus.RUNNING:
             return
-        cause = task.attempt >= _STUCK_AFTER and await self._task_failure(id, run.run_id)
-        if not cause and task.attempt >= 2 * _STUCK_AFTER and run.history_length > _LONG_HISTORY:
-            cause = "a worker can't replay so long a history in time. Resume it with a fresh one."
-        if cause:
+        if task.attempt >= _STUCK_AFTER and (cause := await self._task_failure(id, run.run_id)):
             self.stuck |= id == self._id
             handle = self._connection.temporal.get_workflow_handle(id, run_id=run.run_id)
             await handle.terminate(reason=f"its workflow code keeps failing: {cause[:500]}")
