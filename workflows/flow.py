@@ -27,6 +27,8 @@ async def flow(plan: FlowPlan, value: Value, scope: Scope) -> Result[Any]:
     entered = runner.in_flow.set(steps)
     try:
         given = Value.of(await signature.bind(value, context)())
+    except SystemExit as error:  # it would take the worker along
+        raise StepError(f"the flow called exit({error.code!r}). Return or raise instead.") from None
     except NotImplementedError as error:
         *_, last = frames = traceback.extract_tb(error.__traceback__)
         if last.filename != asyncio.events.__file__:

@@ -333,7 +333,9 @@ class Client:
             raise UsageError(f'run "{was}" is of "{earlier.name}", not of "{step.name}".')
         task_queue, catalog = self.task_queue, self.plugin.host.catalog
         if task_queue is None and earlier.ad_hoc is None:
-            step = step or catalog.steps.get(earlier.name) or self.plugin.host.own_runs.get(id)
+            own = self.plugin.host.own_runs.get(id)
+            own = own if own and own.name == earlier.name else None
+            step = step or catalog.steps.get(earlier.name) or own
         if task_queue is None and step is None:
             task_queue = standing
             if source is not self._source:  # a file's plan has no more rights than a submitted one

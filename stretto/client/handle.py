@@ -71,11 +71,11 @@ class Handle(Generic[Out]):
             finally:
                 end.cancel()
                 answering.cancel()
-        self._on_end()
         if self._step:
             self._step.ended(result)
         if result.error:
             raise RunFailed(result)
+        self._on_end()  # after a failure, a resume needs the step
         return self._step.typed(result) if self._step else result
 
     def events(self, cursor: str | None = None, follow: bool = True) -> AsyncGenerator[Event, None]:

@@ -47,7 +47,7 @@ class Launcher:
         own_runs = self._plugin.host.own_runs
         memo = {STEP: request.name}
         if task_queue is None:
-            own_runs[id] = step
+            own_runs.setdefault(id, step)  # the id may turn out to be another step's
             memo[PROJECT] = str(self._plugin.services.settings.folder.resolve())
         named = task_queue is None or await self._knows_names(task_queue)
         policies = WorkflowIDReusePolicy
@@ -63,6 +63,8 @@ class Launcher:
             static_summary=None if named else request.name,
             request_eager_start=task_queue is None,
         )
+        if task_queue is None:
+            own_runs[id] = step
         typed = None if request.value.form == "batch" else step  # a batch's output is its counts
         return Handle(
             self._connection, id, started.result_run_id, typed, lambda: own_runs.pop(id, None)

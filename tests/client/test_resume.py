@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import itertools
 import random
 
@@ -209,3 +210,16 @@ async def test_temporals_own_reset_carries_on_without_repeating_a_call(client, m
 async def test_resuming_an_unknown_run_says_so(client):
     with pytest.raises(RunNotFound, match='no run "nope"'):
         await client.resume("nope")
+
+
+async def test_a_resume_by_id_alone_runs_that_runs_own_step(client, models, failure, id):
+    def repeating(times):
+        return pipeline("p").step(a).step(lambda text: text * times)
+
+    models.on("a", Fail(401), "A")
+    await failure(client.run(repeating(2), "x", id=id))
+    gc.collect()
+    sibling = repeating(5)
+    with pytest.raises(UsageError, match="another step or input"):
+        await client.run(sibling.using(name="q"), "x", id=id)
+    assert (await client.resume(id)).output == "AA"

@@ -128,3 +128,11 @@ async def test_a_flow_that_wants_a_thread_is_pointed_to_steps(client, failure):
 
     message = (await failure(client.run(threaded, "x"))).error.message
     assert "test_flow_idioms.py:" in message and "@step" in message
+
+
+async def test_a_flow_that_exits_fails_only_its_run(client, failure):
+    @flow
+    async def quits(_):
+        raise SystemExit(2)
+
+    assert "exit(2)" in (await failure(client.run(quits))).error.message
