@@ -16,14 +16,13 @@ from stretto.activities.secrets import Secrets
 from stretto.activities.stores import StoreFailed
 from stretto.core.errors import DefinitionError
 
-_SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss")
-_CREDENTIAL = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS)")
-_OPTIONS: dict[str, Any] = {
-    # The stock limit of 30 s for a whole request would cut off a large download.
-    "client_options": {"connect_timeout": "5s", "read_timeout": "30s", "timeout": "15m"},
-    # `Blobs` does the waiting, where it can be cancelled.
-    "retry_config": {"max_retries": 2, "retry_timeout": timedelta(seconds=5)},
-}
+_PROVIDERS = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE", "abfs": "AZURE", "abfss": "AZURE"}
+_CREDENTIAL = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS|PROXY_URL)")
+# The stock limit of 30 s for a whole request would cut off a large download.
+_TIMEOUTS = {"connect_timeout": "5s", "read_timeout": "30s", "timeout": "15m"}
+_CLIENT_OPTIONS = (*_TIMEOUTS, "allow_http", "proxy_url", "proxy_ca_certificate", "proxy_excludes")
+# `Blobs` does the waiting, where it can be cancelled.
+_RETRIES: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=5)}
 _REFUSALS = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError, FileNotFoundError)
 
 
@@ -37,7 +36,7 @@ class Bucket:
                 "the blob store's URL holds credentials or options. Give only the bucket and "
                 "folder, and set the rest in the provider's variables, such as AWS_ACCESS_KEY_ID."
             )
-        if parts.scheme not in _SCHEMES or not parts.netloc:
+        if parts.scheme not in _PROVIDERS or not parts.netloc:
             raise DefinitionError(
                 f'a blob store can\'t be at "{url}". Give a folder, s3://bucket/folder, '
                 "gs://bucket/folder or az://container/folder."
@@ -47,8 +46,13 @@ class Bucket:
         for name, value in os.environ.items():
             if _CREDENTIAL.match(name):
                 self._secrets.add(value)
+        # Once it is given any client option, obstore reads none from the environment.
+        options: Any = dict(_TIMEOUTS)
+        for option in _CLIENT_OPTIONS:
+            if given := os.environ.get(f"{_PROVIDERS[parts.scheme]}_{option.upper()}"):
+                options[option] = given
         with self._reported():
-            self._objects = from_url(url, **_OPTIONS)
+            self._objects = from_url(url, client_options=options, retry_config=_RETRIES)
 
     def read(self, key: str) -> bytes | None:
         with self._reported():
