@@ -1,12 +1,13 @@
 """Replays the runs that a client started, to find flows that aren't deterministic."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from temporalio import client
-from temporalio.worker import Replayer
 
 from stretto.client.connection import Connection
+from stretto.client.histories import LiveHistories
+from stretto.client.replay import replay_run
 from stretto.core.step import Step
 from stretto.workers.plugin import StrettoPlugin
 
@@ -26,36 +27,17 @@ class Runs(client.Interceptor):
 
     async def replay(self, connection: Connection, served: Mapping[str, Step[Any, Any]]) -> None:
         __tracebackhide__ = True
-        if not self._started:
-            return
         steps = {**served, **self._plugin.host.catalog.steps}
-        replayer = Replayer(
-            workflows=[],
-            plugins=[StrettoPlugin(steps, blobs=connection.blobs, dynamic=True)],
-            namespace=connection.temporal.namespace,
-            build_id="stretto",
-            runtime=connection.temporal.service_client.config.runtime,
-        )
-        histories = self._histories(connection.temporal)
-        async with replayer.workflow_replay_iterator(histories) as replays:
-            failures = [replay async for replay in replays if replay.replay_failure]
-        if failures:
-            raise AssertionError(
-                f'run "{failures[0].history.workflow_id}" took another course in a replay, so '
-                "it would not survive a restart. Move clocks, randomness, I/O and shared state "
-                f"out of its flows, into steps. Temporal says: {failures[0].replay_failure}"
-            )
-
-    async def _histories(self, temporal: client.Client) -> AsyncIterator[client.WorkflowHistory]:
-        while self._started:
-            id, run_id = self._started.pop(0)
-            history = await temporal.get_workflow_handle(id, run_id=run_id).fetch_history()
-            for event in history.events:
-                child = event.child_workflow_execution_started_event_attributes.workflow_execution
-                if child.run_id:
-                    self._started.append((child.workflow_id, child.run_id))
-            if any(e.HasField("workflow_task_completed_event_attributes") for e in history.events):
-                yield history
+        source = LiveHistories(connection.temporal)
+        for id, run_id in self._started:
+            assert run_id
+            found = await replay_run(source, connection.blobs, id, run_id, steps)
+            for divergence in found.divergences:
+                raise AssertionError(
+                    f'run "{id}" took another course in a replay, so it would not survive a '
+                    "restart. Move clocks, randomness, I/O and shared state out of its flows, "
+                    f"into steps. It diverges {divergence}"
+                )
 
 
 class _Outbound(client.OutboundInterceptor):
