@@ -103,7 +103,7 @@ class _TreeView(View):
             self.on_screen = True
         width, height = self._live.console.size
         lines = max(2, min(height - 3, _TALLEST))
-        self._live.update(frame(self.tree, datetime.now(UTC), width, lines), refresh=True)
+        self._live.update(frame(self.tree, datetime.now(UTC), width - 2, lines), refresh=True)
 
     def close(self) -> None:
         """The last frame stays, if it shows the end."""
