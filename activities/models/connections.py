@@ -4,21 +4,20 @@ import asyncio
 import contextlib
 import functools
 import json
-import os
-import ssl
 import time
 import urllib.request
 from collections.abc import Callable
-from types import SimpleNamespace
+from contextvars import ContextVar
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
+import httpx
+from httpx_aiohttp import AiohttpTransport
+from httpx_sse import EventSource
 
 from stretto.activities.models.api import ModelApi, ServerFault
 from stretto.activities.models.failures import Failure
 from stretto.activities.models.providers import Endpoint
-from stretto.activities.models.sse import EventReader
 from stretto.activities.services import Services
 from stretto.core.data import Json
 from stretto.core.errors import StepError, TransientError
@@ -32,29 +31,37 @@ _STALE_TRIES, _STALE_SECONDS = 3, 2.0
 """A kept-alive connection that breaks this soon had been closed by the server while idle."""
 
 _HEADERS = {"content-type": "application/json", "user-agent": "stretto"}
-_BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_BROKEN = (httpx.RequestError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_on_connect: ContextVar[Callable[[bool], None]] = ContextVar("on_connect")
+_url = functools.lru_cache(maxsize=64)(httpx.URL)
 
 
-class Connections:
-    """No redirects, no cookies, no URL in a log, and no limit on how many are open."""
+class _Transport(AiohttpTransport):
+    """Tells each request when it has a connection, and whether that one was used before."""
 
-    def __init__(self, services: Services) -> None:
-        async def connected(reused: bool, _: Any, request: SimpleNamespace, __: Any) -> None:
-            request.trace_request_ctx["connected"](reused)
+    def get_client(self) -> aiohttp.ClientSession:
+        async def connected(reused: bool, *_: Any) -> None:
+            _on_connect.get()(reused)
 
         trace = aiohttp.TraceConfig()
         trace.on_connection_create_end.append(functools.partial(connected, False))
         trace.on_connection_reuseconn.append(functools.partial(connected, True))
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=30),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept", "Accept-Encoding"),
-            trace_configs=[trace],
-        )
-        self._routes: dict[str, dict[str, Any]] = {}
+        trace.freeze()
+        session = super().get_client()
+        session.trace_configs.append(trace)
+        return session
+
+
+class Connections:
+    """Requests go straight to the transport: no redirects, no cookies, no URL in a log."""
+
+    def __init__(self, services: Services) -> None:
+        self._by_proxy: dict[str | None, _Transport] = {}
+        self._by_address: dict[str, _Transport] = {}
 
     async def aclose(self) -> None:
-        await self._session.close()
+        for transport in self._by_proxy.values():
+            await transport.aclose()
 
     async def exchange(
         self,
@@ -68,18 +75,24 @@ class Connections:
 
         `billable` is told whenever it changes whether the server may be charging for this.
         """
-        headers = {**_HEADERS, "idempotency-key": idempotency_key, **endpoint.headers}
+        stall = endpoint.limits.stall_timeout
+        request = httpx.Request(
+            "POST",
+            _url(endpoint.url),
+            headers={**_HEADERS, "idempotency-key": idempotency_key, **endpoint.headers},
+            content=body,
+            extensions={"timeout": {"connect": _CONNECT_SECONDS, "read": stall}},
+        )
         try:
-            # The read timeout starts only after the upload.
-            async with asyncio.timeout(endpoint.limits.stall_timeout):
-                response = await self._send(endpoint, headers, body, billable)
+            async with asyncio.timeout(stall):  # the read timeout starts only after the upload
+                response = await self._send(self._transport(endpoint), request, billable)
             try:
-                if not 200 <= response.status < 300:
+                if not response.is_success:
                     billable(False)
-                    raise Failure(await _error(response), response.status, response.headers)
+                    raise Failure(await _error(response), response.status_code, response.headers)
                 await _read(response, api, endpoint)
             finally:
-                response.release()  # which closes the connection unless the answer has ended
+                await response.aclose()
         except _BROKEN as error:
             if api.ending is None:  # otherwise the answer is whole, and paid for
                 raise _broken(error, endpoint) from None
@@ -87,12 +100,8 @@ class Connections:
             raise Failure(fault.body, None, response.headers) from None
 
     async def _send(
-        self,
-        endpoint: Endpoint,
-        headers: dict[str, str],
-        body: bytes,
-        billable: Callable[[bool], None],
-    ) -> aiohttp.ClientResponse:
+        self, transport: _Transport, request: httpx.Request, billable: Callable[[bool], None]
+    ) -> httpx.Response:
         reused = False
 
         def connected(again: bool) -> None:
@@ -100,92 +109,64 @@ class Connections:
             reused = again
             billable(True)
 
-        if endpoint.address not in self._routes:
-            self._routes[endpoint.address] = _route(endpoint)
-        post = functools.partial(
-            self._session.post,
-            endpoint.url,
-            headers=headers,
-            data=body,
-            allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(
-                connect=_CONNECT_SECONDS, sock_read=endpoint.limits.stall_timeout
-            ),
-            trace_request_ctx={"connected": connected},
-            **self._routes[endpoint.address],
-        )
+        _on_connect.set(connected)
         started = time.monotonic()
         for _ in range(_STALE_TRIES):
             try:
-                return await post()
-            except aiohttp.ClientError as error:
-                soon = time.monotonic() - started <= _STALE_SECONDS
-                if not (reused and soon) or isinstance(error, TimeoutError):
+                return await transport.handle_async_request(request)
+            except (httpx.ConnectError, aiohttp.ClientError):
+                if not reused or time.monotonic() - started > _STALE_SECONDS:
                     raise
                 reused = False
                 billable(False)
-        return await post()
+        return await transport.handle_async_request(request)
+
+    def _transport(self, endpoint: Endpoint) -> _Transport:
+        if endpoint.address not in self._by_address:
+            url, proxies = _url(endpoint.url), urllib.request.getproxies()
+            direct = urllib.request.proxy_bypass(url.netloc.decode())
+            proxy = None if direct else proxies.get(url.scheme) or proxies.get("all")
+            if proxy not in self._by_proxy:
+                through = proxy and httpx.Proxy(proxy if "://" in proxy else f"http://{proxy}")
+                limits = httpx.Limits(max_connections=None, keepalive_expiry=30)
+                self._by_proxy[proxy] = _Transport(limits=limits, proxy=through or None)
+            self._by_address[endpoint.address] = self._by_proxy[proxy]
+        return self._by_address[endpoint.address]
 
 
-def _route(endpoint: Endpoint) -> dict[str, Any]:
-    """The proxy and the certificates for this address, as the environment gives them."""
-    url, proxies = urlsplit(endpoint.address), urllib.request.getproxies()
-    route: dict[str, Any] = {}
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if proxy and not urllib.request.proxy_bypass(url.netloc):
-        route["proxy"] = proxy if "://" in proxy else f"http://{proxy}"
-    if url.scheme == "https":
-        route["ssl"] = _trusted(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
-    return route
-
-
-@functools.cache
-def _trusted(file: str | None, folder: str | None) -> ssl.SSLContext:
-    import certifi  # some builds of Python don't find the system's certificates
-
-    return ssl.create_default_context(
-        cafile=file if file or folder else certifi.where(), capath=folder
-    )
-
-
-async def _read(response: aiohttp.ClientResponse, api: ModelApi, endpoint: Endpoint) -> None:
-    kind, piece = response.headers.get("content-type", "").lower(), b""
+async def _read(response: httpx.Response, api: ModelApi, endpoint: Endpoint) -> None:
+    kind = response.headers.get("content-type", "").lower()
     if "event-stream" not in kind:
-        piece = await _content(response, MAX_RESPONSE_BYTES)
-        if not piece.lstrip().startswith((b"data:", b"event:", b":")):
-            if piece and "json" not in kind and not piece.lstrip().startswith(b"{"):
+        content = await _content(response, MAX_RESPONSE_BYTES)
+        if not content.lstrip().startswith((b"data:", b"event:", b":")):
+            if content and "json" not in kind and not content.lstrip().startswith(b"{"):
                 raise StepError(
                     f"{endpoint.address} answered with {kind or 'no content type'}, which is not "
                     f"a model's answer. Check the base URL of {endpoint.name}.",
                     "config",
                 )
-            _feed(api.read_whole, piece)
+            _feed(api.read_whole, content)
             return
-    events, size = EventReader(), 0
-    while piece := piece or await response.content.readany():
-        for name, data in events.feed(piece):
-            if name == "error":
-                raise ServerFault(_loaded(data))
-            if (data := data.strip()) == "[DONE]":
+        response = httpx.Response(200, content=content)
+    response.headers["content-type"] = "text/event-stream"
+    response.encoding = "utf-8-sig"
+    async with contextlib.aclosing(EventSource(response).aiter_sse()) as events:
+        async for event in events:
+            if event.event == "error":
+                raise ServerFault(_loaded(event.data))
+            if (data := event.data.strip()) == "[DONE]":
                 api.read_done()
-            elif data and name != "ping":
+            elif data and event.event != "ping":
                 _feed(api.read_event, data)
             if api.closed:
-                await _linger(response)
-                return
-        size, piece = size + len(piece), b""
-        if size > MAX_RESPONSE_BYTES:
-            raise StepError(
-                f"{endpoint.name} sent over {MAX_RESPONSE_BYTES:,} bytes. Set `max_tokens`.",
-                "limit",
-            )
-
-
-async def _linger(response: aiohttp.ClientResponse) -> None:
-    if not response.content.is_eof():
-        async with asyncio.timeout(_LINGER_SECONDS):
-            while await response.content.readany():
-                pass
+                async with asyncio.timeout(_LINGER_SECONDS):
+                    async for _ in events:
+                        pass
+            elif response.num_bytes_downloaded > MAX_RESPONSE_BYTES:
+                raise StepError(
+                    f"{endpoint.name} sent over {MAX_RESPONSE_BYTES:,} bytes. Set `max_tokens`.",
+                    "limit",
+                )
 
 
 def _feed(read: Callable[[dict[str, Json]], None], data: str | bytes) -> None:
@@ -199,16 +180,16 @@ def _feed(read: Callable[[dict[str, Json]], None], data: str | bytes) -> None:
         raise ServerFault(f"something that is not in its API's form ({error!r})") from None
 
 
-async def _content(response: aiohttp.ClientResponse, limit: int) -> bytes:
+async def _content(response: httpx.Response, limit: int) -> bytes:
     content = bytearray()
-    async for chunk in response.content.iter_any():
+    async for chunk in response.aiter_bytes():
         content += chunk
         if len(content) > limit:
             break
     return bytes(content)
 
 
-async def _error(response: aiohttp.ClientResponse) -> Json:
+async def _error(response: httpx.Response) -> Json:
     with contextlib.suppress(*_BROKEN):  # the status still says what is wrong
         async with asyncio.timeout(_CONNECT_SECONDS):
             return _loaded((await _content(response, _MAX_ERROR_BYTES)).decode(errors="replace"))
@@ -223,21 +204,21 @@ def _loaded(text: str) -> Json:
 
 
 def _broken(error: Exception, endpoint: Endpoint) -> StepError:
-    name = endpoint.name
-    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-        reason = getattr(error, "os_error", "timed out")
-        return TransientError(
-            f"can't connect to {name} at {endpoint.address} ({reason}). "
-            "Check that the server is up and the URL is right.",
-            "connection",
-        )
-    if isinstance(error, TimeoutError):
+    name, cause = endpoint.name, error.__cause__ or error
+    if isinstance(error, httpx.ReadTimeout | TimeoutError):
         return TransientError(
             f"{name} sent nothing for {endpoint.limits.stall_timeout:g} s. If the model needs "
             f"longer to think, raise stall_timeout in [providers.{name}].",
             "stall",
         )
+    if isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        reason = getattr(cause, "os_error", "timed out")
+        return TransientError(
+            f"can't connect to {name} at {endpoint.address} ({reason}). "
+            "Check that the server is up and the URL is right.",
+            "connection",
+        )
     return TransientError(
-        f"the connection to {name} broke before the answer was whole ({type(error).__name__}).",
+        f"the connection to {name} broke before the answer was whole ({type(cause).__name__}).",
         "connection",
     )
