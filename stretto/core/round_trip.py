@@ -16,7 +16,10 @@ _PLAIN = {str, int, bool, type(None)}
 
 def mended(value: Any, data: Json) -> Json:
     """`data` is `value` as JSON, and may be changed in place. Raises `ValueError`."""
-    if isinstance(value, RootModel):
+    if type(value) in (dict, list):  # the usual case, spared the slow checks below
+        if _PLAIN.issuperset(map(type, value.values() if type(value) is dict else value)):
+            return data
+    elif isinstance(value, RootModel):
         value = value.root
     if isinstance(data, float):
         return data if math.isfinite(data) else json.dumps(data)
