@@ -16,11 +16,12 @@ from pydantic import BaseModel, ValidationError
 from temporalio import activity
 from temporalio.client import WorkflowExecutionStatus
 from temporalio.common import RawValue
-from temporalio.exceptions import ApplicationErrorCategory
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
 from stretto.activities.blobs import receipt_key
 from stretto.activities.call import Call
+from stretto.activities.leases import TERM, Lease
 from stretto.activities.services import Services
 from stretto.activities.stores import StoreFailed
 from stretto.core.calls import CHORES, ELSEWHERE, CallKind, CallNote, Outcome
@@ -34,8 +35,7 @@ Handler = Callable[[Any, Call], Awaitable[Any]]
 MAX_RETRY_AFTER = 300.0
 """A server that asks for a longer wait fails the call. Resume when it is back."""
 _MAX_BACKOFF = 30.0
-_LEASE_RENEWAL = 2.0
-_LEASE = 4.5
+_LATE = 1.0
 _ORPHAN_CHECK = 3.0
 _PUTTING_AWAY = 2.0
 """Seconds that an answer which is in gets to reach the store when its call is stopped."""
@@ -56,9 +56,8 @@ class Flight:
         self.ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self._kind = kind
         self._receipt = receipt_key(call.note.lineage, call.note.key)
-        self._leasing: asyncio.Task[None] | None = None
         self._blobs = call.services.blobs
-        self._leased_at = time.monotonic()
+        self._lease = Lease(self._blobs, self._receipt)
         self._working = False
         self.task = asyncio.create_task(self._fly(work))
         """Outlasts `ended` while the receipt is on its way to a bucket."""
@@ -83,14 +82,8 @@ class Flight:
             self.task.cancel()
 
     async def wait(self, seconds: float) -> bool:
-        """Whether it has ended. Meanwhile a lease tells other workers that it is being made."""
+        """Whether it has ended."""
         await asyncio.wait([self.ended], timeout=seconds)
-        due = time.monotonic() - self._leased_at >= _LEASE_RENEWAL
-        if due and self._working and not self.ended.done():
-            self._leased_at = time.monotonic()
-            lease = f"{self._receipt}.lease", b"%f" % time.time()
-            if not self._blobs.note_now(*lease) and (not self._leasing or self._leasing.done()):
-                self._leasing = asyncio.create_task(self._note(*lease))
         return self.ended.done()
 
     async def _fly(self, work: Callable[[], Awaitable[Any]]) -> None:
@@ -99,10 +92,14 @@ class Flight:
         remembered = self._kind not in CHORES
         try:
             outcome = None
-            if remembered and (note.doubt or info.attempt > 1):
-                outcome = await self._made_elsewhere(origin)
+            # Temporal may already have given up on a delivery that was slow to arrive.
+            contested = info.attempt > 1 or time.time() - info.started_time.timestamp() > _LATE
+            if remembered and (note.doubt or contested):
+                outcome = await self._made_elsewhere(origin, contested=contested)
             if outcome is None:
                 self._working = remembered
+                if remembered:
+                    self._lease.keep()
                 outcome = Outcome(value=await work(), spend=self.call.meter())
             encoded = self._encode(outcome)
         except BaseException as error:  # a step that calls exit() must not take the worker along
@@ -118,27 +115,28 @@ class Flight:
     def _end(self, outcome: Outcome, encoded: bytes) -> None:
         if not self.ended.done():
             self.encoded = encoded
+            self._lease.end(release=outcome.error is not None)
             self.ended.set_result(outcome)
 
     def _encode(self, outcome: Outcome) -> bytes:
         text = outcome.model_dump_json(exclude_defaults=True)
         return self.call.services.secrets.scrub(text).encode()
 
-    async def _made_elsewhere(self, origin: str) -> Outcome | None:
-        blobs = self._blobs
+    async def _made_elsewhere(self, origin: str, *, contested: bool) -> Outcome | None:
+        """With `contested`, another delivery of this call may be arriving somewhere just now."""
         while True:
             asked_at = time.time()
-            lease = await blobs.patiently(blobs.store.read, f"{self._receipt}.lease")
-            receipt = await blobs.patiently(blobs.store.read, self._receipt)
+            taken = await self._lease.is_taken()
+            receipt = await self._blobs.patiently(self._blobs.store.read, self._receipt)
             try:
                 outcome = Outcome.model_validate_json(receipt or b"")
                 if outcome.error is None or outcome.origin == origin:
                     return outcome
             except ValidationError:
                 pass  # none yet, or cut short by a crash
-            if time.time() - asked_at > _LEASE_RENEWAL:
-                await asyncio.sleep(_LEASE)  # after an outage, others have notes to catch up on
-            elif not lease or abs(time.time() - float(lease)) > _LEASE:
+            if time.time() - asked_at > TERM / 2:
+                await asyncio.sleep(TERM)  # after an outage, others have notes to catch up on
+            elif not taken and (not contested or await self._lease.claim()):
                 return None
             await asyncio.sleep(0.2)
 
@@ -213,7 +211,11 @@ class Flights:
                 flight.abort()
             if not (why and why.cancel_requested):
                 self._adopt(flight)
-                raise
+                if why and not (why.not_found or why.timed_out):
+                    raise
+                raise ApplicationError(  # for a cancellation, the SDK would log a stack trace
+                    "the worker let go of this delivery", category=ApplicationErrorCategory.BENIGN
+                ) from None
         finally:
             flight.holders -= 1
             self._deliveries.discard(delivery)

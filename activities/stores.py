@@ -119,12 +119,13 @@ class Folder:
 
     def _fill(self, path: Path, content: bytes, *, sync: bool) -> None:
         mode = self._make(path.parent, sync=sync)
-        with path.open("wb") as file:
+        # Cut to size only afterwards, so that a reader never finds a lease empty as it is renewed.
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             with contextlib.suppress(OSError):  # another user's file, or a mount without modes
                 os.fchmod(file.fileno(), mode & 0o666)
             file.write(content)
+            file.truncate()
             if sync:
-                file.flush()
                 os.fsync(file.fileno())
 
     def _make(self, folder: Path, *, sync: bool) -> int:

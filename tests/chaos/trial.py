@@ -17,8 +17,10 @@ from .fleet import QUEUE, Fleet
 from .provider import Provider
 
 _TRIES = 30
-_AFTERMATH = 180
-"""Seconds that the runs get to end after the last kill."""
+_OPEN = 80
+"""With this many runs open, the next waits, so a slow machine makes the trial longer."""
+_STANDSTILL = 90
+"""Seconds without the end of any run, after which those still open count as lost."""
 
 
 async def trial(options, folder):
@@ -37,17 +39,23 @@ async def trial(options, folder):
         ):
             await asyncio.gather(*(fleet.add_worker() for _ in range(options.workers)))
             began, runs = time.monotonic(), {}
+            kills = asyncio.gather(
+                _kill_workers(
+                    fleet, options, _moments(dice, options.worker_kills, options, runs), dice
+                ),
+                _kill_servers(fleet, options, _moments(dice, options.server_kills, options, runs)),
+            )
             for number, shape in enumerate(shapes):
                 wide = shape == "map" and shapes[:number].count("map") % 40 == 20
                 id = f"{'wide' if wide else shape}-{number}"
-                delay = options.seconds * number / options.runs
-                runs[id] = asyncio.create_task(_see_through(client, shape, id, delay, failures))
-            await asyncio.gather(
-                _kill_workers(fleet, options, _moments(dice, options.worker_kills, options), dice),
-                _kill_servers(fleet, options, _moments(dice, options.server_kills, options)),
-            )
-            left = max(0, began + options.seconds - time.monotonic())
-            await asyncio.wait(runs.values(), timeout=left + _AFTERMATH)
+                runs[id] = asyncio.create_task(_see_through(client, shape, id, failures))
+                await asyncio.sleep(options.seconds / options.runs)
+                if len(busy := [run for run in runs.values() if not run.done()]) >= _OPEN:
+                    await asyncio.wait(busy, timeout=5, return_when=asyncio.FIRST_COMPLETED)
+            await kills
+            ended, left = True, set(runs.values())
+            while ended and left:
+                ended, left = await asyncio.wait(left, timeout=_STANDSTILL)
             for id, run in runs.items():
                 if fault := "it did not end" if run.cancel() else run.exception() or run.result():
                     wrong[id] = str(fault)[:500]
@@ -78,9 +86,8 @@ async def trial(options, folder):
     }
 
 
-async def _see_through(client, shape, id, delay, failures):
+async def _see_through(client, shape, id, failures):
     """What is wrong with the run, if anything. Starting an id again resumes or rejoins it."""
-    await asyncio.sleep(delay)
     tries = 0
     while True:
         try:
@@ -95,16 +102,20 @@ async def _see_through(client, shape, id, delay, failures):
             await asyncio.sleep(1)
 
 
-def _moments(dice, count, options):
-    """One in each equal part of the trial, after the first runs have begun."""
-    now = time.monotonic()
-    return [now + options.seconds * (n + dice.uniform(0.3, 1)) / count for n in range(count)]
+def _moments(dice, count, options, runs):
+    """One in each equal part of the trial, counted in runs that have been started."""
+
+    async def reached(share):
+        while len(runs) < share * options.runs:
+            await asyncio.sleep(0.05)
+
+    return [reached((part + dice.uniform(0.3, 1)) / count) for part in range(count)]
 
 
 async def _kill_workers(fleet, options, moments, dice):
     async with asyncio.TaskGroup() as replacements:
         for moment in moments:
-            await asyncio.sleep(moment - time.monotonic())
+            await moment
             while not (serving := fleet.serving):
                 await asyncio.sleep(0.1)
             fleet.kill_worker(serving[int(dice.random() * len(serving))])
@@ -114,5 +125,5 @@ async def _kill_workers(fleet, options, moments, dice):
 
 async def _kill_servers(fleet, options, moments):
     for moment in moments:
-        await asyncio.sleep(moment - time.monotonic())
+        await moment
         await fleet.kill_server(options.outage)
