@@ -75,10 +75,10 @@ class Function(Step[In, Out], Generic[In, Out, Rest, Raw]):
         self.__wrapped__ = signature.function
 
     def __call__(self, *args: Rest.args, **kwargs: Rest.kwargs) -> Raw:
-        if runner.in_flow.get() and (self.plan.kind == "function" or self.plan.approval):
+        if self.plan.approval and runner.in_flow.get():
             raise DefinitionError(
-                f'"{self.name}" was called directly in a flow, where it would skip its options and '
-                f"run again on every replay. Write `(await {self.name}.run(x)).output`."
+                f'"{self.name}" was called directly in a flow, where it would skip its approval. '
+                f"Write `(await {self.name}.run(x)).output`."
             )
         returned: Raw = self._signature.function(*args, **kwargs)
         return returned

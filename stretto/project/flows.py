@@ -21,6 +21,11 @@ _HAZARDS = [
         "reads the clock",
         f"{_IN_A_STEP}, or use temporalio.workflow.now()",
     ),
+    (
+        r"asyncio\.(as_completed|wait)",
+        "gets its tasks in no fixed order",
+        "Use the function of that name in temporalio.workflow",
+    ),
     (r"time\.sleep", "blocks the worker", "Use asyncio.sleep(), which is durable"),
     (
         r"(numpy\.)?random\.(?!Random$)\w+|secrets\.(?!compare).+|uuid\.uuid[14678]|os\.urandom",
