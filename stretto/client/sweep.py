@@ -48,7 +48,8 @@ class Sweep:
             stray = among is None and written < self._settled
             going = folder not in self._live_receipts and (folder in ended or stray)
             if (reach := among if going else self._needed) is not None:
-                reach.add(await blobs.patiently(store.read, key) or b"")
+                receipt = await blobs.patiently(store.read, key)
+                reach.add(receipt or b"")
             if going and not self._dry_run:
                 await blobs.patiently(store.remove, key)
         stored = await blobs.patiently(store.list, "blobs")
