@@ -2,6 +2,9 @@ import json
 import zipfile
 
 import pytest
+from temporalio.api.common.v1 import Payload
+from temporalio.client import Client
+from temporalio.converter import DataConverter, PayloadCodec
 
 from stretto import Agent, DefinitionError, File, RunFailed, UsageError, connect, pipeline, step
 from stretto.testing import Fail, Use
@@ -142,3 +145,25 @@ async def test_a_failed_export_leaves_nothing_behind(client, id, tmp_path):
     with pytest.raises(UsageError, match="can't write"):
         await client.export(id, tmp_path / "taken")
     assert [path.name for path in tmp_path.iterdir()] == ["taken"]
+
+
+class Reversing(PayloadCodec):
+    async def encode(self, payloads):
+        sealed = {"encoding": b"binary/encrypted"}
+        return [Payload(metadata=sealed, data=each.SerializeToString()[::-1]) for each in payloads]
+
+    async def decode(self, payloads):
+        return [
+            Payload.FromString(each.data[::-1])
+            if each.metadata["encoding"] == b"binary/encrypted"
+            else each
+            for each in payloads
+        ]
+
+
+async def test_an_export_finds_the_blobs_that_a_codec_hides(client, models, id, tmp_path):
+    converter = DataConverter(payload_codec=Reversing())
+    temporal = Client(client.temporal.service_client, data_converter=converter)
+    async with connect(temporal=temporal, settings=models.settings) as sealed:
+        result = await sealed.run(attach, "hello", id=id)
+        assert result.output.blob in (await sealed.export(id, tmp_path / "run")).blobs
