@@ -9,12 +9,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from stretto.core.data import digest
-
-_PREFIX = "stretto-private-"
+from stretto.core.runs import PRIVATE_QUEUE
 
 
 def is_private(task_queue: str) -> bool:
-    return task_queue.startswith(_PREFIX)
+    return task_queue.startswith(PRIVATE_QUEUE)
 
 
 @contextmanager
@@ -43,7 +42,7 @@ def is_served(home: Path, task_queue: str) -> bool | None:
 
 
 def _from_here(home: Path) -> str:
-    return f"{_PREFIX}{digest(socket.gethostname(), str(home.resolve()))[:8]}-"
+    return f"{PRIVATE_QUEUE}{digest(socket.gethostname(), str(home.resolve()))[:8]}-"
 
 
 def _lock(home: Path, task_queue: str) -> FileLock:

@@ -16,7 +16,7 @@ from stretto.core.calls import ELSEWHERE, BlobLoad, CallKind, CallNote, Function
 from stretto.core.data import Json
 from stretto.core.errors import ErrorInfo, StepError
 from stretto.core.payloads import pack, unpack
-from stretto.core.runs import Journal
+from stretto.core.runs import PRIVATE_QUEUE, Journal
 from stretto.core.usage import Account
 from stretto.workflows.host import host
 from stretto.workflows.recall import Recall
@@ -31,7 +31,8 @@ _MAX_DETOURS = 100
 MAX_EVENTS = 40_000
 MAX_HISTORY_BYTES = 40 * 2**20
 _STEPS_PER_TASK = 1000
-_FEW_IN_FLIGHT, _SHORT_HISTORY = 16, 2**20
+_FEW, _SHORT_HISTORY = 16, 2**20
+_SLOWER = 3
 
 # A call ends by its own timeout or stall limit. Temporal only has to notice a lost worker.
 _NO_LIMIT = timedelta(days=366)
@@ -102,7 +103,7 @@ class Calls:
                     path=scope.path,
                     span=scope.span,
                     attempt=attempt,
-                    pulse=ambient.pulse,
+                    pulse=self._pulse(ambient.pulse),
                     timeout=scope.call_timeout,
                     deadline=ambient.deadline,
                     doubt=run.doubt,
@@ -136,8 +137,18 @@ class Calls:
             )
 
     def _has_room(self) -> bool:
-        few = len(self._run.loose_ends) < _FEW_IN_FLIGHT
+        few = len(self._run.loose_ends) < _FEW
         return few and workflow.info().get_current_history_size() < _SHORT_HISTORY
+
+    def _pulse(self, usual: float) -> float:
+        """Each heartbeat is a commit, and those of hundreds of calls can swamp the server.
+
+        On a private queue they can be rare: no other worker waits to take over, and
+        a cancellation reaches the call directly.
+        """
+        many = max(len(self._run.loose_ends), self._run.rows) >= _FEW
+        private = workflow.info().task_queue.startswith(PRIVATE_QUEUE)
+        return usual * _SLOWER if many and private else usual
 
     async def _activity(
         self, kind: CallKind, request: BaseModel, note: CallNote, scope: Scope | None
@@ -151,7 +162,7 @@ class Calls:
             activity_id=note.key,
             summary=note.path[-200:] + f" (try {note.attempt})" * (note.attempt > 1) or None,
             start_to_close_timeout=_NO_LIMIT,
-            heartbeat_timeout=_HEARTBEAT_TIMEOUT,
+            heartbeat_timeout=_HEARTBEAT_TIMEOUT * max(1, note.pulse),
             retry_policy=_REDELIVERY,
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )

@@ -18,6 +18,8 @@ from stretto.core.values import Value
 RUN_WORKFLOW = "stretto.run"
 AD_HOC = ("failover", "race", "cascade")
 PLAN_ACTIVITY = "stretto.plan"
+PRIVATE_QUEUE = "stretto-private-"
+"""Starts the name of a task queue that only one process serves."""
 
 TASK_TIMEOUT = 6
 """Seconds until another worker takes over a workflow task from one that died."""
