@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -33,6 +34,13 @@ _EMBEDDED = re.compile(
     re.I,
 )
 _RANDOM_RUN = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16,}", re.I)
+
+
+def find_program(name: str, folder: Path, env: Mapping[str, str]) -> str | None:
+    """Its absolute path. A name with a slash is taken from `folder`, and any other from PATH."""
+    wanted = folder / os.path.expanduser(name) if "/" in name else name
+    found = shutil.which(wanted, path=env.get("PATH"))
+    return found and os.path.abspath(found)
 
 
 def guarded(command: Sequence[str], scratch: Path | None = None) -> list[str]:

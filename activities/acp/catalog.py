@@ -1,11 +1,9 @@
 """The coding agents that Stretto knows by name, and what `acp:<id>[/<model>]` starts."""
 
 import json
-import os
-import shutil
 from dataclasses import dataclass, field
 
-from stretto.activities.processes import child_env, expanded
+from stretto.activities.processes import child_env, expanded, find_program
 from stretto.activities.secrets import Secrets
 from stretto.core.errors import StepError, suggest
 from stretto.core.settings import AcpAgent, Settings
@@ -134,9 +132,8 @@ def command_for(model: str, settings: Settings, secrets: Secrets | None = None) 
     secrets = secrets or Secrets()
     words = choice.settings.command or choice.maker.command.split()
     program, *arguments = (expanded(word, secrets, choice.section) for word in words)
-    wanted = settings.folder / os.path.expanduser(program) if "/" in program else program
-    if found := shutil.which(wanted, path=choice.environment(secrets).get("PATH")):
-        return [os.path.abspath(found), *arguments]
+    if found := find_program(program, settings.folder, choice.environment(secrets)):
+        return [found, *arguments]
     remedy = (
         f"Install it, or correct `command` under {choice.section}."
         if choice.settings.command

@@ -5,9 +5,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 from stretto.activities.call import Call
+from stretto.activities.mcp.entries import server_named
 from stretto.activities.services import Services
 from stretto.core.calls import McpCall, McpListing, McpTools, Returned
-from stretto.core.errors import StepError, suggest
 
 if TYPE_CHECKING:
     from stretto.activities.mcp.server import Server
@@ -32,14 +32,8 @@ class _Servers:
         self._servers: dict[str, Server] = {}
 
     async def get(self, name: str) -> "Server":
-        known = self._services.settings.mcp
-        if name not in known:
-            raise StepError(
-                f'this worker has no MCP server "{name}".{suggest(name, known)} '
-                f"Define it as [mcp.{name}] in stretto.toml.",
-                "config",
-            )
         if name not in self._servers:
+            server_named(name, self._services.settings)
             # The library takes a second to import, which would hold up every other call.
             module = await asyncio.to_thread(importlib.import_module, f"{__name__}.server")
             self._servers.setdefault(name, module.Server(name, self._services))

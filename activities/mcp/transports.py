@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
@@ -13,9 +12,9 @@ import httpx2
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
-from stretto.activities.processes import child_env, expanded, guarded, note_credentials
+from stretto.activities.mcp.entries import command_of, headers_of, url_of
+from stretto.activities.processes import guarded
 from stretto.activities.secrets import Secrets
-from stretto.core.errors import StepError
 from stretto.core.files import MAX_FILE_BYTES
 from stretto.core.settings import McpServer
 
@@ -63,16 +62,8 @@ class Stderr:
 async def over_stdio(
     settings: McpServer, folder: Path, secrets: Secrets, place: str, stderr: Stderr
 ) -> AsyncIterator[Any]:
-    env = child_env(settings.env, settings.pass_env, secrets, place)
-    name, *arguments = (expanded(word, secrets, place) for word in settings.command or ())
-    wanted = str(folder / os.path.expanduser(name)) if "/" in name else name
-    if not (program := shutil.which(wanted, path=env.get("PATH"))):
-        raise StepError(
-            f'{place}: can\'t find a program "{name}" to run. Install it on the worker, or give '
-            'its path. Each word of a command is an item of its own: ["npx", "-y", "a-server"].',
-            "config",
-        )
-    guard, *rest = guarded([os.path.abspath(program), *arguments])
+    command, env = command_of(settings, folder, secrets, place)
+    guard, *rest = guarded(command)
     parameters = StdioServerParameters(command=guard, args=rest, env=env, cwd=folder)
     async with stderr.capture() as log, stdio_client(parameters, log) as streams:
         yield streams
@@ -80,17 +71,7 @@ async def over_stdio(
 
 @asynccontextmanager
 async def over_http(settings: McpServer, secrets: Secrets, place: str) -> AsyncIterator[Any]:
-    url = expanded(settings.url or "", secrets, f"{place}: url")
-    note_credentials("url", url, secrets)
-    if not url.lower().startswith(("http://", "https://")):
-        raise StepError(f"{place}: url must start with http:// or https://.", "config")
-    headers = {}
-    for name, value in settings.headers.items():
-        text = expanded(value.get_secret_value(), secrets, f"{place}: headers.{name}").strip()
-        secrets.add(text)
-        if not (text.isascii() and text.isprintable()):
-            raise StepError(f"{place}: headers.{name} must be one line of ASCII.", "config")
-        headers[name] = text
+    url, headers = url_of(settings, secrets, place), headers_of(settings, secrets, place)
     http = await asyncio.to_thread(  # it loads the certificates
         httpx2.AsyncClient,
         headers=headers,

@@ -1,17 +1,15 @@
 """What would stop a project's runs, found without calling a model or starting a program."""
 
 import asyncio
-import os
-import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from stretto.activities.acp.catalog import choose, command_for, reports_cost
+from stretto.activities.mcp.entries import command_of, headers_of, server_named, url_of
 from stretto.activities.models.providers import provider_for
 from stretto.activities.prices import has_price, unpriced
-from stretto.activities.processes import child_env, expanded
 from stretto.activities.secrets import Secrets
 from stretto.core.errors import StepError, suggest
 from stretto.core.plans import AgentPlan, FlowPlan, Plan, parts
@@ -153,21 +151,9 @@ def _tools(uses: _Uses, project: Project) -> Iterator[Finding]:
 
 def _reach_server(name: str, settings: Settings) -> None:
     section, secrets = f"[mcp.{name}] in stretto.toml", Secrets()
-    if not (server := settings.mcp.get(name)):
-        raise StepError(
-            f'there is no MCP server "{name}".{suggest(name, settings.mcp)} Define it as {section}.'
-        )
-    for header in server.headers.values():
-        expanded(header.get_secret_value(), secrets, section)
+    server = server_named(name, settings)
+    headers_of(server, secrets, section)
     if server.url:
-        if not expanded(server.url, secrets, section).lower().startswith(("http://", "https://")):
-            raise StepError(f"{section}: url must start with http:// or https://.")
-        return
-    program, *_ = (expanded(word, secrets, section) for word in server.command or ())
-    wanted = settings.folder / os.path.expanduser(program) if "/" in program else program
-    path = child_env(server.env, server.pass_env, secrets, section).get("PATH")
-    if not shutil.which(wanted, path=path):
-        raise StepError(
-            f'{section}: there is no program "{(server.command or [""])[0]}" to run. '
-            "Install it, or give its path."
-        )
+        url_of(server, secrets, section)
+    else:
+        command_of(server, settings.folder, secrets, section)

@@ -39,7 +39,11 @@ def test_a_missing_key_is_reported_once(findings, monkeypatch):
         ("tools: [x]", "", 'agent "x" has no model'),
         ("model: acp:own", "[acp.own]\ncommand = ['./none']", 'no program "./none"'),
         ("model: openai:a\ntools: [mcp:file]", "[mcp.files]\nurl='x'", 'Did you mean "files"?'),
-        ("model: openai:a\ntools: [mcp:f/x]", "[mcp.f]\ncommand=['./none']", 'no program "./none"'),
+        (
+            "model: openai:a\ntools: [mcp:f/x]",
+            "[mcp.f]\ncommand=['./none']",
+            'can\'t find a program "./none"',
+        ),
         ("model: openai:a\ntools: [mcp:f]", "[mcp.f]\nurl='${NOT_SET}'", "Set NOT_SET"),
     ],
 )
