@@ -1,22 +1,19 @@
 """A run's input, context and budget, from the command line's arguments."""
 
-import json
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from pydantic import ValidationError
 
 from stretto.core.data import Json
 from stretto.core.errors import UsageError, problems
 from stretto.core.files import File
+from stretto.core.limits import MAX_INPUT_BYTES, parse_json
 from stretto.core.usage import Budget
 from stretto.core.values import Input
-
-MAX_INPUT_BYTES = 32 * 2**20
-MAX_DEPTH = 100
 
 
 def read_input(text: str | None, source: Path | None, attached: Sequence[Path] = ()) -> Any:
@@ -46,7 +43,7 @@ def read_file(source: Path) -> Json:
     text = _decoded(content, name).replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise UsageError(f"{name} is empty. Put the input in it.")
-    return _parsed(text, name) if source.suffix.lower() == ".json" else text
+    return parse_json(text, name) if source.suffix.lower() == ".json" else text
 
 
 def read_context(pairs: Sequence[str]) -> dict[str, Json]:
@@ -55,7 +52,7 @@ def read_context(pairs: Sequence[str]) -> dict[str, Json]:
     for pair in map(_typed, pairs):
         key, equals, value = pair.partition("=")
         if pair.lstrip().startswith("{"):
-            values.update(_parsed(pair, "--context"))
+            values.update(parse_json(pair, "--context"))
         elif key and equals:
             values[key] = value
         else:
@@ -85,33 +82,6 @@ def _decoded(content: bytes, name: str) -> str:
         f"{name}, line {line}: this is not UTF-8 text. Save it as UTF-8, or if it is an image "
         "or a PDF, attach it with --file."
     )
-
-
-def _parsed(text: str, name: str) -> Json:
-    def refuse(word: str) -> NoReturn:
-        raise UsageError(f"{name}: {word} is not JSON. Use null, or put it in quotes.")
-
-    def distinct(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
-        fields: dict[str, Json] = {}
-        for key, value in pairs:
-            if fields.setdefault(key, value) != value:
-                raise UsageError(f'{name}: the key "{key}" has two values. Remove one.')
-        return fields
-
-    too_deep = UsageError(f"{name} is nested over {MAX_DEPTH} levels deep. Flatten it.")
-    try:
-        value = json.loads(text, parse_constant=refuse, object_pairs_hook=distinct)
-    except ValueError as error:
-        raise UsageError(f"{name} is not valid JSON: {error}. Correct it.") from None
-    except RecursionError:
-        raise too_deep from None
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        nests = (each for each in level if isinstance(each, dict | list))
-        level = [v for nest in nests for v in (nest.values() if isinstance(nest, dict) else nest)]
-    if level:
-        raise too_deep
-    return value
 
 
 def _attachment(path: Path) -> File:
