@@ -6,13 +6,10 @@ from acp import RequestError
 
 from stretto.activities.acp.catalog import Choice
 from stretto.activities.model_text import whole_characters
-from stretto.activities.models.chat import ChatCompletions
-from stretto.activities.models.failures import Failure, classify
-from stretto.activities.models.providers import Endpoint
+from stretto.activities.models.failures import Failure
 from stretto.activities.secrets import Secrets
 from stretto.core.data import as_text
 from stretto.core.errors import StepError, TransientError
-from stretto.core.settings import Provider
 
 AUTH_REQUIRED = -32000
 
@@ -31,8 +28,6 @@ _CONNECTION = re.compile(
     r"|error sending request|exited unexpectedly",
     re.I,
 )
-_UNSEEN = Endpoint("", ChatCompletions, Provider(), "", "", None, "", {}, ())
-"""The server behind an agent. Only the kind of its errors is of use, not the advice."""
 
 
 def detail_of(error: RequestError) -> str:
@@ -45,17 +40,16 @@ def explain(error: RequestError, choice: Choice, secrets: Secrets) -> StepError:
     status = _status(error.code, detail[:10_000])
     if status is None and _CONNECTION.search(detail):
         return TransientError(f"{choice.name} lost its connection. {said}", "connection")
-    verdict = classify(Failure(detail, status or 400, {}), _UNSEEN, choice.name, secrets)
+    failure = Failure(detail, status or 400, {})
     advice = {
         "auth": f"has no valid login. Log in with the agent itself, or name its key's variable in "
         f"`pass_env` under {choice.section}.",
         "quota": "has used up its quota. Add credit or raise the account's limit.",
         "context_length": "ran out of context. Give it a smaller job.",
-    }.get(verdict.kind, "failed.")
-    if status is None and verdict.kind == "bad_request":
-        verdict.kind = "error"
-    verdict.args = (f"{choice.name} {advice} {said}",)
-    return verdict
+    }.get(failure.kind, "failed.")
+    message = f"{choice.name} {advice} {said}"
+    unknown = status is None and failure.kind == "bad_request"
+    return StepError(message) if unknown else failure.error(message)
 
 
 def _status(code: int, detail: str) -> int | None:

@@ -14,7 +14,7 @@ from stretto.activities.models.api import Ending
 from stretto.activities.models.providers import Endpoint
 from stretto.activities.secrets import Secrets
 from stretto.core.data import Json
-from stretto.core.errors import StepError, TransientError
+from stretto.core.errors import ErrorKind, StepError, TransientError
 
 _QUOTA = re.compile(
     r"insufficient.(quota|credits|balance)|billing.(error|hard|not.active)|credit balance"
@@ -55,6 +55,30 @@ class Failure(Exception):
         self.too_long = bool(_CONTEXT.search(self.words))
         self.status = status or _implied_status(fields.get("code"), names)
 
+    @property
+    def kind(self) -> ErrorKind:
+        status, words = self.status, self.words
+        if status == 402 or _QUOTA.search(words):
+            return "quota"
+        if status == 429:
+            return "rate_limit"
+        if status in (401, 403) or (status == 400 and _BAD_KEY.search(words)):
+            return "auth"
+        if status == 413 or (status <= 500 and self.too_long):
+            return "context_length"
+        if (status < 500 or self.in_stream) and _FILTERED.search(words):
+            return "refused"
+        if status in (408, 409, 498, 499) or (status >= 500 and status != 501):
+            return "overloaded"
+        return "config" if status < 400 else "bad_request"
+
+    def error(self, message: str) -> StepError:
+        """An error of this kind, which is transient if trying again may help."""
+        match kind := self.kind:
+            case "rate_limit" | "overloaded":
+                return TransientError(message, kind, retry_after=retry_after(self.headers))
+        return StepError(message, kind)
+
     def names(self, features: Mapping[str, tuple[str, ...]]) -> set[str]:
         """Those of the features for which the server turned the request down."""
         if self.in_stream or self.status not in (400, 422):
@@ -69,43 +93,41 @@ def _implied_status(code: Json, names: str) -> int:
 
 
 def classify(failure: Failure, endpoint: Endpoint, model: str, secrets: Secrets) -> StepError:
-    name, status, words = endpoint.name, failure.status, failure.words
-    code = "mid-stream" if failure.in_stream else status
     # Scrubbed before it is cut, or half a key could stay.
     quote = " ".join(secrets.scrub_error(whole_characters(failure.message)).split())[:500]
-    said = f" It said: {quote}" if quote else ""
-    wait = retry_after(failure.headers)
-    if status == 402 or _QUOTA.search(words):
-        advice = "Add credit or raise the account's limit."
-        return StepError(f"{name} says the quota is used up ({code}). {advice}{said}", "quota")
-    if status == 429:
-        text = f"{name} is limiting the rate ({code}).{said}"
-        return TransientError(text, "rate_limit", retry_after=wait)
-    if status in (401, 403) or (status == 400 and _BAD_KEY.search(words)):
-        if endpoint.key_place is None:
-            advice = f"Set api_key_env in [providers.{name}]."
-            return StepError(f"{name} wants a valid key ({code}). {advice}{said}", "auth")
-        text = f"{name} refused the key in {endpoint.key_place} ({code}). Fix the key."
-        return StepError(text + said, "auth")
-    if status == 413 or (status <= 500 and failure.too_long):
-        advice = "Shorten the input, or use a model with a larger context."
-        text = f"the conversation is too long for {model} ({code}). {advice}{said}"
-        return StepError(text, "context_length")
-    if (status < 500 or failure.in_stream) and _FILTERED.search(words):
-        text = f"{name} blocked the request ({code}). Reword the prompt.{said}"
-        return StepError(text, "refused")
-    if status in (408, 409, 498, 499) or (status >= 500 and status != 501):
-        trouble = "is overloaded" if status in (503, 529) else "failed"
-        return TransientError(f"{name} {trouble} ({code}).{said}", "overloaded", retry_after=wait)
-    if status < 400:
-        text = f"{endpoint.address} redirects ({code}), and keys don't follow redirects."
-        return StepError(f"{text} Set the base URL of {name} to the final address.", "config")
+    said = f" It said: {quote}" if quote and failure.kind != "config" else ""
+    return failure.error(_cause_and_move(failure, endpoint, model) + said)
+
+
+def _cause_and_move(failure: Failure, endpoint: Endpoint, model: str) -> str:
+    name, status = endpoint.name, failure.status
+    code = "mid-stream" if failure.in_stream else status
+    match failure.kind:
+        case "quota":
+            advice = "Add credit or raise the account's limit."
+            return f"{name} says the quota is used up ({code}). {advice}"
+        case "rate_limit":
+            return f"{name} is limiting the rate ({code})."
+        case "auth" if endpoint.key_place is None:
+            return f"{name} wants a valid key ({code}). Set api_key_env in [providers.{name}]."
+        case "auth":
+            return f"{name} refused the key in {endpoint.key_place} ({code}). Fix the key."
+        case "context_length":
+            advice = "Shorten the input, or use a model with a larger context."
+            return f"the conversation is too long for {model} ({code}). {advice}"
+        case "refused":
+            return f"{name} blocked the request ({code}). Reword the prompt."
+        case "overloaded":
+            return f"{name} {'is overloaded' if status in (503, 529) else 'failed'} ({code})."
+        case "config":
+            advice = f"Set the base URL of {name} to the final address."
+            return (
+                f"{endpoint.address} redirects ({code}), and keys don't follow redirects. {advice}"
+            )
     advice = "Check the agent's model, options and tools."
     if status in (404, 405):
         advice = f"Check the model's name, and the URL {endpoint.address}."
-    return StepError(
-        f"{name} refused the request for {model} ({code}). {advice}{said}", "bad_request"
-    )
+    return f"{name} refused the request for {model} ({code}). {advice}"
 
 
 def unfinished(ending: Ending | None, model: str, refusal: str) -> StepError:
