@@ -10,6 +10,7 @@ from pathlib import Path
 from stretto.core import code
 from stretto.core.data import Data, digest
 from stretto.core.errors import DefinitionError
+from stretto.core.front_matter import Unclosed, split_front_matter
 
 MANUAL = "SKILL.md"
 MAX_FILES = 1000
@@ -73,7 +74,7 @@ def read_manual(folder: Path) -> Manual:
         )
     if not isinstance(name, str) or not name.isprintable():
         raise DefinitionError(f"{file}: name must be one line of text. {_EXAMPLE}")
-    return Manual(name=name, description=description.strip(), body=body.strip())
+    return Manual(name=name, description=description.strip(), body=body)
 
 
 def list_files(folder: Path) -> list[str]:
@@ -110,13 +111,13 @@ def _is_content(name: str) -> bool:
 
 def _split(text: str, file: Path) -> tuple[dict[str, object], str]:
     import yaml
-    from frontmatter.default_handlers import YAMLHandler
 
-    handler, text = YAMLHandler(), text.strip()
     try:
-        header, body = handler.split(text) if handler.detect(text) else ("", text)
-    except ValueError:
+        header, body = split_front_matter(text)
+    except Unclosed:
         raise DefinitionError(f"{file}: its header has no closing ---. {_EXAMPLE}") from None
+    if header is None:
+        return {}, body
     if len(header) > _MAX_HEADER:
         raise DefinitionError(f"{file}: its header has over {_MAX_HEADER:,} characters. Cut it.")
     try:
