@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from stretto.core import runner as _runner
 
 if TYPE_CHECKING:
-    from stretto.client.client import Client as Client, connect as connect
+    from stretto.client.client import Client as Client
     from stretto.client.handle import Handle as Handle
+    from stretto.client.opening import connect as connect
     from stretto.core.agent import Agent as Agent
     from stretto.core.calls import Approval as Approval
     from stretto.core.contests import (
@@ -91,8 +92,9 @@ if TYPE_CHECKING:
     from stretto.workers.plugin import StrettoPlugin as StrettoPlugin
 
 _HOMES = {
-    "client.client": "Client connect",
+    "client.client": "Client",
     "client.handle": "Handle",
+    "client.opening": "connect",
     "core.agent": "Agent",
     "core.calls": "Approval",
     "core.context": "Context",

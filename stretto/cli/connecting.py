@@ -54,7 +54,7 @@ def open_client(
     project: Project | None = None, task_queue: str | None = None, metrics: str | None = None
 ) -> AbstractAsyncContextManager[Client]:
     """Without a project it reads none of the user's files, so a broken one is no obstacle."""
-    from stretto.client.client import connect
+    from stretto.client.opening import connect
     from stretto.core.settings import Settings
 
     if project is None:

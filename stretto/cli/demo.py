@@ -33,7 +33,7 @@ async def demo(
         id: The run's id. Given again, it resumes that run.
     """
     from stretto.cli.attending import attend
-    from stretto.client.client import connect
+    from stretto.client.opening import connect
     from stretto.project import load_settings
 
     post = as_text(read_file(document or DEMO / "post.md"))

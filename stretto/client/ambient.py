@@ -7,7 +7,8 @@ from weakref import WeakKeyDictionary
 
 from temporalio import activity, workflow
 
-from stretto.client.client import Client, connect
+from stretto.client.client import Client
+from stretto.client.opening import connect
 from stretto.core.errors import DefinitionError
 from stretto.core.results import Result
 from stretto.core.runner import Runner

@@ -6,7 +6,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from temporalio import workflow
 
 from stretto.activities.acp.fleet import Fleet
-from stretto.client.client import Client, connect
+from stretto.client.client import Client
+from stretto.client.opening import connect
 from stretto.core import runner
 
 

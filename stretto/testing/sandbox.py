@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from temporalio.client import Client
 
-from stretto.client import client as clients
+from stretto.client import opening
 from stretto.client.connection import Connection, open_connection
 from stretto.core import runner
 from stretto.core.catalog import Catalog, Steps
@@ -41,7 +41,7 @@ class Sandbox(Models):
         self._served: dict[str, Step[Any, Any]] = {}
 
     def __enter__(self) -> Self:
-        if clients.stand_in:
+        if opening.stand_in:
             raise UsageError("a Sandbox is already open in this process. Use that one.")
         if runner.current.get():
             raise UsageError("this client would call real models. Open the Sandbox before it.")
@@ -50,12 +50,12 @@ class Sandbox(Models):
         super().__enter__()
         self._leaving = ExitStack()
         self._leaving.enter_context(_environment(self.env))
-        clients.stand_in = self._open
+        opening.stand_in = self._open
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         __tracebackhide__ = True
-        clients.stand_in = None
+        opening.stand_in = None
         self._leaving.close()
         super().__exit__(kind, error, trace)
 

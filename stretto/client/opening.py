@@ -1,0 +1,70 @@
+"""`connect()`: from a project and its settings to an open client."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import temporalio.client
+
+from stretto.client.client import Client
+from stretto.client.connection import Connection, open_connection
+from stretto.core import runner
+from stretto.core.catalog import Steps
+from stretto.core.settings import Settings
+from stretto.workers.plugin import StrettoPlugin
+from stretto.workers.telemetry import with_tracing
+
+Opening = AbstractAsyncContextManager[tuple[Connection, StrettoPlugin]]
+stand_in: Callable[[Steps, Settings | None], Opening] | None = None
+"""Set by an open `stretto.testing.Sandbox`, which then decides where each client goes."""
+
+
+@asynccontextmanager
+async def connect(
+    *,
+    steps: Steps = (),
+    project: str | os.PathLike[str] | None = None,
+    settings: Settings | None = None,
+    task_queue: str | None = None,
+    temporal: temporalio.client.Client | None = None,
+    home: str | os.PathLike[str] | None = None,
+    blobs: str | Path | None = None,
+    tracing: bool | None = None,
+    metrics: str | None = None,
+) -> AsyncIterator[Client]:
+    """A client. Inside the block, `step.run(x)` uses it too.
+
+    Runs go to a worker in this process, or to the standing workers of `task_queue`. `steps` and
+    those of the `project` folder can be started by name. Settings are the project's, or else
+    those of a `stretto.toml` in the current folder.
+
+    `tracing` sends OpenTelemetry traces; by default, if OTEL_EXPORTER_OTLP_ENDPOINT is set.
+    `metrics` is a `HOST:PORT` at which to serve Prometheus metrics until the process ends.
+    """
+    if project is not None:
+        from stretto.project import load_project
+
+        loaded = load_project(project, steps)
+        steps, settings = loaded.steps, settings or loaded.settings
+    elif settings is None and Path("stretto.toml").exists():
+        from stretto.project import load_settings
+
+        settings = load_settings(Path.cwd())
+    async with AsyncExitStack() as stack:
+        if stand_in:
+            connection, plugin = await stack.enter_async_context(stand_in(steps, settings))
+        else:
+            folder = Path(home).resolve() if home else None
+            connection = await open_connection(temporal, folder, blobs, metrics)
+            traced = await stack.enter_async_context(with_tracing(connection.temporal, tracing))
+            connection = replace(connection, temporal=traced)
+            plugin = StrettoPlugin(steps, settings=settings, blobs=connection.blobs, dynamic=True)
+        client = Client(connection, plugin, task_queue)
+        stack.push_async_callback(client.aclose)
+        stack.callback(runner.current.set, runner.current.get())
+        runner.current.set(client)
+        yield client
