@@ -20,12 +20,13 @@ from stretto.client.deleting import GRACE, Deleted, delete_run, prune
 from stretto.client.export_file import Manifest
 from stretto.client.exports import export_run, unpacked
 from stretto.client.handle import Handle
-from stretto.client.histories import Histories, LiveHistories, start_of
+from stretto.client.histories import LiveHistories, start_of
 from stretto.client.launcher import Launcher
 from stretto.client.listing import RunInfo, list_runs
 from stretto.client.liveness import has_worker
 from stretto.client.replay import Replay, replay_run
-from stretto.client.resuming import carry_on, same_job
+from stretto.client.resuming import same_job
+from stretto.client.takeover import Changes, Takeover
 from stretto.core.errors import StepError, UsageError, problems
 from stretto.core.limits import check_size
 from stretto.core.results import Result, Status
@@ -35,7 +36,6 @@ from stretto.core.typed import restore
 from stretto.core.usage import Budget
 from stretto.core.values import Input, Value, to_json
 from stretto.workers.plugin import StrettoPlugin
-from stretto.workers.private_queue import is_private
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -66,6 +66,7 @@ class Client:
         self.task_queue = task_queue
         self._source = LiveHistories(connection.temporal)
         self._launcher = Launcher(connection, plugin)
+        self._takeover = Takeover(connection, plugin, self._launcher, task_queue)
         self._conversations = Conversations(connection)
 
     @property
@@ -140,7 +141,8 @@ class Client:
         completed = latest.status == WorkflowExecutionStatus.COMPLETED
         if (completed and not rows) or await self._goes_on(latest):
             return Handle(self.connection, id, latest.run_id, step)
-        return await self._carry_on(latest, step, None, request.budget, request.values, model, rows)
+        changes = Changes(model=model, budget=request.budget, values=request.values, rows=rows)
+        return await self._takeover.of_run(latest, step, changes)
 
     async def resume(
         self,
@@ -178,7 +180,8 @@ class Client:
         """
         latest = await self._source.describe(id)
         if not await self._goes_on(latest):
-            return await self._carry_on(latest, step, from_stage, _budget(budget), {}, model, rows)
+            changes = Changes(from_stage, model, _budget(budget), rows=rows)
+            return await self._takeover.of_run(latest, step, changes)
         if from_stage is not None or budget is not None or model:
             raise UsageError(f'run "{id}" is still running. Cancel it first: stretto cancel {id}')
         return Handle(self.connection, id, latest.run_id, step)
@@ -224,9 +227,8 @@ class Client:
                 return await self.start_resume(
                     id, step, from_stage=from_stage, model=model, budget=budget
                 )
-            was, run_ids = export.manifest.id, export.manifest.run_ids
-            changes = {"budget": _budget(budget), "model": model}
-            return await self._take_over(export, was, run_ids, id, step, None, from_stage, changes)
+            changes = Changes(from_stage, model, _budget(budget))
+            return await self._takeover.of_export(export, id, step, changes)
 
     async def replay(self, id: str) -> Replay:
         """Where today's code leaves the course that the latest run took. Calls no model."""
@@ -286,56 +288,6 @@ class Client:
     async def _goes_on(self, run: WorkflowExecutionDescription) -> bool:
         running = run.status == WorkflowExecutionStatus.RUNNING
         return running and await has_worker(self.connection, run)
-
-    async def _carry_on(
-        self,
-        latest: WorkflowExecutionDescription,
-        step: Step[Any, Any] | None,
-        from_stage: str | int | None,
-        budget: Budget | None,
-        values: dict[str, Any],
-        model: str | None,
-        rows: Value | None,
-    ) -> Handle[Any]:
-        id, source = latest.id, self._source
-        earlier = (await start_of(source, id, latest.run_id)).request
-        # A plain client's runs don't carry a journal, so those before them are read too.
-        run_ids = [latest.run_id] if earlier.journal else await source.runs_up_to(latest)
-        standing = None if is_private(latest.task_queue) else latest.task_queue
-        changes = {"budget": budget, "values": values, "model": model, "value": rows}
-        return await self._take_over(source, id, run_ids, id, step, standing, from_stage, changes)
-
-    async def _take_over(
-        self,
-        source: Histories,
-        was: str,
-        run_ids: list[str],
-        id: str,
-        step: Step[Any, Any] | None,
-        standing: str | None,
-        from_stage: str | int | None,
-        changes: dict[str, Any],
-    ) -> Handle[Any]:
-        """Starts `id` from the runs of `was`, whose step a worker of `standing` may know."""
-        earlier = (await start_of(source, was, run_ids[-1])).request
-        if step and step.name != earlier.name:
-            raise UsageError(f'run "{was}" is of "{earlier.name}", not of "{step.name}".')
-        task_queue, catalog = self.task_queue, self.plugin.host.catalog
-        if task_queue is None and earlier.ad_hoc is None:
-            own = self.plugin.host.own_runs.get(id)
-            own = own if own and own.name == earlier.name else None
-            step = step or catalog.steps.get(earlier.name) or own
-        if task_queue is None and step is None:
-            task_queue = standing
-            if source is not self._source:  # a file's plan has no more rights than a submitted one
-                catalog.admit(earlier.plan or catalog.plan_for(earlier.name, earlier.ad_hoc))
-        plan = step.plan if step else earlier.plan
-        request = await carry_on(source, self.connection.blobs, was, run_ids, plan, from_stage)
-        try:
-            request = request.model_copy(update={k: v for k, v in changes.items() if v})
-            return await self._launcher.launch(id, request, step, task_queue, again=True)
-        except WorkflowAlreadyStartedError:  # someone else resumed it just now
-            return Handle(self.connection, id, None, step)
 
 
 def _budget(given: float | Budget | None) -> Budget | None:
