@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import uuid
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from stretto.cli.output import command, counted, dollars, emit_json, note
 from stretto.client.client import Client
 from stretto.client.handle import Handle
 from stretto.client.histories import LiveHistories, start_of
+from stretto.client.ids import id_taken, new_id
 from stretto.core.data import as_text
 from stretto.core.errors import RunFailed, RunNotFound, StepError, UsageError, describe
 from stretto.core.plans import CONCURRENCY, MAX_CONCURRENCY
@@ -54,8 +54,8 @@ async def run_each(
     name = step if isinstance(step, str) else step.name
     request = await _request(client, id) if id else None
     if request and (request.name, request.value.form) != (name, "batch"):
-        raise UsageError(f'run "{id}" exists, with another step or input. Choose a new id.')
-    id = id or f"{name[:100]}-{uuid.uuid4().hex[:10]}"
+        raise id_taken(id)
+    id = id or new_id(name)
     job = _Job(client, name, Claim(id=id, out=out.resolve(), each=each.resolve()), request)
     if job.earlier and (key := key or job.earlier.key) != job.earlier.key:
         raise UsageError(

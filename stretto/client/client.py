@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import uuid
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypedDict, TypeVar, Unpack, overload
@@ -21,6 +20,7 @@ from stretto.client.export_file import Manifest
 from stretto.client.exports import export_run, unpacked
 from stretto.client.handle import Handle
 from stretto.client.histories import LiveHistories, start_of
+from stretto.client.ids import checked_id, id_taken, new_id
 from stretto.client.launcher import Launcher
 from stretto.client.listing import RunInfo, list_runs
 from stretto.client.liveness import has_worker
@@ -39,8 +39,6 @@ from stretto.workers.plugin import StrettoPlugin
 
 In = TypeVar("In")
 Out = TypeVar("Out")
-
-MAX_ID_LENGTH = 200
 
 
 class RunOptions(TypedDict, total=False):
@@ -129,14 +127,14 @@ class Client:
             request = request.model_copy(update={"model": model})
         if conversation is not None:
             return await self._follow_up(conversation, request, step, id)
-        id = _checked(id) if id is not None else f"{name[:100]}-{uuid.uuid4().hex[:10]}"
+        id = checked_id(id) if id is not None else new_id(name)
         try:
             return await self._launcher.launch(id, request, step, self.task_queue)
         except WorkflowAlreadyStartedError:
             pass
         latest = await self._source.describe(id)
         if not same_job((await start_of(self._source, id, latest.run_id)).request, request):
-            raise UsageError(f'run "{id}" exists, with another step or input. Choose a new id.')
+            raise id_taken(id)
         rows = request.value if request.value.form == "batch" else None  # they may have changed
         completed = latest.status == WorkflowExecutionStatus.COMPLETED
         if (completed and not rows) or await self._goes_on(latest):
@@ -222,7 +220,7 @@ class Client:
 
         If the server has this very run, that is resumed, with any blobs that the file restores.
         """
-        async with unpacked(self.connection, path, id and _checked(id)) as (export, id, known):
+        async with unpacked(self.connection, path, id and checked_id(id)) as (export, id, known):
             if known:
                 return await self.start_resume(
                     id, step, from_stage=from_stage, model=model, budget=budget
@@ -283,7 +281,7 @@ class Client:
             turn = request.model_copy(update={"conversation": so_far})
             return await self._launcher.launch(id, turn, step, self.task_queue)
 
-        return await self._conversations.next_turn(_checked(conversation), launch)
+        return await self._conversations.next_turn(checked_id(conversation), launch)
 
     async def _goes_on(self, run: WorkflowExecutionDescription) -> bool:
         running = run.status == WorkflowExecutionStatus.RUNNING
@@ -295,11 +293,3 @@ def _budget(given: float | Budget | None) -> Budget | None:
         return None if given is None else Budget.model_validate(given)
     except ValidationError as error:
         raise UsageError(f"the budget is not valid: {'; '.join(problems(error))}") from None
-
-
-def _checked(id: str) -> str:
-    if not 0 < len(id) <= MAX_ID_LENGTH or not id.isprintable():
-        raise UsageError(
-            f"{id[:50]!r} is not an id. Use 1 to {MAX_ID_LENGTH} printable characters."
-        )
-    return id
