@@ -6,12 +6,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from stretto.core.data import Json
-from stretto.core.errors import UsageError, problems
+from stretto.core.errors import UsageError
 from stretto.core.files import File
-from stretto.core.limits import MAX_INPUT_BYTES, parse_json
+from stretto.core.limits import MAX_INPUT_BYTES, checked_budget, parse_json
 from stretto.core.usage import Budget
 from stretto.core.values import Input
 
@@ -61,10 +59,9 @@ def read_context(pairs: Sequence[str]) -> dict[str, Json]:
 
 
 def read_budget(usd: float | None, tokens: int | None) -> Budget | None:
-    try:
-        return None if usd is None and tokens is None else Budget(usd=usd, tokens=tokens)
-    except ValidationError as error:
-        raise UsageError(f"the budget is not valid: {'; '.join(problems(error))}.") from None
+    return (
+        None if usd is None and tokens is None else checked_budget({"usd": usd, "tokens": tokens})
+    )
 
 
 def _typed(text: Any) -> Any:

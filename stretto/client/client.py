@@ -8,7 +8,6 @@ from datetime import timedelta
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import temporalio.client
-from pydantic import ValidationError
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
@@ -27,8 +26,8 @@ from stretto.client.liveness import has_worker
 from stretto.client.replay import Replay, replay_run
 from stretto.client.resuming import same_job
 from stretto.client.takeover import Changes, Takeover
-from stretto.core.errors import StepError, UsageError, problems
-from stretto.core.limits import check_size
+from stretto.core.errors import StepError, UsageError
+from stretto.core.limits import check_size, checked_budget
 from stretto.core.results import Result, Status
 from stretto.core.runs import Conversation, RunRequest
 from stretto.core.step import Step
@@ -178,7 +177,7 @@ class Client:
         """
         latest = await self._source.describe(id)
         if not await self._goes_on(latest):
-            changes = Changes(from_stage, model, _budget(budget), rows=rows)
+            changes = Changes(from_stage, model, checked_budget(budget), rows=rows)
             return await self._takeover.of_run(latest, step, changes)
         if from_stage is not None or budget is not None or model:
             raise UsageError(f'run "{id}" is still running. Cancel it first: stretto cancel {id}')
@@ -225,7 +224,7 @@ class Client:
                 return await self.start_resume(
                     id, step, from_stage=from_stage, model=model, budget=budget
                 )
-            changes = Changes(from_stage, model, _budget(budget))
+            changes = Changes(from_stage, model, checked_budget(budget))
             return await self._takeover.of_export(export, id, step, changes)
 
     async def replay(self, id: str) -> Replay:
@@ -265,7 +264,7 @@ class Client:
             name=name,
             value=value,
             plan=step.plan if step else None,
-            budget=_budget(budget),
+            budget=checked_budget(budget),
             values=to_json(context) if context else {},
         )
 
@@ -286,10 +285,3 @@ class Client:
     async def _goes_on(self, run: WorkflowExecutionDescription) -> bool:
         running = run.status == WorkflowExecutionStatus.RUNNING
         return running and await has_worker(self.connection, run)
-
-
-def _budget(given: float | Budget | None) -> Budget | None:
-    try:
-        return None if given is None else Budget.model_validate(given)
-    except ValidationError as error:
-        raise UsageError(f"the budget is not valid: {'; '.join(problems(error))}") from None

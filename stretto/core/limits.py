@@ -1,12 +1,14 @@
-"""How large and how deep an input may be, and JSON text held to that."""
+"""What a run may be given: how large and deep an input, which JSON text, and which budget."""
 
 import json
 from typing import Any, NoReturn
 
 import pydantic_core
+from pydantic import ValidationError
 
 from stretto.core.data import Json
-from stretto.core.errors import DefinitionError, UsageError
+from stretto.core.errors import DefinitionError, UsageError, problems
+from stretto.core.usage import Budget
 
 MAX_INPUT_BYTES = 32 * 2**20
 MAX_DEPTH = 100
@@ -19,6 +21,13 @@ def check_size(name: str, *parts: Json) -> None:
             f"{name} has {size:,} bytes as JSON; {MAX_INPUT_BYTES // 2**20} MB is the most. "
             "Pass it as a File, or run its rows with `stretto run --each`."
         )
+
+
+def checked_budget(given: object) -> Budget | None:
+    try:
+        return None if given is None else Budget.model_validate(given)
+    except ValidationError as error:
+        raise UsageError(f"the budget is not valid: {'; '.join(problems(error))}.") from None
 
 
 def check_depth(value: Any) -> None:
