@@ -13,12 +13,13 @@ from stretto.client.approvals import OnApproval
 from stretto.client.handle import Handle
 from stretto.core.calls import Approval
 
+Pause = Callable[[], AbstractContextManager[object]]
+"""Keeps the progress view off the screen during a question."""
+
 _LOOK_EVERY = 2
 
 
-def asker(handle: Handle[Any], paused: Callable[[], AbstractContextManager[object]]) -> OnApproval:
-    """`paused` keeps the progress view off the screen during a question."""
-
+def asker(handle: Handle[Any], paused: Pause) -> OnApproval:
     async def ask(approval: Approval) -> None:
         with paused():
             # In full: what is cut off can't be judged.

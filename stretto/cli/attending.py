@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stretto.cli.asking import asker
+from stretto.cli.asking import Pause, asker
 from stretto.cli.failures import FAILED, INTERRUPTED
 from stretto.cli.output import command, counted, emit, emit_json, note
 from stretto.cli.views import words
@@ -22,7 +22,7 @@ from stretto.client.handle import Handle
 from stretto.client.histories import LiveHistories
 from stretto.client.liveness import has_worker
 from stretto.client.progress import progress
-from stretto.core.errors import RunFailed, RunNotFound, StepError
+from stretto.core.errors import ErrorInfo, RunFailed, RunNotFound, StepError
 from stretto.core.results import Result
 from stretto.core.values import to_json
 
@@ -41,12 +41,9 @@ async def attend(
     began = time.monotonic()
     with cancelling_on_interrupt(handle, again):
         async with live(handle) as view:
-            try:
-                result = await handle.result(on_approval=asker(handle, view.paused))
-            except RunFailed as failure:
-                result = failure.result
+            result = await ending_of(handle, view.paused)
     if result.error:
-        note(await failure_text(handle, result, again))
+        note(await _failure_text(handle, result, again))
     else:
         note(_summary(handle.id, result, time.monotonic() - began))
     if json:
@@ -55,6 +52,14 @@ async def attend(
         plain = isinstance(output, str)
         emit(output if plain else jsonlib.dumps(output, ensure_ascii=False, indent=2))
     return FAILED if result.error else 0
+
+
+async def ending_of(handle: Handle[Any], paused: Pause) -> Result[Any]:
+    """The result, also that of a failure. Approvals are asked for on the way."""
+    try:
+        return await handle.result(on_approval=asker(handle, paused))
+    except RunFailed as failure:
+        return failure.result
 
 
 async def leave(handle: Handle[Any], *, json: bool) -> int:
@@ -109,7 +114,7 @@ def cancelling_on_interrupt(handle: Handle[Any], again: str) -> Iterator[None]:
             signal.signal(each, handler)
 
 
-async def failure_text(handle: Handle[Any], result: Result[Any], again: str) -> str:
+async def _failure_text(handle: Handle[Any], result: Result[Any], again: str) -> str:
     """The place, the cause, what is kept, and the next move."""
     assert result.error
     try:
@@ -121,8 +126,7 @@ async def failure_text(handle: Handle[Any], result: Result[Any], again: str) -> 
         case "auth":
             move = f"Fix the key, then: {again}"
         case "budget" if result.error.message.startswith("the run "):
-            flag = "--budget-tokens N" if "tokens" in result.error.message else "--budget USD"
-            move = f"To spend more: {again} {flag}"
+            move = f"To spend more: {again} {budget_flag(result.error)}"
         case "denied":
             move = f"To be asked again: {again}"
         case "cancelled":
@@ -130,6 +134,11 @@ async def failure_text(handle: Handle[Any], result: Result[Any], again: str) -> 
         case _:
             move = f"{'Later' if result.error.transient else 'Fix that, then'}: {again}"
     return f"{RunFailed(result)}\n  {kept if calls else 'No call had finished'}. {move}"
+
+
+def budget_flag(error: ErrorInfo) -> str:
+    """The option that raises the cap which the run reached."""
+    return "--budget-tokens N" if "tokens" in error.message else "--budget USD"
 
 
 def _summary(id: str, result: Result[Any], seconds: float) -> str:

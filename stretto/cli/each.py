@@ -12,8 +12,7 @@ from stretto.batch.following import follow_rows
 from stretto.batch.progress import Progress
 from stretto.batch.results import Results
 from stretto.batch.storing import Overlap, as_input, compare, store_rows, stored_jobs
-from stretto.cli.asking import asker
-from stretto.cli.attending import cancelling_on_interrupt, leave
+from stretto.cli.attending import budget_flag, cancelling_on_interrupt, ending_of, leave
 from stretto.cli.each_progress import showing
 from stretto.cli.failures import FAILED
 from stretto.cli.output import command, counted, dollars, emit_json, note
@@ -82,13 +81,9 @@ async def resume_each(
     detach: bool = False,
     json: bool = False,
     **options: Any,
-) -> int | None:
-    """The exit status, or None if the run is no batch. `options` go to `Client.start_resume`."""
-    request = await _request(client, id)
-    if request is None or request.value.form != "batch":
-        if out or concurrency is not None:
-            raise UsageError("--out and --concurrency are for a run with --each. Leave them out.")
-        return None
+) -> int:
+    """Carry on a batch, and return the exit status. `options` go to `Client.start_resume`."""
+    request = (await start_of(LiveHistories(client.temporal), id, None)).request
     claim = Claims(client.connection.home).of_run(id)
     if out:
         claim = Claim(id=id, out=out.resolve(), each=claim and claim.each)
@@ -176,10 +171,7 @@ class _Job:
         with cancelling_on_interrupt(handle, again), showing(progress) as paused:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(follow_rows(source, id, handle.run_id, self.name, on_row))
-                try:
-                    result = await handle.result(on_approval=asker(handle, paused))
-                except RunFailed as failure:
-                    result = failure.result
+                result = await ending_of(handle, paused)
         unfinished = results.missing
         if unfinished and not result.error:  # as when a shard's history has been deleted
             lost = f"{counted(unfinished, 'result')} could not be read from the run's history."
@@ -213,5 +205,5 @@ def _ending(result: Result[Any], unfinished: int, seconds: float, out: Path, aga
     if result.error is None:
         return text
     if result.error.kind == "budget":
-        again += " --budget-tokens N" if "tokens" in result.error.message else " --budget USD"
+        again += f" {budget_flag(result.error)}"
     return f"{text}\n{RunFailed(result)}\n  To run the rows that have not completed: {again}"

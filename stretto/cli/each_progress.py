@@ -2,13 +2,12 @@
 
 import asyncio
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from stretto.batch.progress import Progress
+from stretto.cli.asking import Pause
 from stretto.cli.output import dollars, note
-
-Pause = Callable[[], AbstractContextManager[object]]
 
 _LOG_EVERY = 10
 _BAR_WIDTH = 20

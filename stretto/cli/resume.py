@@ -78,10 +78,9 @@ async def resume(
         if request.value.form == "batch":
             from stretto.cli.each import resume_each
 
-            status = await resume_each(
+            return await resume_each(
                 client, id, out=out, concurrency=concurrency, detach=detach, json=json, **options
             )
-            return status or 0
         if latest:
             handle = await client.start_resume(id, **options)
         if detach:
