@@ -18,7 +18,7 @@ from stretto.core.data import Data
 from stretto.core.errors import DefinitionError, RunNotFound, StepError, UsageError, suggest
 from stretto.core.results import Status
 from stretto.core.runs import PLAN_ACTIVITY, PROJECT, RUN_WORKFLOW, STEP
-from stretto.core.usage import Usage
+from stretto.core.usage import UNKNOWN, Usage
 from stretto.workers import private_queue
 from stretto.workers.worker import IDENTITY
 
@@ -29,7 +29,6 @@ _STATES = {
     "failed": "'Failed', 'TimedOut'",
     "cancelled": "'Canceled', 'Terminated'",
 }
-_UNKNOWN = Usage(input_tokens=None, output_tokens=None, cost_usd=None)
 _AT_ONCE = 20
 
 
@@ -172,4 +171,4 @@ class _Reader:
                 return (await waiting.closed(self._connection, run.id, run.run_id)).result.usage
             return (await progress(self._connection, run.id, run.run_id)).usage
         except StepError:  # its blobs are in another store
-            return _UNKNOWN
+            return UNKNOWN

@@ -8,7 +8,7 @@ from stretto.client.records import CallEnded, ChildStarted, Started
 from stretto.core.calls import CHORES
 from stretto.core.errors import RunNotFound
 from stretto.core.runs import Journal
-from stretto.core.usage import Usage
+from stretto.core.usage import UNKNOWN, Usage
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ async def progress(connection: Connection, id: str, run_id: str | None) -> Progr
                     try:
                         usage += await read(child, child_run, owner)
                     except RunNotFound:  # past the server's retention
-                        usage += Usage(input_tokens=None, output_tokens=None, cost_usd=None)
+                        usage += UNKNOWN
         return usage
 
     usage = await read(id, run_id, "")

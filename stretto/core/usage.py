@@ -35,6 +35,9 @@ class Usage(Data):
         )
 
 
+UNKNOWN = Usage(input_tokens=None, output_tokens=None, cost_usd=None)
+
+
 class Spend(Data):
     """Usage, and what budgets are charged for it: an estimate where the usage is unknown."""
 
