@@ -87,6 +87,11 @@ class Step(Generic[In, Out]):
         fields = type(self._plan).model_fields.keys() - {"kind", "code"}
         for unknown in changes.keys() - fields:
             raise no_option(self.name, unknown, fields)
+        for fixed in changes.keys() & {"tools", "skills"}:
+            raise DefinitionError(
+                f'agent "{self.name}": using() can\'t change `{fixed}`. '
+                f"Define another agent, with Agent(name, {fixed}=[...])."
+            )
         return (self if output is None else self._answering(output))._with(**changes)
 
     @overload

@@ -42,6 +42,8 @@ WRONG = {
     'Did you mean "timeout"?': lambda: race("r", [a], timout=1),
     'Did you mean "retries"?': lambda: step(retry=1)(len),
     'Did you mean "model"?': lambda: a.using(modle="x"),
+    "can't change `tools`": lambda: a.using(tools=[double]),
+    "can't change `skills`": lambda: a.using(skills=["style"]),
     "name: String should have at least 1": lambda: Agent(""),
     "timeout: Input should be greater than 0": lambda: a.using(timeout=0),
     "`tools` must be a list": lambda: Agent("x", tools="mcp:files"),
