@@ -62,6 +62,26 @@ def test_a_terminal_asks_and_shows_a_model_s_escapes_as_text(spawn, write, model
     assert published == ["published b", "published c"]
 
 
+def test_the_closing_message_starts_below_an_open_question(cli, spawn, write, id):
+    ours, theirs = pty.openpty()
+    process = spawn(
+        *("run", "publish", "news", "--id", id),
+        cwd=write(GATED),
+        start_new_session=True,
+        **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+    )
+    os.close(theirs)
+    screen = b""
+    while b"Approve?" not in screen:
+        screen += os.read(ours, 4096)
+    cli("cancel", id)
+    while b"To carry on" not in screen:
+        screen += os.read(ours, 4096)
+    assert process.wait() == 1
+    os.close(ours)
+    assert b"optional reason: \r\n" in screen
+
+
 async def test_a_denial_carries_its_reason(cli, client, failure, eventually):
     handle = await client.start(step(name="gated", approval=True)(lambda text: text), "x")
     [request] = await eventually(handle.approvals)
