@@ -52,9 +52,9 @@ async def run_each(
         raise UsageError("--each needs a file for the results. Add: --out results.jsonl")
     name = step if isinstance(step, str) else step.name
     request = await _request(client, id) if id else None
+    id = id or new_id(name)
     if request and (request.name, request.value.form) != (name, "batch"):
         raise id_taken(id)
-    id = id or new_id(name)
     job = _Job(client, name, Claim(id=id, out=out.resolve(), each=each.resolve()), request)
     if job.earlier and (key := key or job.earlier.key) != job.earlier.key:
         raise UsageError(
