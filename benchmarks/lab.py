@@ -3,6 +3,7 @@
 import compileall
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -49,6 +50,7 @@ class Lab(ExitStack):
     """A scratch folder, the model server and Stretto's local server."""
 
     def __enter__(self) -> "Lab":
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the servers would stay
         for folder in ("stretto", "workflows", "activities", "workers"):  # as pip does
             compileall.compile_dir(HERE.parent / folder, quiet=1)
         with ExitStack() as undo:
