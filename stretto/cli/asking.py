@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from stretto.cli.output import command, note, printable
+from stretto.cli.output import command, end_question, note, put_question
 from stretto.client.approvals import OnApproval
 from stretto.client.handle import Handle
 from stretto.core.calls import Approval
@@ -47,13 +47,16 @@ async def _converse(handle: Handle[Any], approval: Approval) -> bool:
     termios.tcflush(0, termios.TCIFLUSH)  # what was typed ahead is no answer to this question
     question = f"Approve? [y]es, [a]lways for {approval.step}, [n]o and an optional reason: "
     while True:
-        print(printable(question), end="", file=sys.stderr, flush=True)
-        line = await _line(handle, approval)
+        put_question(question)
+        line = None
+        try:
+            line = await _line(handle, approval)
+        finally:
+            end_question(entered=bool(line))
         if line is None or approval not in await handle.approvals():
-            note("\nThe request no longer waits for an answer.")
+            note("The request no longer waits for an answer.")
             return True
         if not line:
-            note("")
             return False
         word, _, reason = line.strip().partition(" ")
         match word.lower().rstrip(",:"), reason:
@@ -77,8 +80,5 @@ async def _line(handle: Handle[Any], approval: Approval) -> str | None:
             except TimeoutError:
                 if approval not in await handle.approvals():
                     return None
-    except asyncio.CancelledError:
-        note("")  # ends the question's line
-        raise
     finally:
         loop.remove_reader(0)

@@ -13,6 +13,7 @@ from typing import Any, TextIO
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _reserved: TextIO | None = None
+_question_open = False
 
 
 def printable(text: str) -> str:
@@ -85,8 +86,28 @@ def emit_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def note(text: str) -> None:
     """Tell the user something. If nobody reads stderr any more, the command still goes on."""
+    end_question()
+    _tell(f"{printable(text)}\n")
+
+
+def put_question(text: str) -> None:
+    """Leaves the line open for the answer, until `end_question` or the next `note`."""
+    global _question_open
+    _question_open = True
+    _tell(printable(text))
+
+
+def end_question(*, entered: bool = False) -> None:
+    """`entered` says that the user's Enter has ended the line already."""
+    global _question_open
+    was_open, _question_open = _question_open, False
+    if was_open and not entered:
+        _tell("\n")
+
+
+def _tell(text: str) -> None:
     with contextlib.suppress(OSError):
-        print(printable(text), file=sys.stderr, flush=True)
+        print(text, end="", file=sys.stderr, flush=True)
 
 
 def _plain(value: object) -> Any:

@@ -23,7 +23,6 @@ from stretto.core.runs import WAITING
 from stretto.core.step import Out, Step
 from stretto.workflows.race_orders import CANCEL_RACE
 
-_TIDY_SECONDS = 1
 _STATUS: dict[WorkflowExecutionStatus | None, Status] = {
     WorkflowExecutionStatus.RUNNING: "running",
     WorkflowExecutionStatus.COMPLETED: "completed",
@@ -72,8 +71,6 @@ class Handle(Generic[Out]):
             finally:
                 end.cancel()
                 answering.cancel()
-                # A callback may have a question to take off the screen.
-                await asyncio.wait([answering], timeout=_TIDY_SECONDS)
         if self._step:
             self._step.ended(result)
         if result.error:

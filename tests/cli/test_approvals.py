@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import shlex
+import signal
 
 import pytest
 
@@ -62,10 +63,10 @@ def test_a_terminal_asks_and_shows_a_model_s_escapes_as_text(spawn, write, model
     assert published == ["published b", "published c"]
 
 
-def test_the_closing_message_starts_below_an_open_question(cli, spawn, write, id):
+def test_messages_start_below_an_open_question(spawn, write):
     ours, theirs = pty.openpty()
     process = spawn(
-        *("run", "publish", "news", "--id", id),
+        *("run", "publish", "news"),
         cwd=write(GATED),
         start_new_session=True,
         **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
@@ -74,12 +75,12 @@ def test_the_closing_message_starts_below_an_open_question(cli, spawn, write, id
     screen = b""
     while b"Approve?" not in screen:
         screen += os.read(ours, 4096)
-    cli("cancel", id)
+    process.send_signal(signal.SIGINT)
     while b"To carry on" not in screen:
         screen += os.read(ours, 4096)
     assert process.wait() == 1
     os.close(ours)
-    assert b"optional reason: \r\n" in screen
+    assert b"optional reason: \r\nCancelling" in screen
 
 
 async def test_a_denial_carries_its_reason(cli, client, failure, eventually):
