@@ -39,6 +39,7 @@ class Blobs:
         self.namespaces: set[str] = set()
         """Those that this process has entered in the store's list of its users."""
         self._outage = (0.0, -_SAME_OUTAGE)
+        files.readers.pop(self.location, None)  # the latest to be opened is asked first
         files.readers[self.location] = self.read
 
     def read(self, blob: str) -> bytes | None:

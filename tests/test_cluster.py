@@ -121,9 +121,12 @@ async def test_an_outage_that_outlasts_the_workers_patience_fails_the_run(home, 
 
 async def test_a_store_that_is_a_file_is_refused_before_any_call(home, models, tmp_path):
     (tmp_path / "file").touch()
+    async with connect(home=home) as sound:
+        stored = await sound.connection.blobs.put_file(File.from_text("a.txt", "still readable"))
     async with connect(home=home, settings=models.settings, blobs=tmp_path / "file") as client:
         with pytest.raises(StepError, match="STRETTO_BLOBS"):
             await client.run(user, "go")
+    assert stored.read_text() == "still readable"
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,8 @@ class _Deletion:
                     continue
             gone += workflows
             if not dry_run:
-                for each in sorted(workflows[::-1], key=lambda each: each == (id, run_id)):
+                latest = id, run_id  # goes last, so that an interrupted delete can be repeated
+                for each in [*(w for w in reversed(workflows) if w != latest), latest]:
                     await self._delete(*each)
         sweep = Sweep(self._connection, set(gone), grace, dry_run=dry_run)
         await sweep.run(self._receipts, None if everything else self._reach)

@@ -96,10 +96,14 @@ class File(Data):
             return self._content
         if self.base64 is not None:
             return base64.b64decode(self.base64)
+        failures = []
         for read in reversed(list(readers.values())):
-            if (content := read(self.blob)) is not None:
-                return content
-        raise missing_blob(self.blob)
+            try:
+                if (content := read(self.blob)) is not None:
+                    return content
+            except StepError as failure:  # it may be some other client's store that is broken
+                failures.append(failure)
+        raise failures[0] if failures else missing_blob(self.blob)
 
     def read_text(self) -> str:
         return self.read_bytes().decode("utf-8-sig")

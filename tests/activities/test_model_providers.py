@@ -1,3 +1,5 @@
+import time
+
 """What a worker's owner sets up: URLs, keys, limits, prices and further APIs."""
 
 import asyncio
@@ -149,8 +151,10 @@ async def test_calls_beyond_max_concurrency_wait_without_using_their_timeout(loc
 async def test_requests_per_second_spaces_the_starts(local, models):
     models.on("m", "Hi")
     async with local(requests_per_second=5) as client:
+        await client.run(fan_out(1), "Hi")  # so that setting up doesn't pass for spacing
+        began = time.time()
         await client.run(fan_out(4), "Hi")
-    assert models.requests[-1].started_at - models.requests[0].started_at > 0.4
+    assert models.requests[-1].started_at - began >= 0.6
 
 
 async def test_no_connection_limit_queues_a_wide_fan_out(local, models):
