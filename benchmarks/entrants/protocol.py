@@ -16,6 +16,7 @@ JOBS = ("call", "review", "slow_review", "tools", "fan_out")
 REVIEWERS = ("tone", "technical", "seo")
 TOOL_TURNS = 30
 WIDTH = 500
+_PATIENCE = 120
 
 Job = Callable[[str], Awaitable[Any]]
 
@@ -62,7 +63,7 @@ async def measure(jobs: Mapping[str, Job], job: str, runs: int, at_once: int) ->
                 raise AssertionError(f"{job} of {text} gave {str(output)[:300]}")
 
     cpu, began = time.process_time(), time.perf_counter()
-    await asyncio.gather(*(lane() for _ in range(at_once)))
+    await asyncio.wait_for(asyncio.gather(*(lane() for _ in range(at_once))), _PATIENCE)
     return {
         "latency": statistics.median(took),
         "seconds": time.perf_counter() - began,
