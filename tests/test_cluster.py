@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from stretto import Agent, DefinitionError, RunFailed, ServerError, StepError, connect, step
+from stretto import Agent, DefinitionError, File, RunFailed, ServerError, StepError, connect, step
 from stretto.testing import Gate, Say, Stall, Use
 from stretto.workers.server import server_status
 

@@ -1,10 +1,9 @@
-import time
-
 """What a worker's owner sets up: URLs, keys, limits, prices and further APIs."""
 
 import asyncio
 import json
 import socket
+import time
 
 import pytest
 
