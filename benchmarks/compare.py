@@ -35,12 +35,12 @@ class Entrant:
 
 
 WORKLOADS = {
-    "call": Workload("One call", "call", 1, runs=10, rounds=7),
-    "review": Workload("Review pipeline (3 parallel + 2)", "review", 5, runs=6, rounds=7),
+    "call": Workload("One call", "call", 1, runs=10, rounds=5),
+    "review": Workload("Review pipeline (3 parallel + 2)", "review", 5, runs=5, rounds=5),
     "throughput": Workload("Review pipelines a second, 32 at once", "review", 5, 64, 3, 32, 2.5),
     "tools": Workload(f"{TOOL_TURNS} tool turns, 4 KB results", "tools", TOOL_TURNS + 1, 1, 3),
     "fan-out": Workload(f"{WIDTH} parallel calls of 1 s", "fan_out", WIDTH, 1, 3, lead=2.5),
-    "slow-review": Workload("Review pipeline, calls of 1 s", "slow_review", 5, 1, 3, lead=None),
+    "slow-review": Workload("Review pipeline, calls of 1 s", "slow_review", 5, 1, 1, lead=None),
 }
 ENTRANTS = {
     "stretto": Entrant("Stretto", "with_stretto"),
