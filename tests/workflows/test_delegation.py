@@ -221,3 +221,42 @@ async def test_a_delegates_failure_stands_once_the_model_has_acted_on_it(
     await failure(client.run(chain, "x", id=id))
     await client.resume(id, chain)
     assert [len(models.calls(name)) for name in ("boss", "helper", "last")] == [2, 1, 2]
+
+
+SUPERVISOR = """
+from stretto import Agent, compose, step
+
+@step(approval=True)
+def publish(text: str) -> str:
+    with open("published", "a") as log:
+        log.write(text)
+    return "published"
+
+research = compose("research", *(Agent(n, model=f"openai:{n}") for n in ("search", "write")))
+tools = [publish, research.as_tool(mode="background", approval=False)]
+boss = Agent("boss", model="openai:boss", tools=tools)
+"""
+
+
+@pytest.mark.slow
+async def test_a_supervisor_with_background_work_and_an_open_approval_survives_sigkill(
+    home, models, spawn, tmp_path, eventually, id
+):
+    (tmp_path / "steps.py").write_text(SUPERVISOR)
+    models.on("boss", Use("research", {"input": "a"}), Use("publish", {"text": "once"}), "done")
+    models.on("search", "sources").on("write", Stall(), "findings")
+    worker = spawn("worker", "--task-queue", id)
+    async with connect(home=home, task_queue=id) as remote:
+        handle = await remote.start("boss", "x")
+        [request] = await eventually(handle.approvals)
+        await models.wait_for(lambda: models.calls("write"))
+        worker.kill()
+        worker.wait()
+        await handle.approve(request)
+        spawn("worker", "--task-queue", id)
+        assert (await handle.result()).text == "done"
+    answered = [json.dumps(call.body) for call in models.requests if call.finished]
+    assert len(answered) == len(set(answered))
+    assert [len(models.calls(name)) for name in ("search", "write")] == [1, 2]
+    [told] = news(models.calls("boss")[-1])
+    assert "findings" in told and (tmp_path / "published").read_text() == "once"
