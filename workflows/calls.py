@@ -59,14 +59,25 @@ class Calls:
         """Go on in the next workflow task: one that computes for 2 s counts as deadlocked."""
         await self.chore("load", BlobLoad())
 
-    async def pace(self) -> None:
-        """Lets only so many steps start in one workflow task. The rest follow, in their order."""
+    async def pace(self, *, spawns: bool = False) -> None:
+        """Lets only so many steps start in one workflow task. The rest follow, in their order.
+
+        Steps that only queue here count too, since one that `spawns` may bring hundreds.
+        """
+        arrived_in = self._count_step()
         async with self._turn:
-            task = workflow.info().get_current_history_length()
-            self._started = self._started + 1 if task == self._task else 1
-            self._task = task
+            if spawns:
+                await asyncio.sleep(0)  # lets the steps of the one before it arrive
+            if workflow.info().get_current_history_length() != arrived_in:
+                self._count_step()
             if self._started > _STEPS_PER_TASK:
                 await self.pause()
+
+    def _count_step(self) -> int:
+        task = workflow.info().get_current_history_length()
+        self._started = self._started + 1 if task == self._task else 1
+        self._task = task
+        return task
 
     async def load(self, blob: str) -> Journal:
         return Journal.model_validate(await self.chore("load", BlobLoad(blob=blob)))

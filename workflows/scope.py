@@ -49,7 +49,7 @@ class Scope:
 
     async def __call__(self, plan: Plan, value: Value, label: str | None = None) -> Result[Any]:
         """Run a step under this one. Raises `RunFailed`."""
-        await self.run.calls.pace()
+        await self.run.calls.pace(spawns=plan.kind == "flow")
         return await self.enter(plan, value, label).perform(plan, value)
 
     def below(self, label: str) -> str:

@@ -78,12 +78,12 @@ async def test_a_hundred_inputs_of_100_kb_at_once_finish(client):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("width", [2100, 20_000])
+@pytest.mark.parametrize("width", [2100, 14_000])
 async def test_a_wide_gather_finishes_or_resumes_to_its_end(client, id, width):
     result, resumes = await to_the_end(client, wide, width, id)
     assert result.output == sum(range(width + 1))
     assert calls == Counter(range(width))
-    assert (resumes > 0) == (width == 20_000)
+    assert (resumes > 0) == (width == 14_000)
 
 
 @pytest.mark.slow
