@@ -78,6 +78,8 @@ def llama(component, tmp_path_factory):
         *["--model", component("model"), "--alias", server.model, "--api-key", server.api_key],
         *["--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--ctx-size", "4096"],
         *["--jinja", "--chat-template-file", HERE / "chat.jinja", "--offline", "--no-webui"],
+        # Batching and reused prompts change the arithmetic, and so the answers, from run to run.
+        *["--parallel", "1", "--no-cache-prompt"],
     ]
     with serving(command, {}, log, f"{server.url}/health"):
         yield server

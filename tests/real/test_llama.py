@@ -40,6 +40,7 @@ async def test_the_review_pipeline_completes(client, api):
             name,
             model=f"{api}:smol",
             instructions=f"You are the {name}. Answer in one short sentence.",
+            options={"stop_sequences" if api == "anthropic" else "stop": ["."]},  # or it rambles
             **BRIEF,
         )
 
