@@ -8,7 +8,7 @@ from typing import Any, Generic, Unpack
 from stretto.core.agent import Agent
 from stretto.core.errors import DefinitionError, defining, listed
 from stretto.core.functions import as_step
-from stretto.core.pipeline import common_type
+from stretto.core.output_types import any_of, winner_of
 from stretto.core.plans import Candidate, ContestPlan
 from stretto.core.prompts import result_type
 from stretto.core.results import Result, StageResult
@@ -61,14 +61,11 @@ class Contest(Step[In, Out]):
         with defining(name):
             plan = ContestPlan.model_validate({**fields, "candidates": plans})
         super().__init__(
-            plan, input_type=steps[0].input_type, output_type=common_type(steps), holds=judges
+            plan, input_type=steps[0].input_type, output_type=any_of(steps), holds=judges
         )
 
     def _type_given(self, result: Result[Any] | StageResult) -> Any:
-        for attempt in result.attempts:
-            if attempt.outcome == "won" and attempt.index < len(self._stages):
-                return self._stages[attempt.index][0].output_type
-        return self.output_type
+        return winner_of([step for step, _ in self._stages], result)
 
     def _answering(self, output: Any) -> Step[In, Any]:
         stages = [Stage(step.using(output=output), test) for step, test in self._stages]

@@ -8,9 +8,8 @@ from typing import Any, Unpack, cast
 
 from stretto.core.errors import DefinitionError, defining, suggest
 from stretto.core.functions import as_step
-from stretto.core.pipeline import prompt_step
-from stretto.core.plans import Edge, GraphNode, GraphPlan, Handoff
-from stretto.core.prompts import Prompt, check_template
+from stretto.core.plans import Edge, GraphNode, GraphPlan, Handoff, grown
+from stretto.core.prompts import Prompt, check_template, prompt_step
 from stretto.core.signatures import Predicate
 from stretto.core.step import Limits, Step
 
@@ -51,7 +50,7 @@ class Graph(Step[Any, Any]):
             node = GraphNode(
                 name=name, step=made.plan, prompt=getattr(maker, "plan", maker), handoff=handoff
             )
-        larger = self._with(made, maker, nodes=[*self._graph.nodes, node])
+        larger = self._following(grown(self._plan, "nodes", node), made, maker)
         larger._types = {**self._types, name: made.output_type}
         for source in sources:
             larger = larger.edge(source, name, when=when)
@@ -64,8 +63,9 @@ class Graph(Step[Any, Any]):
             place = f"{self.name}/{source}/{target}/when"
             condition = as_step(when, place, self._types.get(source, Any), Predicate)
         edge = Edge(source=source, target=target, when=condition.plan if condition else None)
-        larger = self._with(condition, edges=[*self._graph.edges, edge])
-        _in_order(larger._graph)
+        larger = self._following(grown(self._plan, "edges", edge), condition)
+        if any(each.source == target for each in larger._graph.edges):  # else it closes no cycle
+            _in_order(larger._graph)
         return larger._typed()
 
     @property

@@ -13,6 +13,7 @@ from stretto.core.errors import DefinitionError, ErrorInfo, defining
 from stretto.core.functions import as_step
 from stretto.core.plans import FunctionPlan, MapPlan
 from stretto.core.step import Limits, Repeated, Step
+from stretto.core.typed import hashable
 
 Out = TypeVar("Out", covariant=True, default=Any)
 
@@ -46,7 +47,9 @@ def map_of(
             raise DefinitionError(f'step "{name}": `key` is a field\'s name or a plain function.')
     with defining(name):
         plan = MapPlan.model_validate({"kind": "map", "name": name, **fields, **limits})
-    each = Row.__class_getitem__(step.output_type) if on_error == "collect" else step.output_type
+    each = step.output_type
+    if on_error == "collect":
+        each = Row.__class_getitem__(hashable(each))
     return Repeated(
         plan,
         lambda output: map_of(step.using(output=output), key, concurrency, on_error, name),

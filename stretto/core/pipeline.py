@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar, Unpack, cast, overload
 from stretto.core.data import as_text
 from stretto.core.errors import DefinitionError, defining, listed
 from stretto.core.functions import as_step
+from stretto.core.output_types import all_of, any_of
 from stretto.core.plans import (
     BranchStage,
     Handoff,
@@ -15,8 +16,9 @@ from stretto.core.plans import (
     PipelinePlan,
     SerialStage,
     changed,
+    grown,
 )
-from stretto.core.prompts import Prompt, check_template, prompt_signature
+from stretto.core.prompts import Prompt, check_template, prompt_step
 from stretto.core.results import Result, StageResult
 from stretto.core.step import Limits, Step
 from stretto.core.values import to_json
@@ -34,6 +36,9 @@ class Pipeline(Step[In, Out]):
 
     _types: tuple[Any, ...] = ()
     _last: Step[Any, Any] | None = None
+    """The last stage's step, if it is a serial one."""
+    _cases: Mapping[str | None, Step[Any, Any]] = {}
+    """The last stage's steps, if it is a typed branch. The default is under None."""
 
     @overload
     def step(self, step: Step[Out, New], *, handoff: Handoff = ...) -> Pipeline[In, New]: ...
@@ -107,8 +112,7 @@ class Pipeline(Step[In, Out]):
         """
         steps = listed(steps, f'pipeline "{self.name}": the steps of parallel()')
         made = [self._part(step, f"step-{n}", prompt) for n, step in enumerate(steps, 1)]
-        each = common_type(made)
-        outputs = list[each]  # type: ignore[valid-type]
+        outputs = all_of(made)
         join = None if accumulate is None else as_step(accumulate, self._at("accumulate"), outputs)
         return self._then(
             ParallelStage,
@@ -142,10 +146,12 @@ class Pipeline(Step[In, Out]):
         chooser = select if isinstance(select, str) else self._part(select, "select", None)
         made = {key: self._part(step, f"case-{key}", prompt) for key, step in cases.items()}
         other = None if default is None else self._part(default, "default", prompt)
-        return self._then(
+        ends: dict[str | None, Step[Any, Any]] = {None: other} if other else {}
+        ends.update(made.items())
+        longer = self._then(
             BranchStage,
-            common_type([*made.values(), *([other] if other else [])]),
-            [chooser, made, other],
+            any_of([*made.values(), *([other] if other else [])]),
+            [chooser, ends],
             prompt,
             handoff,
             type="branch",
@@ -154,6 +160,9 @@ class Pipeline(Step[In, Out]):
             cases={key: step.plan for key, step in made.items()},
             default=other and other.plan,
         )
+        if longer.output_type is not Any:
+            longer._cases = ends
+        return longer
 
     @property
     def _stages(self) -> list[Any]:
@@ -182,17 +191,16 @@ class Pipeline(Step[In, Out]):
             holds, prompt = [*holds, maker], maker.plan
         with defining(self.name):
             added = stage(prompt=prompt, handoff=handoff, **fields)
-        longer = self._with(*holds, stages=[*self._stages, added])
-        longer.output_type, longer._types, longer._last = (
-            output_type,
-            (*self._types, output_type),
-            None,
-        )
+        longer = self._following(grown(self._plan, "stages", added), holds)
+        longer.output_type, longer._types = output_type, (*self._types, output_type)
+        longer._last, longer._cases = None, {}
         return longer
 
     def _type_given(self, result: Result[Any] | StageResult) -> Any:
-        if self._last and isinstance(result, Result) and result.stages:
-            return self._last._type_given(result.stages[-1])
+        if isinstance(result, Result) and result.stages:
+            stage = result.stages[-1]
+            if last := self._last or self._cases.get(stage.selected_case, self._cases.get(None)):
+                return last._type_given(stage)
         return self.output_type
 
     def _answering(self, output: Any) -> Step[In, Any]:
@@ -231,21 +239,3 @@ def compose(name: str, *steps: Any) -> Pipeline[Any, Any]:
     for step in steps:
         composed = composed.step(step)
     return composed
-
-
-def prompt_step(
-    prompt: Callable[..., Any], place: str, initial_type: Any, types: Mapping[str, Any]
-) -> Step[Any, Any]:
-    function = getattr(prompt, "__wrapped__", prompt) if isinstance(prompt, Step) else prompt
-    return as_step(function, place, reading=prompt_signature(initial_type, types))
-
-
-def common_type(steps: Sequence[Step[Any, Any]]) -> Any:
-    """The type of an output that may come from any of these steps."""
-    kinds = [step.output_type for step in steps]
-    if not kinds or Any in kinds:
-        return Any
-    union = kinds[0]
-    for kind in kinds[1:]:
-        union = union | kind
-    return union

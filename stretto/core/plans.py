@@ -242,6 +242,13 @@ def changed(plan: Any, **fields: Any) -> Any:
     return type(plan)(**{**kept, **fields})
 
 
+def grown(plan: Any, field: str, part: Data) -> Any:
+    """A copy with one more part in this list. Checking the others again would be quadratic."""
+    fields = {name: getattr(plan, name) for name in type(plan).model_fields}
+    fields[field] = [*fields[field], part]
+    return type(plan).model_construct(plan.model_fields_set | {field}, **fields)
+
+
 _LIMITS = {"timeout", "retries", "budget", "approval", "max_tokens", "max_turns", "output_type"}
 
 

@@ -9,10 +9,10 @@ from typing import Any, Self, Unpack
 from stretto.core import runner
 from stretto.core.contests import agent_for
 from stretto.core.data import Data
-from stretto.core.errors import DefinitionError, defining
-from stretto.core.pipeline import common_type
+from stretto.core.errors import DefinitionError, defining, listed
+from stretto.core.output_types import any_of, winner_of
 from stretto.core.plans import Labels, PoolPlan
-from stretto.core.results import Result
+from stretto.core.results import Result, StageResult
 from stretto.core.step import Limits, Out, Step
 from stretto.core.usage import Usage
 
@@ -30,7 +30,7 @@ class Pool(Step[Any, Out]):
 
     def __init__(self, fields: dict[str, Any], agents: Sequence[Step[Any, Any] | str]) -> None:
         name = fields["name"]
-        if not agents or isinstance(agents, str):
+        if not (agents := listed(agents, f'pool "{name}": the agents')):
             raise DefinitionError(f'pool "{name}" has no agents. Give it a list of at least one.')
         self._agents = [agent_for(agent, f"{name}/{index}") for index, agent in enumerate(agents)]
         for other in (agent.plan for agent in self._agents if agent.plan.kind != "agent"):
@@ -40,7 +40,7 @@ class Pool(Step[Any, Out]):
             )
         with defining(name):
             plan = PoolPlan.model_validate({**fields, "agents": [a.plan for a in self._agents]})
-        super().__init__(plan, output_type=common_type(self._agents), holds=self._agents)
+        super().__init__(plan, output_type=any_of(self._agents), holds=self._agents)
         self._spent: dict[str, tuple[str, Usage]] = {}
         """By run, since a run that is resumed or asked for again reports all its usage again."""
         self._blocks: list[AbstractAsyncContextManager[None]] = []
@@ -66,6 +66,9 @@ class Pool(Step[Any, Out]):
 
     async def __aexit__(self, *error: Any) -> None:
         await self._blocks.pop().__aexit__(*error)
+
+    def _type_given(self, result: Result[Any] | StageResult) -> Any:
+        return winner_of(self._agents, result)
 
     def _answering(self, output: Any) -> Step[Any, Any]:
         agents = [agent.using(output=output) for agent in self._agents]

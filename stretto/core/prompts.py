@@ -7,8 +7,10 @@ from typing import Any
 
 from stretto.core.data import Json, as_text, digest
 from stretto.core.errors import DefinitionError, StepError, suggest
+from stretto.core.functions import as_step
 from stretto.core.results import Result
 from stretto.core.signatures import Signature
+from stretto.core.step import Step
 from stretto.core.typed import restore
 from stretto.core.values import Value, essence, to_json
 
@@ -106,8 +108,10 @@ def prompt_input(
     return Value(data=to_json(data), form="results", identity=identity)
 
 
-def prompt_signature(initial_type: Any, types: Mapping[str, Any]) -> type[Signature]:
-    """Reads `prompt_input`, given the output type of each earlier stage."""
+def prompt_step(
+    prompt: Callable[..., Any], place: str, initial_type: Any, types: Mapping[str, Any]
+) -> Step[Any, Any]:
+    """A prompt function as a step that reads `prompt_input`, given each earlier stage's type."""
 
     class PromptSignature(Signature):
         def arguments(self, value: Value) -> dict[str, Any]:
@@ -128,7 +132,8 @@ def prompt_signature(initial_type: Any, types: Mapping[str, Any]) -> type[Signat
                 return {name: getattr(context, name) for name in names}
             return {names[0]: context}
 
-    return PromptSignature
+    function = getattr(prompt, "__wrapped__", prompt) if isinstance(prompt, Step) else prompt
+    return as_step(function, place, reading=PromptSignature)
 
 
 def result_type(output_type: Any) -> Any:

@@ -183,10 +183,12 @@ class Step(Generic[In, Out]):
         )
 
     def _with(self, *holds: object, **fields: Any) -> Self:
-        variant = copy.copy(self)
         with defining(self.name):
-            variant._plan = changed(self._plan, **fields)
-        variant._holds += holds
+            return self._following(changed(self._plan, **fields), *holds)
+
+    def _following(self, plan: Plan, *holds: object) -> Self:
+        variant = copy.copy(self)
+        variant._plan, variant._holds = plan, self._holds + holds
         return variant
 
 

@@ -5,13 +5,32 @@ from typing import Any
 
 import pydantic_core
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from typing_extensions import TypeAliasType
 
 from stretto.core.data import Json
 from stretto.core.errors import DefinitionError, ErrorKind, StepError, problems
 
 
-@functools.lru_cache(maxsize=1024)
 def adapter(kind: Any) -> TypeAdapter[Any]:
+    return _adapter(kind) if _can_hash(kind) else _adapter.__wrapped__(kind)
+
+
+def hashable(kind: Any) -> Any:
+    """The type in a form that can stand in a union. `Annotated[int, {"unit": "cm"}]` can't."""
+    alias: Any = TypeAliasType
+    return kind if _can_hash(kind) else alias("value", kind)
+
+
+def _can_hash(kind: Any) -> bool:
+    try:
+        hash(kind)
+    except TypeError:
+        return False
+    return True
+
+
+@functools.lru_cache(maxsize=1024)
+def _adapter(kind: Any) -> TypeAdapter[Any]:
     try:
         return TypeAdapter(kind)
     except PydanticUserError:

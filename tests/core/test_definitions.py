@@ -62,9 +62,11 @@ WRONG = {
     "has no candidates": lambda: failover("f", []),
     "the candidates must be a list": lambda: race("r", a),
     "neither a step nor a `provider:model`": lambda: cascade("c", ["small"]),
+    "the agents must be a list": lambda: pool("l", a, capacity=1),
     "max_iterations": lambda: loop(a, until=bool, max_iterations=0),
     "two nodes named": lambda: graph("g").node("x", a).node("x", a),
     "has a cycle": lambda: graph("g").node("x", a).node("y", a, after="x").edge("y", "x"),
+    "has a cycle: x -> x": lambda: graph("g").node("x", a, after="x"),
     "which is not a node": lambda: graph("g").node("x", a, after="y").plan,
     "{y}, which is not known": lambda: graph("g").node("x", a, prompt="{y}").node("y", a).plan,
     "has no model to instruct": lambda: double.using(output=Review),
@@ -113,7 +115,9 @@ def test_a_step_is_still_its_function():
 
 
 def test_adding_a_stage_makes_a_new_pipeline():
+    empty = p.plan.fingerprint
     one = p.step(a)
+    assert one.plan.fingerprint == one.using().plan.fingerprint != empty
     one.step(double)
     assert [len(built.plan.stages) for built in (p, one)] == [0, 1]
 

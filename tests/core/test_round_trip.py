@@ -3,11 +3,12 @@ import math
 import os
 import subprocess
 import sys
+from typing import Annotated
 
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
-from stretto import Agent, DefinitionError, Input, failover, flow, pipeline, step
+from stretto import Agent, DefinitionError, Input, failover, flow, pipeline, pool, step
 from stretto.testing import Fail, Use
 
 a, b = (Agent(name, model=f"openai:{name}") for name in "ab")
@@ -66,6 +67,45 @@ async def test_a_contests_output_has_its_winners_type(client, models):
     either = failover("either", [a.using(output=Cat), b.using(output=Dog)])
     for shape in (either, pipeline("p").step(str.strip).step(either)):
         assert (await client.run(shape, "x")).output == Dog(name="Rex")
+
+
+async def test_parallel_branch_and_pool_tell_apart_classes_of_one_shape(client, models):
+    models.on("*", {"name": "Rex"})
+    cat, dog = a.using(output=Cat), b.using(output=Dog)
+    pets = [Cat(name="Rex"), Dog(name="Rex")]
+
+    both = pipeline("p").parallel([cat, dog])
+    assert (await client.run(both, "x")).output == pets
+    for naming in (
+        pipeline("p").parallel([cat, dog], accumulate=lambda each: repr(each)),
+        both.step(lambda each: repr(each)),
+        both.step(str, prompt=lambda previous: repr(previous.output)),
+    ):
+        assert (await client.run(naming, "x")).output == repr(pets)
+    (row,) = (await client.run(both.map(on_error="collect"), ["x"])).output
+    assert row.output == pets
+
+    routed = pipeline("p").branch(str, {"cat": cat, "dog": dog}, default=dog)
+    outputs = [(await client.run(routed, case)).output for case in ("cat", "dog", "other")]
+    assert outputs == [*pets, pets[1]]
+
+    in_turn = pool("pets", [cat, dog], capacity=1)
+    assert {type((await client.run(in_turn, "x")).output) for _ in pets} == {Cat, Dog}
+
+
+async def test_a_hint_may_carry_notes_that_cannot_be_hashed(client, models):
+    Noted = Annotated[Cat, {"kept": "indoors"}]
+
+    @step
+    def same(cat: Noted) -> Noted:
+        return cat
+
+    tom = Cat(name="Tom")
+    models.on("a", {"name": "Tom"}).on("b", "text")
+    for shape in (same, a.using(output=Noted), failover("f", [same, b])):
+        assert (await client.run(shape, tom)).output == tom
+    assert (await client.run(pipeline("p").parallel([same, b]), tom)).output == [tom, "text"]
+    assert (await client.run(same.map(on_error="collect"), [tom])).output[0].output == tom
 
 
 async def test_the_text_of_a_returned_input_goes_on_beside_its_data(client, models):
