@@ -7,9 +7,10 @@ from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RawValue
-from temporalio.exceptions import ApplicationError, ChildWorkflowError
+from temporalio.exceptions import ChildWorkflowError
 
 from stretto.core.errors import RunFailed, StepError
+from stretto.core.failure import failed_run
 from stretto.core.payloads import pack, unpack
 from stretto.core.plans import Plan, SavedPlan
 from stretto.core.results import Result
@@ -76,8 +77,7 @@ async def in_child(
         ),
     )
     id = f"{run.id}/{label[:100]}-{key[:10]}"
-    child = _Child(scope, request, id, elsewhere, background)
-    child.on_start = on_start
+    child = _Child(scope, request, id, elsewhere, background, on_start)
     run.details.started(id, path, plan, None)
     return await run.loose_ends.follow(child.result(), child.stop, background=background)
 
@@ -91,13 +91,17 @@ async def saved(plan: SavedPlan, value: Value, scope: Scope) -> Result[Any]:
 
 
 class _Child:
-    on_start: Callable[[str], None] | None = None
-
     def __init__(
-        self, scope: Scope, request: RunRequest, id: str, queue: str | None, background: bool
+        self,
+        scope: Scope,
+        request: RunRequest,
+        id: str,
+        queue: str | None,
+        background: bool,
+        on_start: Callable[[str], None] | None,
     ) -> None:
         self._scope, self._request, self._id, self._queue = scope, request, id, queue
-        self._background = background
+        self._background, self._on_start = background, on_start
         self._stopped = False
         self._cancel: Callable[[], object] = lambda: None
 
@@ -136,17 +140,17 @@ class _Child:
             parent_close_policy=policies.ABANDON if self._background else policies.REQUEST_CANCEL,
         )
         self._cancel = handle.cancel
-        if self.on_start:
-            self.on_start(self._id)
+        if self._on_start:
+            self._on_start(self._id)
         if self._stopped:
             await asyncio.sleep(0)  # a handle that hasn't begun to run would drop the request
             handle.cancel()
         try:
             raw: RawValue = await handle
         except ChildWorkflowError as error:
-            match error.cause:
-                case ApplicationError(details=[result, closing]):
-                    return Result.model_validate(result), Closing.model_validate(closing)
+            if failed := failed_run(error):
+                result, closing = failed
+                return result, Closing.model_validate(closing)
             raise StepError(
                 f"its child workflow {self._id} was stopped: {error.cause}", "cancelled"
             ) from None

@@ -5,9 +5,10 @@ from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RawValue
-from temporalio.exceptions import ApplicationError, ChildWorkflowError
+from temporalio.exceptions import ChildWorkflowError
 
 from stretto.core.errors import RunFailed
+from stretto.core.failure import failed_run
 from stretto.core.payloads import pack, unpack
 from stretto.core.results import Result
 from stretto.core.runs import RUN_WORKFLOW, TASK_TIMEOUT, RunRequest
@@ -31,8 +32,8 @@ class ForeignRunner:
                 parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
             )
         except ChildWorkflowError as error:
-            match error.cause:
-                case ApplicationError(details=[result, _]):
-                    raise RunFailed(Result.model_validate(result)) from None
+            if failed := failed_run(error):
+                result, _ = failed
+                raise RunFailed(result) from None
             raise
         return step.typed(unpack(Result, raw))

@@ -1,8 +1,12 @@
-"""How a failed call or run is handed to Temporal."""
+"""How a failed call or run is handed to Temporal, and read back."""
 
 from types import TracebackType
+from typing import Any
 
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ChildWorkflowError
+
+from stretto.core.data import Json
+from stretto.core.results import Result
 
 
 class PlainFailure(ApplicationError):
@@ -15,3 +19,11 @@ class PlainFailure(ApplicationError):
     @__traceback__.setter
     def __traceback__(self, trace: TracebackType | None) -> None:
         pass
+
+
+def failed_run(error: ChildWorkflowError) -> tuple[Result[Any], Json] | None:
+    """The child's result and its `Closing` as JSON. None if it was stopped from outside."""
+    match error.cause:
+        case ApplicationError(details=[result, closing]):
+            return Result.model_validate(result), closing
+    return None
