@@ -1,10 +1,12 @@
 """Switches on traces and metrics. While they are off, none of OpenTelemetry is imported."""
 
 import asyncio
+import atexit
 import logging
 import os
 import socket
 import sys
+import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Literal
@@ -19,6 +21,8 @@ Traced = Literal["calls", "steps"]
 """How far a worker's spans reach. Those of steps need a provider that is safe under replay."""
 
 _SDK_SUPPORT = "temporalio.contrib.opentelemetry"
+_FLUSHER = "stretto-last-spans"
+_FLUSH_SECONDS = 3
 
 
 @asynccontextmanager
@@ -39,9 +43,7 @@ async def with_tracing(temporal: Client, wanted: bool | None) -> AsyncIterator[C
         yield tracing or temporal
     finally:
         if tracing:
-            from opentelemetry.trace import get_tracer_provider
-
-            await asyncio.to_thread(getattr(get_tracer_provider(), "force_flush", bool))
+            await asyncio.to_thread(_flush)
 
 
 def traced_by(config: WorkerConfig) -> Traced | None:
@@ -115,6 +117,22 @@ def _tracing(temporal: Client) -> Client:
     return Client(**config)
 
 
+def _flush() -> None:
+    """OpenTelemetry ignores a flush's timeout, so a collector that is down is left to a thread."""
+    from opentelemetry.trace import get_tracer_provider
+
+    flush = getattr(get_tracer_provider(), "force_flush", None)
+    flusher = threading.Thread(target=flush, name=_FLUSHER, daemon=True)
+    flusher.start()
+    flusher.join(None if _setting("TIMEOUT") else _FLUSH_SECONDS)
+    if flusher.is_alive():
+        logging.getLogger("stretto").warning(
+            "the collector has not taken the last spans after %d s. "
+            "Check it, or set OTEL_EXPORTER_OTLP_TIMEOUT to wait longer.",
+            _FLUSH_SECONDS,
+        )
+
+
 def _install_provider() -> None:
     from opentelemetry import trace
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -128,6 +146,12 @@ def _install_provider() -> None:
             "and the collector's HTTP port, usually 4318, or set a tracer provider of your own."
         )
     resource = Resource.create({"service.name": "stretto"}).merge(OTELResourceDetector().detect())
-    provider = create_tracer_provider(resource=resource)
+    provider = create_tracer_provider(resource=resource, shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     trace.set_tracer_provider(provider)
+
+    @atexit.register
+    def shut_down() -> None:
+        """Unless that would wait for the collector that `_flush` gave up on."""
+        if all(thread.name != _FLUSHER for thread in threading.enumerate()):
+            provider.shutdown()

@@ -214,6 +214,15 @@ asyncio.run(own())
     assert collector.lines()[-1] == "invoke_agent helper > chat claude-sonnet-4-5"
 
 
+@pytest.mark.slow
+def test_a_collector_that_never_answers_is_given_up_on(python):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        done = python("asyncio.run(main())", OTEL_EXPORTER_OTLP_ENDPOINT=address)
+    (only,) = done.stderr.splitlines()  # the exporter's own timeout would add to it
+    assert "has not taken the last spans" in only
+
+
 def test_nothing_is_imported_or_sent_while_tracing_is_off(python, collector):
     check = "assert not [name for name in sys.modules if 'opentelemetry' in name]"
     python(f"asyncio.run(main(tracing=False)); {check}")
