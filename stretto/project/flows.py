@@ -10,6 +10,7 @@ from typing import Any
 
 from stretto.core import code
 from stretto.core.plans import FlowPlan
+from stretto.core.signatures import underlying
 from stretto.core.step import Step
 from stretto.project.sources import Place, place_of
 
@@ -33,7 +34,7 @@ _HAZARDS = [
         f"{_IN_A_STEP}, or use temporalio.workflow.random()",
     ),
     (
-        r"os\.(environb?(\..+)?|getenv|getcwd|getpid)",
+        r"os\.(environb?|getenv|getcwd|getpid)",
         "reads the environment",
         f"{_IN_A_STEP}, or pass the value in as input",
     ),
@@ -70,12 +71,12 @@ class FlowSource:
         self.hazards: list[Hazard] = []
         self._name = plan.name
         self._read: set[object] = set()
-        function = code.find(plan.code).function
+        function = _plain(code.find(plan.code).function)
         self._package = _package_of(function)
         self._function(function)
 
     def _function(self, function: Any) -> None:
-        function = inspect.unwrap(function)
+        function = _plain(function)
         if not inspect.isfunction(function) or _package_of(function) != self._package:
             return
         if function in self._read:
@@ -94,7 +95,7 @@ class FlowSource:
                 found = scope.value(node)
                 if isinstance(found, Step) and found not in self.steps:
                     self.steps.append(found)
-                if scope.dotted(node) == "os.environ":
+                if scope.dotted(node) in ("os.environ", "os.environb"):
                     self._judge(node, scope)
             elif isinstance(node, ast.Call):
                 self._judge(node.func, scope)
@@ -103,7 +104,7 @@ class FlowSource:
     def _judge(self, node: ast.expr, scope: "_Scope") -> None:
         dotted, place = scope.dotted(node), place_of(scope.file, node.lineno)
         for pattern, does, remedy in _HAZARDS:
-            if re.fullmatch(pattern, dotted) and not dotted.startswith("os.environ."):
+            if re.fullmatch(pattern, dotted):
                 message = (
                     f'flow "{self._name}" {does} with {ast.unparse(node)[:60]}, but a flow runs '
                     f"again on every replay. {remedy}."
@@ -173,6 +174,12 @@ def _inline(nodes: Any) -> Iterator[ast.AST]:
         if not any(re.match(r"(\w+\.)?step\b", decorator) for decorator in decorators):
             yield node
             yield from _inline(ast.iter_child_nodes(node))
+
+
+def _plain(function: Any) -> Any:
+    """The function inside a partial, a decorator or a bound method."""
+    function = inspect.unwrap(underlying(function))
+    return function.__func__ if inspect.ismethod(function) else function
 
 
 def _package_of(function: Any) -> str:

@@ -117,3 +117,23 @@ def test_flows_are_read_through_aliases_and_the_functions_they_call(findings):
         "error steps.py:12 reads the clock",
         "error dice.py:2 draws random values",
     ]
+
+
+BOUND = """\
+import functools, time
+from stretto import flow
+
+async def stamped(text, prefix): return time.time()
+class Desk:
+    async def answer(self, text): return time.time()
+
+partial = flow(functools.partial(stamped, prefix="a"))
+method = flow(Desk().answer)
+"""
+
+
+def test_a_flow_made_from_a_partial_or_a_method_is_read_too(findings):
+    assert sorted(finding.split(" with ")[0] for finding in findings({"steps.py": BOUND})) == [
+        'error steps.py:4: flow "stamped" reads the clock',
+        'error steps.py:6: flow "answer" reads the clock',
+    ]
