@@ -13,7 +13,7 @@ from stretto.activities.acp.session import Session
 from stretto.activities.acp.workspace import Workspace, open_workspace
 from stretto.activities.call import Call
 from stretto.activities.structured import check_answer
-from stretto.core.data import Json
+from stretto.core.data import Json, Schema
 from stretto.core.errors import StepError, TransientError
 from stretto.core.turns import Message, Reply, Setup, Turn
 
@@ -70,31 +70,36 @@ async def _mend(
     said: list[str], session: Session, workspace: Workspace, setup: Setup, turn: Turn
 ) -> tuple[str, Json]:
     """The answer's text and output, after asking for whatever it lacks."""
-    name = session.choice.name
     if (missing := workspace.missing()) and turn.repairs:
         said = await session.prompt(prompts.reminder(missing)) or said
     text, output = "\n\n".join(said), None
-    for repairs_left in range(turn.repairs, -1, -1):
-        if setup.output is None:
-            break
-        text = said[-1] if said else ""
-        output, problems = await asyncio.to_thread(
-            check_answer, text, setup.output, turn.output_type
-        )
-        if not problems:
-            break
-        if not repairs_left:
-            raise StepError(
-                f"the answer of {name} does not fit `output`: {'; '.join(problems)}. "
-                "Simplify the schema, or use a stronger model.",
-                "invalid_output",
-            )
-        said = await session.prompt(prompts.repair(problems))
+    if setup.output is not None:
+        text, output = await _fitting(said, session, setup.output, turn)
     if missing := workspace.missing():
+        choice = session.choice
         raise StepError(
-            f"{name} did not write {', '.join(missing)} as a plain file in its workspace. Check "
-            f"its instructions, and that `permission` under {session.choice.section} lets it "
-            f'write: it is "{session.choice.settings.permission}".',
+            f"{choice.name} did not write {', '.join(missing)} as a plain file in its workspace. "
+            f"Check its instructions, and that `permission` under {choice.section} lets it "
+            f'write: it is "{choice.settings.permission}".',
             "missing_output",
         )
     return text, output
+
+
+async def _fitting(
+    said: list[str], session: Session, schema: Schema, turn: Turn
+) -> tuple[str, Json]:
+    """The last message and its value, once that fits the schema."""
+    repairs = 0
+    while True:
+        text = said[-1] if said else ""
+        output, problems = await asyncio.to_thread(check_answer, text, schema, turn.output_type)
+        if not problems:
+            return text, output
+        if (repairs := repairs + 1) > turn.repairs:
+            raise StepError(
+                f"the answer of {session.choice.name} does not fit `output`: "
+                f"{'; '.join(problems)}. Simplify the schema, or use a stronger model.",
+                "invalid_output",
+            )
+        said = await session.prompt(prompts.repair(problems))

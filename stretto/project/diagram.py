@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any, NamedTuple, assert_never
 
 from stretto.core import plans
@@ -117,12 +118,12 @@ class _Chart:
             start = self._fan(f"every {plan.stagger:g} s" if plan.stagger else "at once", tries)
         else:
             start = _Ends(tries[0].first, [node for drawn in tries for node in drawn.last])
-            for number, later in enumerate(tries[1:]):
-                self._link(tries[number].last, later.first, _MOVES_ON[plan.kind], "-.->")
+            for earlier, later in pairwise(tries):
+                self._link(earlier.last, later.first, _MOVES_ON[plan.kind], "-.->")
         return self._chain([start, self._node(_BOX, "winner")])
 
     def _graph(self, plan: plans.GraphPlan) -> _Ends:
-        nodes = {n.name: self.draw(plans.changed(n.step, name=_as(n))) for n in plan.nodes}
+        nodes = {n.name: self.draw(plans.changed(n.step, name=_node_name(n))) for n in plan.nodes}
         for edge in plan.edges:
             label = f"when {edge.when.name}" if edge.when else ""
             self._link(nodes[edge.source].last, nodes[edge.target].first, label)
@@ -140,8 +141,8 @@ class _Chart:
         return _Ends(start.first, last)
 
     def _chain(self, parts: list[_Ends]) -> _Ends:
-        for number, later in enumerate(parts[1:]):
-            self._link(parts[number].last, later.first)
+        for earlier, later in pairwise(parts):
+            self._link(earlier.last, later.first)
         return _Ends(parts[0].first, parts[-1].last)
 
     def _node(self, form: str, *label: str) -> _Ends:
@@ -156,7 +157,7 @@ class _Chart:
         self.arrows.append(f"  {' & '.join(sources)} {arrow} {' & '.join(targets)}")
 
 
-def _as(node: plans.GraphNode) -> str:
+def _node_name(node: plans.GraphNode) -> str:
     return node.name if node.name == node.step.name else f"{node.name} ({node.step.name})"[:200]
 
 
