@@ -3,15 +3,15 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any
 
+from stretto.activities.listings import Listing, Tokens
 from stretto.activities.models.providers import maker_of
 from stretto.core.errors import StepError
 from stretto.core.settings import Settings
 from stretto.core.usage import Spend, Usage
 
-_listings: dict[tuple[str, str | None, str], Any] = {}
-"""The library's provider and model, or None, by maker, URL and model name."""
+_listings: dict[tuple[str, str | None, str], Listing | None] = {}
+"""By maker, URL and model name."""
 
 
 def estimate_tokens(characters: int) -> int:
@@ -63,13 +63,15 @@ async def has_price(model: str, settings: Settings) -> bool:
     return _listings[key] is not None
 
 
-@contextlib.asynccontextmanager
-async def loading_price(model: str, settings: Settings) -> AsyncIterator[None]:
+def loading_price(model: str, settings: Settings) -> contextlib.AbstractAsyncContextManager[None]:
     """Loads the model's price, if need be, while the block waits for the model."""
     key = None if model in settings.prices else _key(model, settings)
-    if key is None or key in _listings:
-        yield
-        return
+    known = key is None or key in _listings
+    return contextlib.nullcontext() if known else _loading(model, settings)
+
+
+@contextlib.asynccontextmanager
+async def _loading(model: str, settings: Settings) -> AsyncIterator[None]:
     loading = asyncio.ensure_future(has_price(model, settings))
     try:
         yield
@@ -100,16 +102,8 @@ def _cost(
     key = _key(model, settings)
     if key is None or (listing := _listing(key)) is None:
         return None
-    import genai_prices
-
-    provider, listed = listing
-    usage = genai_prices.Usage(
-        input_tokens=read,
-        output_tokens=written,
-        cache_read_tokens=cached,
-        cache_write_tokens=min(caching, read - cached),
-    )
-    return float(listed.calc_price(usage, provider).total_price)
+    caching = min(caching, read - cached)
+    return listing.cost(Tokens(read - cached - caching, cached, caching, written))
 
 
 def _key(model: str, settings: Settings) -> tuple[str, str | None, str] | None:
@@ -118,7 +112,7 @@ def _key(model: str, settings: Settings) -> tuple[str, str | None, str] | None:
     return (*maker, name) if maker else None
 
 
-def _listing(key: tuple[str, str | None, str]) -> Any:
+def _listing(key: tuple[str, str | None, str]) -> Listing | None:
     if key not in _listings:
         from genai_prices.data_snapshot import get_snapshot
 
@@ -127,5 +121,5 @@ def _listing(key: tuple[str, str | None, str]) -> Any:
         for by_id, by_url in [(None, url), (maker, None)] if url else [(maker, None)]:
             with contextlib.suppress(LookupError):
                 found = found or get_snapshot().find_provider_model(name, None, by_id, by_url)
-        _listings[key] = found
+        _listings[key] = Listing(found[1]) if found else None
     return _listings[key]

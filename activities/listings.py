@@ -1,0 +1,64 @@
+"""A model's entry in the genai-prices library, as rates.
+
+The library checks an entry anew for each price, which would be a twentieth of a batch's CPU time.
+"""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, ModelPrice
+
+
+class Tokens(NamedTuple):
+    uncached: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    output: int = 0
+
+    @property
+    def input(self) -> int:
+        return self.uncached + self.cache_read + self.cache_write
+
+
+class Listing:
+    def __init__(self, model: ModelInfo) -> None:
+        self._model = model
+        self._price: ModelPrice | None = None
+        self._tiers: list[int] = []
+        self._rates: dict[int, tuple[Decimal, list[Decimal]]] = {}
+
+    def cost(self, tokens: Tokens) -> float:
+        """In USD, at the price of this day and hour."""
+        price = self._model.get_prices(datetime.now(UTC))
+        if price is not self._price:
+            self._price, self._rates = price, {}
+            tiered = (getattr(each, "tiers", ()) for each in vars(price).values())
+            self._tiers = [tier.start for tiers in tiered for tier in tiers]
+        least = max((start + 1 for start in self._tiers if tokens.input > start), default=0)
+        if least not in self._rates:
+            self._rates[least] = _rates(price, least)
+        fixed, rates = self._rates[least]
+        return float(fixed + sum(rate * count for rate, count in zip(rates, tokens, strict=True)))
+
+
+def _rates(price: ModelPrice, least: int) -> tuple[Decimal, list[Decimal]]:
+    """What a request and each kind of token cost in the tier from `least` input tokens up."""
+    from genai_prices import Usage
+
+    def total(tokens: Tokens) -> Decimal:
+        usage = Usage(
+            input_tokens=tokens.input,
+            output_tokens=tokens.output,
+            cache_read_tokens=tokens.cache_read,
+            cache_write_tokens=tokens.cache_write,
+        )
+        return price.calc_price(usage)["total_price"]
+
+    start = Tokens(uncached=least)
+    base = total(start)
+    rates = [total(start._replace(**{kind: n + 1})) - base for kind, n in start._asdict().items()]
+    return base - rates[0] * least, rates
