@@ -3,12 +3,13 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 from functools import partial
 from typing import Literal
 
 from stretto.activities.function import in_thread
 from stretto.client.histories import LiveHistories, records
-from stretto.client.records import Closed, Reader, Record
+from stretto.client.records import Closed, Record
 from stretto.core.calls import Answer, Approval, Mark
 
 Verdict = bool | Literal["always"] | None
@@ -41,6 +42,23 @@ async def open_approvals(source: LiveHistories, id: str, run_id: str | None) -> 
     return pending
 
 
+async def once_settled(
+    source: LiveHistories, id: str, run_id: str | None, request: str
+) -> OpenApprovals:
+    """As they are when `request` has had its first answer, or is withdrawn.
+
+    Temporal holds back signals during a workflow task, so an unseen answer may precede a new one.
+    """
+    pending, asked = OpenApprovals(), False
+    async with aclosing(source.followed(id, run_id)) as history:
+        async for record in history:
+            pending.take_in(record)
+            if asked and request not in pending:
+                break
+            asked = request in pending
+    return pending
+
+
 async def answer_each(
     source: LiveHistories,
     id: str,
@@ -52,11 +70,9 @@ async def answer_each(
     pending, news = OpenApprovals(), asyncio.Event()
 
     async def listen() -> None:
-        reader = Reader(id, source.converter)
-        async for event in source.events(id, run_id, follow=True):
-            for record in await reader.read(event):
-                pending.take_in(record)
-                news.set()
+        async for record in source.followed(id, run_id):
+            pending.take_in(record)
+            news.set()
 
     listening = asyncio.create_task(listen())
     listening.add_done_callback(lambda _: news.set())

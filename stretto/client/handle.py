@@ -7,7 +7,7 @@ from typing import Any, Generic
 from temporalio.client import WorkflowExecutionStatus
 
 from stretto.client import waiting
-from stretto.client.approvals import OnApproval, answer_each, open_approvals
+from stretto.client.approvals import OnApproval, answer_each, once_settled, open_approvals
 from stretto.client.artifacts import artifacts
 from stretto.client.connection import Connection
 from stretto.client.events import read_events
@@ -127,9 +127,10 @@ class Handle(Generic[Out]):
         pending = await open_approvals(self._source, self.id, self.run_id)
         if id in pending:
             await self._send(Answer(id=id, **answer))
-        elif id not in pending.answered:
+            pending = await once_settled(self._source, self.id, self.run_id, id)
+        if id not in pending.answered:
             raise UsageError(f'run "{self.id}" has no open approval "{id}".{suggest(id, pending)}')
-        elif pending.answered[id] != answer["approved"]:
+        if pending.answered[id] != answer["approved"]:
             was = "approved" if pending.answered[id] else "denied"
             raise UsageError(f'approval "{id}" was already {was}, and the first answer stands.')
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -76,6 +76,13 @@ class LiveHistories:
                 if not follow or error.status not in PASSING or failures > MAX_OUTAGE:
                     raise
                 await asyncio.sleep(1)
+
+    async def followed(self, id: str, run_id: str | None) -> AsyncGenerator[Record, None]:
+        """A workflow's records as they come, up to its close."""
+        reader = Reader(id, self.converter)
+        async for event in self.events(id, run_id, follow=True):
+            for record in await reader.read(event):
+                yield record
 
     async def stop(self, id: str, run_id: str | None) -> None:
         with contextlib.suppress(RunNotFound), known(id):

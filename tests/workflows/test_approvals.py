@@ -1,6 +1,9 @@
+import asyncio
+import contextlib
+
 import pytest
 
-from stretto import Agent, UsageError, compose, connect, race, step
+from stretto import Agent, RunFailed, UsageError, compose, connect, race, step
 from stretto.testing import Gate, Say, Use
 
 
@@ -48,6 +51,21 @@ async def test_each_answer_reaches_its_own_call_once(
         'the approval for "publish" was denied: not yet',
         "published c",
     ]
+
+
+async def test_of_two_opposite_answers_at_once_the_later_is_refused(
+    client, publish, published, eventually
+):
+    handle = await client.start(publish, "x")
+    [request] = await eventually(handle.approvals)
+    yes, no = await asyncio.gather(
+        handle.approve(request), handle.deny(request), return_exceptions=True
+    )
+    with contextlib.suppress(RunFailed):
+        await handle.result()
+    accepted, refused = (yes, no) if published else (no, yes)
+    assert accepted is None
+    assert isinstance(refused, UsageError)
 
 
 async def test_a_gate_two_delegations_deep_is_answered_by_the_root_id(
