@@ -24,6 +24,7 @@ from typing import Any
 
 from stretto.core.errors import ServerError
 from stretto.workers.binary import temporal_binary
+from stretto.workers.home import private_home, reported
 from stretto.workers.server_command import command, environment
 
 _HOST = "127.0.0.1"
@@ -45,25 +46,13 @@ class ServerInfo:
     pid: int
 
 
-def private_home(home: Path) -> Path:
-    """Makes `home` a folder that only this user can open, and returns its absolute path."""
-    home = home.expanduser().resolve()
-    with _reported(home):
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if (mode := home.stat().st_mode) & 0o077:
-            if mode & 0o1000:  # the sticky bit: closing /tmp would break the machine
-                raise PermissionError("it is a folder that all users share")
-            home.chmod(0o700)
-    return home
-
-
 def ensure_server(home: Path) -> ServerInfo:
     """This home's server, ready for use. Starts it if it is not up, and says so on stderr.
 
     Any number of processes may call this at once. A home keeps its ports while they are free.
     """
     home = private_home(home)
-    with _reported(home):
+    with reported(home):
         if info := _answering(home):
             return info
         binary = temporal_binary()
@@ -80,29 +69,18 @@ def ensure_server(home: Path) -> ServerInfo:
 
 def server_status(home: Path) -> ServerInfo | None:
     """This home's server, if it is up. Starts and creates nothing."""
-    with _reported(home):
+    with reported(home):
         info = _recorded(home)
         return info if info and info.pid == _live_pid(home) else None
 
 
 def stop_server(home: Path) -> bool:
     """Stops this home's server and waits for it to end. False if none was up. Runs are kept."""
-    with _reported(home):
+    with reported(home):
         if not _alive(home):
             return False
         with _exclusive(home):
             return _end(home, signal.SIGTERM)
-
-
-@contextmanager
-def _reported(home: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ServerError(
-            f"can't keep Stretto's data in {home}: {error}. "
-            "Set STRETTO_HOME to a folder of your own."
-        ) from error
 
 
 @contextmanager

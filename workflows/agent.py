@@ -54,7 +54,7 @@ class _Conversation:
         )
         self._followed = scope.run.request.conversation if scope.level == 1 else None
         self._prior = self._followed.prior if self._followed else None
-        self._keep = self._followed is not None or tools.background.possible
+        self._keep = self._followed is not None or tools.can_work_in_background
         self._repairs = 0
         self.files: dict[str, File] = {}
 

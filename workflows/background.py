@@ -14,7 +14,6 @@ class Background:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._turn = 0
-        self.possible = False
         self.pending: dict[str, asyncio.Task[dict[str, Json]]] = {}
 
     def start(self, task_id: str, work: Coroutine[Any, Any, dict[str, Json]]) -> str:

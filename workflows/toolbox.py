@@ -33,7 +33,6 @@ class Toolbox:
         for tool in await gather_tools(self._plan, self._scope):
             if self._tools.setdefault(tool.spec.name, tool) is not tool:
                 raise DefinitionError(f'two tools are named "{tool.spec.name}". Rename one.')
-            self.background.possible |= isinstance(tool, StepTool) and tool.plan.mode != "sync"
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -43,6 +42,11 @@ class Toolbox:
     @property
     def specs(self) -> list[ToolSpec]:
         return [tool.spec for tool in self._tools.values()]
+
+    @property
+    def can_work_in_background(self) -> bool:
+        tools = self._tools.values()
+        return any(isinstance(tool, StepTool) and tool.plan.mode != "sync" for tool in tools)
 
     @property
     def instructions(self) -> str:

@@ -3,12 +3,12 @@
 import base64
 import json
 
+from stretto.activities.models.attachments import IMAGES
 from stretto.activities.structured import schema_instructions
 from stretto.core.data import Json
 from stretto.core.files import File
 from stretto.core.turns import Message, Setup
 
-_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _MAX_IMAGE_BYTES = 5 * 2**20
 
 
@@ -40,7 +40,7 @@ def images(files: list[File]) -> list[dict[str, Json]]:
             "data": base64.b64encode(file.read_bytes()).decode(),
         }
         for file in files
-        if file.media_type in _IMAGES and file.size <= _MAX_IMAGE_BYTES
+        if file.media_type in IMAGES and file.size <= _MAX_IMAGE_BYTES
     ]
 
 

@@ -7,7 +7,8 @@ from stretto.core.errors import StepError
 from stretto.core.files import File
 from stretto.core.turns import Message
 
-_ATTACHED = {"image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf"}
+IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_ATTACHED = {*IMAGES, "application/pdf"}
 
 
 def with_contents(message: Message) -> Message:

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from stretto.core.data import Data, digest
 from stretto.core.errors import UsageError
-from stretto.workers.server import private_home
+from stretto.workers.home import private_home
 
 
 class Claim(Data):

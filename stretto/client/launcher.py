@@ -17,9 +17,9 @@ from stretto.core.payloads import LARGE, pack
 from stretto.core.runs import PROJECT, RUN_WORKFLOW, STEP, TASK_TIMEOUT, RunRequest
 from stretto.core.search import searchable
 from stretto.core.step import Step
+from stretto.workers.home import private_home
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import private_queue
-from stretto.workers.server import private_home
 from stretto.workers.storage import enrol
 from stretto.workers.worker import IDENTITY, make_worker
 

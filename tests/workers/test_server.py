@@ -20,7 +20,8 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from stretto.core.errors import ServerError
 from stretto.workers.binary import temporal_binary
-from stretto.workers.server import ensure_server, private_home, server_status, stop_server
+from stretto.workers.home import private_home
+from stretto.workers.server import ensure_server, server_status, stop_server
 from stretto.workers.server_command import DYNAMIC_CONFIG
 
 START = """
