@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 from lab import HERE, STRETTO, Lab
@@ -26,6 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/bench-batch", description=__doc__)
     parser.add_argument("rows", nargs="*", type=int, default=[10_000], help="one size, or several")
     parser.add_argument("--concurrency", type=int, default=500)
+    parser.add_argument("--rounds", type=int, default=3, help="in which the two take turns")
     parser.add_argument("--only", choices=["stretto", "bare"])
     given = parser.parse_args()
     with Lab() as lab:
@@ -34,20 +36,29 @@ def main() -> None:
         print(f"{os.cpu_count()} cores, {given.concurrency} rows at a time\n")
         print("| Rows | Through | Seconds | Calls a second | Worker's peak MB | Worker's CPU s "
               "| Command's CPU s | Time against bare |\n" + "|---" * 8 + "|")  # fmt: skip
+        names = [given.only] if given.only else ["bare", "stretto"]
         for rows in given.rows:
-            floor = None
-            for name in [given.only] if given.only else ["bare", "stretto"]:
+            rounds: dict[str, list[Figures]] = {name: [] for name in names}
+            for name in names * given.rounds:
                 entrant = (Bare if name == "bare" else Stretto)(lab, given.concurrency)
-                seconds, worker_cpu, command_cpu, megabytes = measure(lab, entrant, rows)
+                rounds[name].append(measure(lab, entrant, rows))
                 if (calls := models.ask()[0] - WARM_UP) != rows:
                     raise SystemExit(f"{name} made {calls:,} calls for {rows:,} rows.")
-                floor = seconds if name == "bare" else floor
-                print(
-                    f"| {rows:,} | {name} | {seconds:.1f} | {rows / seconds:,.0f} "
-                    f"| {megabytes:.0f} | {worker_cpu:.1f} | {command_cpu:.1f} "
-                    f"| {f'{seconds / floor:.2f}x' if floor else ''} |",
-                    flush=True,
-                )
+            for name in names:
+                print(line(rows, name, rounds[name], rounds.get("bare")), flush=True)
+
+
+def line(rows: int, name: str, rounds: list[Figures], bare: list[Figures] | None) -> str:
+    """Medians. Each round's time is set against that of bare Temporal just before it."""
+    seconds, worker_cpu, command_cpu, megabytes = map(median, zip(*rounds, strict=True))
+    against = ""
+    if bare and bare is not rounds:
+        ratios = [ours.seconds / floor.seconds for ours, floor in zip(rounds, bare, strict=True)]
+        against = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    return (
+        f"| {rows:,} | {name} | {seconds:.1f} | {rows / seconds:,.0f} | {megabytes:.0f} "
+        f"| {worker_cpu:.1f} | {command_cpu:.1f} | {against} |"
+    )
 
 
 class Bare:

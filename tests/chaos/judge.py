@@ -1,5 +1,6 @@
 """Reads the model server's log for calls that were paid twice, and for how long runs stood."""
 
+import math
 import re
 from collections import defaultdict
 from itertools import pairwise
@@ -23,18 +24,22 @@ def worker_of(request):
 
 
 def repeats(requests, killed_at):
-    """Each whole answer that was asked for again, even if the second try didn't finish."""
+    """Each whole answer that was asked for again, even if the second try didn't finish.
+
+    An answer sent to a worker that was already killed reached nobody: that call was in flight.
+    """
     found = {}
     for identity in (content_of, lambda request: request.headers["Idempotency-Key"]):
         for tries in _grouped(requests, identity):
             for request, again in pairwise(tries):
-                if request.finished:
+                if request.finished and not died_under(request, killed_at):
                     found[request] = again
     return [
         {
             "call": repr(content_of(request))[:200],
             "worker": worker_of(request),
             "asked_again_after_s": round(again.started_at - request.ended_at, 3),
+            "same_key": request.headers["Idempotency-Key"] == again.headers["Idempotency-Key"],
             "answered_before_kill_ms": _lead(request, killed_at),
         }
         for request, again in found.items()
@@ -43,7 +48,7 @@ def repeats(requests, killed_at):
 
 def at_a_kill(repeat):
     lead = repeat["answered_before_kill_ms"]
-    return lead is not None and lead <= INSTANT * 1000
+    return lead is not None and lead <= INSTANT * 1000 and repeat["same_key"]
 
 
 def takeovers(requests, killed_at, outages):
@@ -55,10 +60,14 @@ def takeovers(requests, killed_at, outages):
     for tries in _grouped(requests, content_of):
         for request, again in pairwise(tries):
             death = killed_at.get(worker_of(request))
-            cut_off = death and request.disconnected and request.ended_at >= death
+            cut_off = died_under(request, killed_at)
             if cut_off and not any(a < again.started_at and death < b for a, b in outages):
                 delays.append(again.started_at - death)
     return sorted(delays)
+
+
+def died_under(request, killed_at):
+    return killed_at.get(worker_of(request), math.inf) < request.ended_at
 
 
 def _grouped(requests, identity):

@@ -17,8 +17,6 @@ from .fleet import QUEUE, Fleet
 from .provider import Provider
 
 _TRIES = 30
-_OPEN = 80
-"""With this many runs open, the next waits, so a slow machine makes the trial longer."""
 _STANDSTILL = 90
 """Seconds without the end of any run, after which those still open count as lost."""
 
@@ -50,7 +48,7 @@ async def trial(options, folder):
                 id = f"{'wide' if wide else shape}-{number}"
                 runs[id] = asyncio.create_task(_see_through(client, shape, id, failures))
                 await asyncio.sleep(options.seconds / options.runs)
-                if len(busy := [run for run in runs.values() if not run.done()]) >= _OPEN:
+                if len(busy := [run for run in runs.values() if not run.done()]) >= options.open:
                     await asyncio.wait(busy, timeout=5, return_when=asyncio.FIRST_COMPLETED)
             await kills
             ended, left = True, set(runs.values())
@@ -74,6 +72,10 @@ async def trial(options, folder):
         "finished_calls": sum(request.finished for request in models.requests),
         "finished_in_outages": sum(
             request.finished and any(a < request.ended_at < b for a, b in fleet.outages)
+            for request in models.requests
+        ),
+        "answered_to_a_killed_worker": sum(
+            request.finished and judge.died_under(request, fleet.killed_at)
             for request in models.requests
         ),
         "calls_taken_over": len(delays),
