@@ -4,6 +4,7 @@ It also holds receipts, which are small notes named by the call that wrote them.
 """
 
 import asyncio
+import contextlib
 import functools
 import logging
 import time
@@ -95,7 +96,15 @@ class Blobs:
         return True
 
     async def note(self, key: str, content: bytes) -> None:
-        await self.patiently(self.store.write, key, content, durably=False)
+        if not self.note_now(key, content):
+            await self.patiently(self.store.write, key, content, durably=False)
+
+    async def noted(self, key: str) -> bytes:
+        """Empty if there is no such note. From a folder, a thread would cost more than the read."""
+        if not self.store.remote:
+            with contextlib.suppress(StoreFailed):
+                return self.store.read(key) or b""
+        return await self.patiently(self.store.read, key) or b""
 
     async def patiently(self, operation: Callable[..., _T], *arguments: Any, **options: Any) -> _T:
         """Carries out a blocking operation of the store, and waits out an outage."""
@@ -132,6 +141,7 @@ def blob_key(blob: str) -> str:
     return f"blobs/{digits[:2]}/{digits}"
 
 
+@functools.lru_cache(maxsize=256)
 def receipts_folder(lineage: str) -> str:
     return f"receipts/{digest(lineage)}"  # hashed, since whoever starts a run chooses it
 

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 
 from stretto.activities.deltas import Stream
 from stretto.activities.services import Services
@@ -33,14 +33,17 @@ class Call:
     def idempotency_key(self) -> str:
         return digest(self.note.name)
 
-    @asynccontextmanager
-    async def timed(self) -> AsyncIterator[None]:
+    def timed(self) -> AbstractAsyncContextManager[None]:
         """Applies the step's timeout. Enter it after any queueing, which uses up none of it."""
+        return nullcontext() if self.note.timeout is None else self._within(self.note.timeout)
+
+    @asynccontextmanager
+    async def _within(self, seconds: float) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(self.note.timeout) as clock:
+            async with asyncio.timeout(seconds) as clock:
                 yield
         except TimeoutError:
             if not clock.expired():
                 raise
             self.cancelled.set()
-            raise timed_out(self.note.timeout or 0) from None
+            raise timed_out(seconds) from None

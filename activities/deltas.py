@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import io
 import json
-import secrets
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakValueDictionary
@@ -26,6 +26,8 @@ from stretto.core.results import ToolCall
 TAIL = 3000
 """Characters of text in a heartbeat."""
 TAIL_TOOLS = 8
+
+_dice = random.Random()  # of its own, since a user's step may seed the shared one
 
 
 class ToolUse(Data):
@@ -122,7 +124,7 @@ class Stream:
     def _ring(self) -> None:
         self.fresh = True
         if not self.origin:
-            self.origin = secrets.token_hex(3)
+            self.origin = f"{_dice.getrandbits(24):06x}"
             self._hub.streams[self._note.name, self._note.attempt] = self
         for bell in self._hub.bells.get(self._note.run, ()):
             bell.set()

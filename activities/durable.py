@@ -1,172 +1,34 @@
-"""What happens around every call, so that one that has finished is never made again.
+"""What happens around every activity, so that a call that has finished is never made again.
 
 A call is a task of its own, which outlives the activity that began it: when Temporal delivers
-the activity again, it joins that task. A call that ends leaves a receipt in the blob store, which
-answers for it on any worker even if Temporal never heard of its end.
+the activity again, it joins that task.
 """
 
 import asyncio
-import logging
-import random
-import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from temporalio import activity
 from temporalio.client import WorkflowExecutionStatus
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
-from stretto.activities.blobs import receipt_key
 from stretto.activities.call import Call
-from stretto.activities.leases import TERM, Lease
+from stretto.activities.convoys import Convoys
+from stretto.activities.flight import PUTTING_AWAY, Flight
+from stretto.activities.heartbeats import Heart
 from stretto.activities.services import Services
-from stretto.activities.stores import StoreFailed
-from stretto.core.calls import CHORES, ELSEWHERE, CallKind, CallNote, Outcome
-from stretto.core.code import DefinedElsewhere
-from stretto.core.errors import StrettoError, TransientError, cancelled, describe
+from stretto.core.calls import CallKind, CallNote
 from stretto.core.failure import PlainFailure
 from stretto.core.payloads import MEDIUM, SMALL, payload_of, unpack
 
 Handler = Callable[[Any, Call], Awaitable[Any]]
 
-MAX_RETRY_AFTER = 300.0
-"""A server that asks for a longer wait fails the call. Resume when it is back."""
-_MAX_BACKOFF = 30.0
-_LATE = 1.0
 _ORPHAN_CHECK = 3.0
-_PUTTING_AWAY = 2.0
-"""Seconds that an answer which is in gets to reach the store when its call is stopped."""
 _FEW = 8
 _BRISK_PULSE = 0.25
-
-log = logging.getLogger("stretto")
-
-
-class Flight:
-    """One call, from its start to its outcome."""
-
-    def __init__(self, kind: CallKind, call: Call, work: Callable[[], Awaitable[Any]]) -> None:
-        self.call = call
-        self.holders = 0
-        self.encoded = b""
-        """The outcome as JSON, with no secret in it."""
-        self.ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self._kind = kind
-        self._receipt = receipt_key(call.note.lineage, call.note.key)
-        self._blobs = call.services.blobs
-        self._lease = Lease(self._blobs, self._receipt)
-        self._working = False
-        self.task = asyncio.create_task(self._fly(work))
-        """Outlasts `ended` while the receipt is on its way to a bucket."""
-
-    @property
-    def failed(self) -> bool:
-        return self.ended.done() and self.ended.result().error is not None
-
-    def abort(self) -> None:
-        """Ends at once, even if the work ignores its cancellation, unless it is paid for."""
-        if self.call.answered:
-            asyncio.get_running_loop().call_later(_PUTTING_AWAY, self._cut_off)
-        else:
-            self._cut_off()
-
-    def _cut_off(self) -> None:
-        if not self.ended.done():
-            error = describe(cancelled(), self.call.note.path)
-            outcome = Outcome(error=error, spend=self.call.meter(), origin="aborted")
-            self._end(outcome, self._encode(outcome))
-            self.call.cancelled.set()
-            self.task.cancel()
-
-    async def wait(self, seconds: float) -> bool:
-        """Whether it has ended."""
-        await asyncio.wait([self.ended], timeout=seconds)
-        return self.ended.done()
-
-    async def _fly(self, work: Callable[[], Awaitable[Any]]) -> None:
-        note, info = self.call.note, activity.info()
-        origin = f"{info.workflow_run_id}/{note.attempt}"
-        remembered = self._kind not in CHORES
-        try:
-            outcome = None
-            # Temporal may already have given up on a delivery that was slow to arrive.
-            contested = info.attempt > 1 or time.time() - info.started_time.timestamp() > _LATE
-            if remembered and (note.doubt or contested):
-                outcome = await self._made_elsewhere(origin, contested=contested)
-            if outcome is None:
-                self._working = remembered
-                if remembered:
-                    self._lease.keep()
-                outcome = Outcome(value=await work(), spend=self.call.meter())
-            encoded = self._encode(outcome)
-        except BaseException as error:  # a step that calls exit() must not take the worker along
-            if self.ended.done():
-                return
-            outcome = self._failed(error, origin)
-            encoded = self._encode(outcome)
-        noted = not self._working or self._blobs.note_now(self._receipt, encoded)
-        self._end(outcome, encoded)
-        if not noted:
-            await self._note(self._receipt, encoded)
-
-    def _end(self, outcome: Outcome, encoded: bytes) -> None:
-        if not self.ended.done():
-            self.encoded = encoded
-            self._lease.end(release=outcome.error is not None)
-            self.ended.set_result(outcome)
-
-    def _encode(self, outcome: Outcome) -> bytes:
-        text = outcome.model_dump_json(exclude_defaults=True)
-        return self.call.services.secrets.scrub(text).encode()
-
-    async def _made_elsewhere(self, origin: str, *, contested: bool) -> Outcome | None:
-        """With `contested`, another delivery of this call may be arriving somewhere just now."""
-        while True:
-            asked_at = time.time()
-            taken = await self._lease.is_taken()
-            receipt = await self._blobs.patiently(self._blobs.store.read, self._receipt)
-            try:
-                outcome = Outcome.model_validate_json(receipt or b"")
-                if outcome.error is None or outcome.origin == origin:
-                    return outcome
-            except ValidationError:
-                pass  # none yet, or cut short by a crash
-            if time.time() - asked_at > TERM / 2:
-                await asyncio.sleep(TERM)  # after an outage, others have notes to catch up on
-            elif not taken and (not contested or await self._lease.claim()):
-                return None
-            await asyncio.sleep(0.2)
-
-    async def _note(self, key: str, text: bytes) -> None:
-        try:
-            await self._blobs.note(key, text)
-        except StoreFailed as error:  # Temporal records the same
-            log.warning("can't write a receipt: %s", error)
-
-    def _failed(self, error: BaseException, origin: str) -> Outcome:
-        call, secrets = self.call, self.call.services.secrets
-        info = describe(error, call.note.path)
-        message = secrets.scrub_error(info.message)[:4000].encode(errors="replace").decode()
-        return Outcome(
-            error=info.model_copy(update={"message": message}),
-            spend=call.meter(),
-            retry_in=self._retry_in(error),
-            origin=ELSEWHERE if isinstance(error, DefinedElsewhere) else origin,
-        )
-
-    def _retry_in(self, error: BaseException) -> float | None:
-        if isinstance(error, TransientError):
-            if error.kind == "timeout" and self._kind == "model":
-                return None  # it may have been answering, and would be paid for again
-            if error.retry_after is not None:
-                return error.retry_after if error.retry_after <= MAX_RETRY_AFTER else None
-        elif self._kind != "function" or isinstance(error, StrettoError):
-            return None
-        backoff: float = self.call.services.settings.retry_delay * 2 ** (self.call.note.attempt - 1)
-        return min(backoff, _MAX_BACKOFF) * random.uniform(0.75, 1)
 
 
 class Flights:
@@ -176,6 +38,7 @@ class Flights:
         self._services = services
         self._flights: dict[str, Flight] = {}
         self._deliveries: set[asyncio.Task[Any]] = set()
+        self._convoys = Convoys()
         self._closing = False
         self._orphans: set[asyncio.Task[None]] = set()
 
@@ -192,34 +55,33 @@ class Flights:
         flight = self._flights.get(note.name)
         if flight is None or flight.failed:
             call = Call(note, self._services)
-            flight = Flight(kind, call, lambda: handler(unpack(schema, request), call))
+
+            async def work() -> Any:
+                await self._convoys.outward.gather()
+                return await handler(unpack(schema, request), call)
+
+            flight = Flight(kind, call, work)
             self._flights[note.name] = flight
             flight.task.add_done_callback(lambda _: self._forget(flight))
         flight.holders += 1
-        beaten_at = time.monotonic()
+        heart = Heart(flight.call, lambda: self._pulse(kind, note))
         delivery = asyncio.current_task()
         assert delivery
         self._deliveries.add(delivery)
         try:
-            while not await flight.wait(self._pulse(kind, note)):
-                if flight.call.stream.fresh or time.monotonic() - beaten_at > 0.9 * note.pulse:
-                    activity.heartbeat(*flight.call.stream.details())
-                    beaten_at = time.monotonic()
-        except asyncio.CancelledError:
-            why = activity.cancellation_details()
-            if self._closing or (why and (why.cancel_requested or why.worker_shutdown)):
-                flight.abort()
-            if not (why and why.cancel_requested):
-                self._adopt(flight)
-                if why and not (why.not_found or why.timed_out):
-                    raise
-                raise ApplicationError(  # for a cancellation, the SDK would log a stack trace
-                    "the worker let go of this delivery", category=ApplicationErrorCategory.BENIGN
-                ) from None
+            with self._convoys.joined(activity.info().workflow_run_id) as convoy:
+                await flight.ended.wait()
+                await convoy.gather()
+        except asyncio.CancelledError as cancellation:
+            if not flight.outcome:
+                self._let_go(flight, cancellation)
         finally:
+            heart.stop()
             flight.holders -= 1
             self._deliveries.discard(delivery)
-        outcome = await asyncio.shield(flight.ended)
+        await flight.ended.wait()
+        outcome = flight.outcome
+        assert outcome
         packed = payload_of(flight.encoded, MEDIUM if note.roomy else SMALL)
         if outcome.error is None:
             return packed
@@ -252,7 +114,21 @@ class Flights:
         for task in self._orphans:
             task.cancel()
         if last := self._wanted():
-            await asyncio.wait(last, timeout=_PUTTING_AWAY)
+            await asyncio.wait(last, timeout=PUTTING_AWAY)
+
+    def _let_go(self, flight: Flight, cancellation: asyncio.CancelledError) -> None:
+        """Raises, unless it is the workflow that cancels: that one waits to hear the outcome."""
+        why = activity.cancellation_details()
+        if self._closing or (why and (why.cancel_requested or why.worker_shutdown)):
+            flight.abort()
+        if why and why.cancel_requested:
+            return
+        self._adopt(flight)
+        if why and not (why.not_found or why.timed_out):
+            raise cancellation
+        raise ApplicationError(  # for a cancellation, the SDK would log a stack trace
+            "the worker let go of this delivery", category=ApplicationErrorCategory.BENIGN
+        ) from None
 
     def _wanted(self) -> list[asyncio.Task[None]]:
         return [flight.task for flight in self._flights.values() if not flight.failed]

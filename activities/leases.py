@@ -25,20 +25,21 @@ class Lease:
 
     async def is_taken(self) -> bool:
         asked_at = time.time()
-        found = await self._read()
+        found = await self._blobs.noted(self._key)
         return found not in (b"", self._mine) and abs(asked_at - float(found.split()[0])) < TERM
 
     async def claim(self) -> bool:
         """Of workers that claim it together, the last to write gets it."""
         await self._blobs.note(self._key, self._fresh())
         await asyncio.sleep(_SECOND_LOOK)
-        if await self._read() != self._mine:
+        if await self._blobs.noted(self._key) != self._mine:
             self._mine = b""
         return bool(self._mine)
 
-    def keep(self) -> None:
+    def keep(self, first_within: float | None = None) -> None:
         """Renews it until `end`, whatever becomes of the activity."""
-        self._timer = asyncio.get_running_loop().call_later(_RENEWAL, self._renew)
+        delay = _RENEWAL if first_within is None else min(first_within, _RENEWAL)
+        self._timer = asyncio.get_running_loop().call_later(delay, self._renew)
 
     def end(self, *, release: bool) -> None:
         """A released lease lets the next try begin at once."""
@@ -54,9 +55,6 @@ class Lease:
     def _fresh(self) -> bytes:
         self._mine = f"{time.time():.3f} {uuid.uuid4().hex}".encode()
         return self._mine
-
-    async def _read(self) -> bytes:
-        return await self._blobs.patiently(self._blobs.store.read, self._key) or b""
 
     def _write(self, text: bytes) -> None:
         if not self._blobs.note_now(self._key, text):

@@ -70,17 +70,17 @@ class Folder:
         return None
 
     def write(self, key: str, content: bytes, *, durably: bool) -> None:
-        target = self.root / key
         with self._reported():
             if not durably:
-                return self._fill(target, content, sync=False)
+                return self._fill(os.path.join(self.location, key), content, sync=False)
+            target = self.root / key
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 os.utime(target)
                 if target.read_bytes() == content:
                     return None
             draft = target.with_name(f"draft-{uuid.uuid4().hex}")
             try:
-                self._fill(draft, content, sync=True)
+                self._fill(str(draft), content, sync=True)
                 draft.replace(target)
             finally:
                 draft.unlink(missing_ok=True)
@@ -117,21 +117,32 @@ class Folder:
             aside.unlink()
         return True
 
-    def _fill(self, path: Path, content: bytes, *, sync: bool) -> None:
-        mode = self._make(path.parent, sync=sync)
-        # Cut to size only afterwards, so that a reader never finds a lease empty as it is renewed.
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            with contextlib.suppress(OSError):  # another user's file, or a mount without modes
-                os.fchmod(file.fileno(), mode & 0o666)
-            file.write(content)
-            file.truncate()
+    def _fill(self, path: str, content: bytes, *, sync: bool) -> None:
+        """Each call writes a receipt this way, and each system call lets other threads in."""
+        mode = self._make(os.path.dirname(path), sync=sync) & 0o666
+        try:
+            descriptor, new = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), True
+        except FileExistsError:
+            descriptor, new = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), False
+        try:
+            if new and mode != 0o600:
+                with contextlib.suppress(OSError):  # a mount without modes
+                    os.fchmod(descriptor, mode)
+            left = content
+            while left:
+                left = left[os.write(descriptor, left) :]
+            if not new:  # only now, so that a reader never finds a lease empty as it is renewed
+                os.ftruncate(descriptor, len(content))
             if sync:
-                os.fsync(file.fileno())
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
-    def _make(self, folder: Path, *, sync: bool) -> int:
+    def _make(self, path: str | Path, *, sync: bool) -> int:
         """Gives the folder's mode. A store that nobody has set up for sharing is private."""
         with contextlib.suppress(FileNotFoundError):
-            return folder.stat().st_mode
+            return os.stat(path).st_mode
+        folder = Path(path)
         if folder == self.root:
             folder.mkdir(0o700, parents=True, exist_ok=True)
             return 0o700

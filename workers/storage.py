@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -28,7 +29,7 @@ from stretto.core.data import digest
 from stretto.core.errors import ServerError
 from stretto.core.payloads import FOREIGN, INLINE, MISSING, SMALL
 from stretto.core.settings import default_home
-from stretto.workers.server import private_home
+from stretto.workers.home import private_home
 
 NAMESPACES = "namespaces"
 TOO_LARGE = 2 * 2**20
@@ -87,11 +88,12 @@ class _Plain(DataConverter):
     """
 
     def with_context(self, context: SerializationContext) -> Self:
-        return self if self._is_unchanged() else super().with_context(context)
+        return self if self._is_unchanged else super().with_context(context)
 
     def _with_store_context(self, store_ctx: StorageDriverStoreContext) -> DataConverter:
-        return self if self._is_unchanged() else super()._with_store_context(store_ctx)
+        return self if self._is_unchanged else super()._with_store_context(store_ctx)
 
+    @cached_property
     def _is_unchanged(self) -> bool:
         """A later plugin may have made a copy with parts of its own."""
         storage, default = self.external_storage, DataConverter.default

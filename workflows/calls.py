@@ -32,7 +32,7 @@ MAX_EVENTS = 40_000
 MAX_HISTORY_BYTES = 40 * 2**20
 _STEPS_PER_TASK = 1000
 _FEW, _SHORT_HISTORY = 16, 2**20
-_SLOWER = 3
+_SLOWER_SHARED, _SLOWER_PRIVATE = 1.4, 3
 
 # A call ends by its own timeout or stall limit. Temporal only has to notice a lost worker.
 _NO_LIMIT = timedelta(days=366)
@@ -154,12 +154,13 @@ class Calls:
     def _pulse(self, usual: float) -> float:
         """Each heartbeat is a commit, and those of hundreds of calls can swamp the server.
 
-        On a private queue they can be rare: no other worker waits to take over, and
-        a cancellation reaches the call directly.
+        On a shared queue, another worker must still take over within ten seconds. On a private
+        one none waits to, and a cancellation reaches the call directly.
         """
-        many = max(len(self._run.loose_ends), self._run.rows) >= _FEW
+        if max(len(self._run.loose_ends), self._run.rows) < _FEW:
+            return usual
         private = workflow.info().task_queue.startswith(PRIVATE_QUEUE)
-        return usual * _SLOWER if many and private else usual
+        return usual * (_SLOWER_PRIVATE if private else _SLOWER_SHARED)
 
     async def _activity(
         self, kind: CallKind, request: BaseModel, note: CallNote, scope: Scope | None

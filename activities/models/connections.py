@@ -9,6 +9,7 @@ import urllib.request
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakSet
 
 import aiohttp
 import httpx
@@ -25,6 +26,7 @@ from stretto.core.errors import StepError, TransientError
 MAX_RESPONSE_BYTES = 256 * 2**20
 _MAX_ERROR_BYTES = 2**16
 _CONNECT_SECONDS = 10.0
+_KEEP_ALIVE_SECONDS = 30.0
 _LINGER_SECONDS = 0.1
 """How long to wait, after the last event, for the end that lets a connection be used again."""
 _STALE_TRIES, _STALE_SECONDS = 3, 2.0
@@ -36,20 +38,25 @@ _on_connect: ContextVar[Callable[[bool], None]] = ContextVar("on_connect")
 _url = functools.lru_cache(maxsize=64)(httpx.URL)
 
 
-class _Transport(AiohttpTransport):
+class _Connector(aiohttp.TCPConnector):
     """Tells each request when it has a connection, and whether that one was used before."""
 
-    def get_client(self) -> aiohttp.ClientSession:
-        async def connected(reused: bool, *_: Any) -> None:
-            _on_connect.get()(reused)
+    def __init__(self) -> None:
+        super().__init__(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
+        self._used: WeakSet[Any] = WeakSet()
 
-        trace = aiohttp.TraceConfig()
-        trace.on_connection_create_end.append(functools.partial(connected, False))
-        trace.on_connection_reuseconn.append(functools.partial(connected, True))
-        trace.freeze()
-        session = super().get_client()
-        session.trace_configs.append(trace)
-        return session
+    async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
+        connection = await super().connect(*arguments, **options)
+        reused = connection.protocol in self._used
+        if not reused:
+            self._used.add(connection.protocol)
+        _on_connect.get()(reused)
+        return connection
+
+
+class _Transport(AiohttpTransport):
+    def get_client(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(connector=_Connector(), cookie_jar=aiohttp.DummyCookieJar())
 
 
 class Connections:
@@ -128,8 +135,7 @@ class Connections:
             proxy = None if direct else proxies.get(url.scheme) or proxies.get("all")
             if proxy not in self._by_proxy:
                 through = proxy and httpx.Proxy(proxy if "://" in proxy else f"http://{proxy}")
-                limits = httpx.Limits(max_connections=None, keepalive_expiry=30)
-                self._by_proxy[proxy] = _Transport(limits=limits, proxy=through or None)
+                self._by_proxy[proxy] = _Transport(proxy=through or None)
             self._by_address[endpoint.address] = self._by_proxy[proxy]
         return self._by_address[endpoint.address]
 

@@ -122,6 +122,8 @@ class Reader:
         return []
 
     async def _raw(self, payload: Payload) -> RawValue:
+        if not self._converter.payload_codec and payload.metadata.get("encoding") == b"json/plain":
+            return RawValue(payload)  # it is no reference to a blob, so decoding would only copy it
         return cast(RawValue, (await self._converter.decode([payload], [RawValue]))[0])
 
     async def _started(self, about: Any) -> Started:

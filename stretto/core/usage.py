@@ -79,9 +79,11 @@ class Account(Data):
     made: int = 0
 
     def __add__(self, other: Account) -> Account:
+        total = self.total + other.total
+        all_fresh = self.fresh is self.total and other.fresh is other.total
         return Account(
-            total=self.total + other.total,
-            fresh=self.fresh + other.fresh,
+            total=total,
+            fresh=total if all_fresh else self.fresh + other.fresh,
             reused=self.reused + other.reused,
             made=self.made + other.made,
         )
