@@ -5,18 +5,20 @@ would find the processor's caches cold. Receipts wait for no convoy, so a crash 
 """
 
 import asyncio
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _BUSY = 16
 """Among fewer calls than this, none waits."""
 _LONGEST = 50
+_WINDOW = 0.2
 
 
 class Convoy:
-    """Holds calls while others follow within `gap` seconds, and for `patience` seconds at most."""
+    """Holds calls while others follow within `gap()` seconds, and for about `patience` at most."""
 
-    def __init__(self, gap: float, patience: float) -> None:
+    def __init__(self, gap: Callable[[], float], patience: float) -> None:
         self.calls = 0
         """How many could come."""
         self._gap, self._patience = gap, patience
@@ -45,7 +47,7 @@ class Convoy:
         if len(self._waiting) == seen or loop.time() >= latest:
             self._depart()
         else:
-            self._timer = loop.call_later(self._gap, self._look, len(self._waiting), latest)
+            self._timer = loop.call_later(self._gap(), self._look, len(self._waiting), latest)
 
     def _depart(self) -> None:
         if self._timer:
@@ -58,14 +60,15 @@ class Convoy:
 
 class Convoys:
     def __init__(self) -> None:
-        self.outward = Convoy(gap=0.004, patience=0.1)
+        self._strain, self._measured_at = 0.0, (time.monotonic(), time.process_time())
+        self.outward = Convoy(lambda: 0.015 * self._strained(), patience=0.1)
         self._homeward: dict[str | None, Convoy] = {}
 
     @contextmanager
     def joined(self, workflow: str | None) -> Iterator[Convoy]:
         """Around a delivery. Gives the convoy in which it reports back to its workflow."""
         if (homeward := self._homeward.get(workflow)) is None:
-            homeward = self._homeward[workflow] = Convoy(gap=0.03, patience=0.5)
+            homeward = self._homeward[workflow] = Convoy(lambda: 0.15 * self._strained(), 0.5)
         homeward.calls += 1
         self.outward.calls += 1
         try:
@@ -75,3 +78,11 @@ class Convoys:
             self.outward.calls -= 1
             if not homeward.calls:
                 del self._homeward[workflow]
+
+    def _strained(self) -> float:
+        """From 0 to 1. Waiting costs nothing while the processor is the limit, and only then."""
+        now, (then, used) = time.monotonic(), self._measured_at
+        if now - then > _WINDOW:
+            self._measured_at = now, time.process_time()
+            self._strain = min(1, (self._measured_at[1] - used) / (now - then)) ** 2
+        return self._strain

@@ -104,6 +104,8 @@ class Flight:
     def _end(self, outcome: Outcome, encoded: bytes) -> None:
         if not self.outcome:
             self.outcome, self.encoded = outcome, encoded
+            # The live meter holds the whole request, files and all, in a reference cycle.
+            self.call.meter = lambda: outcome.spend
             self._lease.end(release=outcome.error is not None)
             self.ended.set()
 

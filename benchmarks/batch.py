@@ -1,6 +1,6 @@
 """Times rows at 200 ms a call through `stretto run --each` and through bare Temporal.
 
-Each gets a fresh standing worker, warmed up with 50 rows. The time is that of the whole command.
+Each gets fresh standing workers, warmed up with 50 rows. The time is that of the whole command.
 """
 
 import argparse
@@ -27,13 +27,14 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/bench-batch", description=__doc__)
     parser.add_argument("rows", nargs="*", type=int, default=[10_000], help="one size, or several")
     parser.add_argument("--concurrency", type=int, default=500)
+    parser.add_argument("--workers", type=int, default=1, help="processes for each of the two")
     parser.add_argument("--rounds", type=int, default=3, help="in which the two take turns")
     parser.add_argument("--only", choices=["stretto", "bare"])
     given = parser.parse_args()
     with Lab() as lab:
         models = lab.converse([sys.executable, HERE / "batch_models.py"])
         lab.env |= models.read()
-        print(f"{os.cpu_count()} cores, {given.concurrency} rows at a time\n")
+        print(f"{os.cpu_count()} cores, {given.workers} worker(s), {given.concurrency} at a time\n")
         print("| Rows | Through | Seconds | Calls a second | Worker's peak MB | Worker's CPU s "
               "| Command's CPU s | Time against bare |\n" + "|---" * 8 + "|")  # fmt: skip
         names = [given.only] if given.only else ["bare", "stretto"]
@@ -41,7 +42,7 @@ def main() -> None:
             rounds: dict[str, list[Figures]] = {name: [] for name in names}
             for name in names * given.rounds:
                 entrant = (Bare if name == "bare" else Stretto)(lab, given.concurrency)
-                rounds[name].append(measure(lab, entrant, rows))
+                rounds[name].append(measure(lab, entrant, rows, given.workers))
                 if (calls := models.ask()[0] - WARM_UP) != rows:
                     raise SystemExit(f"{name} made {calls:,} calls for {rows:,} rows.")
             for name in names:
@@ -95,18 +96,23 @@ class Stretto:
             return sum(f'"{row["key"]}"' in row["output"] for row in map(json.loads, lines))
 
 
-def measure(lab: Lab, entrant: Bare | Stretto, rows: int) -> Figures:
-    worker = lab.background(entrant.worker)
+def measure(lab: Lab, entrant: Bare | Stretto, rows: int, processes: int) -> Figures:
+    workers = [lab.background(entrant.worker) for _ in range(processes)]
     lab.timed(entrant.command(WARM_UP))
     command, before = entrant.command(rows), os.times()
     seconds, printed = lab.timed(command)
     command_cpu = sum(os.times()[2:4]) - sum(before[2:4])
-    worker.kill()
-    used = os.wait4(worker.pid, 0)[2]
+    for worker in workers:
+        worker.kill()
+    used = [os.wait4(worker.pid, 0)[2] for worker in workers]
     if (answered := entrant.answered(printed)) != rows:
         raise SystemExit(f"only {answered:,} of {rows:,} rows have the right answer.")
-    megabytes = used.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return Figures(seconds, used.ru_utime + used.ru_stime, command_cpu, megabytes)
+    megabytes = max(each.ru_maxrss for each in used) / (
+        2**20 if sys.platform == "darwin" else 2**10
+    )
+    return Figures(
+        seconds, sum(each.ru_utime + each.ru_stime for each in used), command_cpu, megabytes
+    )
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import json
 import pydantic_core
 
 from stretto.activities.call import Call
+from stretto.activities.deltas import Stream
 from stretto.activities.model_text import parse_json, whole_characters
 from stretto.activities.models.api import ModelApi, ModelRequest, ToolDraft
 from stretto.activities.models.failures import unfinished
@@ -16,13 +17,29 @@ from stretto.core.usage import NOTHING, Spend
 _TOKENS_PER_ATTACHMENT = 1500
 
 
+class _Text:
+    """Passes text on in whole characters: a server may split one between two events."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.parts: list[str] = []
+        self.half = ""
+        self._stream = stream
+
+    def say(self, delta: str) -> None:
+        delta, self.half = self.half + delta, ""
+        if "\ud800" <= delta[-1:] <= "\udbff":
+            delta, self.half = delta[:-1], delta[-1]
+        if delta := whole_characters(delta):
+            self.parts.append(delta)
+            self._stream.text(delta)
+
+
 class Answer:
     def __init__(self, model: str, api: type[ModelApi], request: ModelRequest, call: Call) -> None:
-        self.api = api(request, self._say)
+        self._text = _Text(call.stream)
+        self.api = api(request, self._text.say)
         self._model = model
         self._call = call
-        self._parts: list[str] = []
-        self._half = ""
 
     def set_billable(self, billable: bool) -> None:
         self._call.meter = self._spend if billable else lambda: NOTHING
@@ -42,20 +59,11 @@ class Answer:
             reasoning = json.loads(self._clean(json.dumps(reasoning, ensure_ascii=False)))
         return Message(
             role="assistant",
-            text=self._clean("".join(self._parts) + self._half),
+            text=self._clean("".join(self._text.parts) + self._text.half),
             tool_requests=list(requests.values()),
             model=self._model,
             reasoning=reasoning,
         )
-
-    def _say(self, delta: str) -> None:
-        """Passes text on in whole characters: a server may split one between two events."""
-        delta, self._half = self._half + delta, ""
-        if "\ud800" <= delta[-1:] <= "\udbff":
-            delta, self._half = delta[:-1], delta[-1]
-        if delta := whole_characters(delta):
-            self._parts.append(delta)
-            self._call.stream.text(delta)
 
     def _spend(self) -> Spend:
         api = self.api
@@ -80,7 +88,7 @@ class Answer:
             len(pydantic_core.to_json([request.instructions, request.tools, said]))
         )
         read += _TOKENS_PER_ATTACHMENT * sum(len(message.files) for message in request.messages)
-        pieces = self._parts + [piece for tool in self.api.tools for piece in tool.arguments]
+        pieces = self._text.parts + [piece for tool in self.api.tools for piece in tool.arguments]
         return read, estimate_tokens(sum(map(len, pieces)) + len(str(thought or "")))
 
     def _clean(self, text: str) -> str:

@@ -87,9 +87,10 @@ class Connections:
             "POST",
             _url(endpoint.url),
             headers={**_HEADERS, "idempotency-key": idempotency_key, **endpoint.headers},
-            content=body,
+            stream=httpx.ByteStream(body),  # the transport adds the headers that `content` would
             extensions={"timeout": {"connect": _CONNECT_SECONDS, "read": stall}},
         )
+        request.read()
         try:
             async with asyncio.timeout(stall):  # the read timeout starts only after the upload
                 response = await self._send(self._transport(endpoint), request, billable)

@@ -10,7 +10,7 @@ from stretto.testing import Gate, Say
 
 @pytest.mark.parametrize("seed", range(5))
 async def test_all_that_join_a_convoy_go_on_in_their_order_whoever_is_cancelled(seed):
-    dice, convoy, gone = random.Random(seed), Convoy(gap=0.001, patience=0.005), []
+    dice, convoy, gone = random.Random(seed), Convoy(lambda: 0.001, patience=0.005), []
 
     async def travel(number):
         await convoy.gather()
