@@ -22,6 +22,7 @@ parser = argparse.ArgumentParser(
 option = parser.add_argument
 option("--seed", type=int, default=1, help="fixes the mix, the faults and the times of kills")
 option("--runs", type=int, default=1000, help="shared evenly among the shapes")
+option("--wide", action="store_true", help="make each run a map of 300 rows")
 option("--seconds", type=float, default=270, help="over which runs start and kills fall")
 option("--open", type=int, default=80, help="with this many runs open, the next one waits")
 option("--workers", type=int, default=3, help="processes that serve at once")

@@ -24,7 +24,8 @@ _STANDSTILL = 90
 async def trial(options, folder):
     dice = random.Random(options.seed)
     provider = Provider(options.seed, options.fault_rate, options.latency)
-    shapes = [list(SHAPES)[number % len(SHAPES)] for number in range(options.runs)]
+    mix = ["map"] if options.wide else list(SHAPES)
+    shapes = [mix[number % len(mix)] for number in range(options.runs)]
     dice.shuffle(shapes)
     failures, wrong = Counter(), {}
     with Models() as models:
@@ -44,7 +45,7 @@ async def trial(options, folder):
                 _kill_servers(fleet, options, _moments(dice, options.server_kills, options, runs)),
             )
             for number, shape in enumerate(shapes):
-                wide = shape == "map" and shapes[:number].count("map") % 40 == 20
+                wide = options.wide or (shape == "map" and shapes[:number].count("map") % 40 == 20)
                 id = f"{'wide' if wide else shape}-{number}"
                 runs[id] = asyncio.create_task(_see_through(client, shape, id, failures))
                 await asyncio.sleep(options.seconds / options.runs)
