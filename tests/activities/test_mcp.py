@@ -163,9 +163,9 @@ async def test_a_server_that_dies_mid_call_gives_an_error_and_is_restarted(confi
 async def test_a_server_that_died_between_calls_is_restarted_unnoticed(configure):
     tools = configure()
     server = psutil.Process(int(await tools.text("pid")))
-    guard = server.parent()
+    [session] = (t for t in asyncio.all_tasks() if t.get_coro().__qualname__ == "Connection._live")
     server.kill()
-    await until(lambda: not guard.is_running())
+    await session  # a call sent in the instant of the death may have reached the server
     assert await tools.text("echo", text="back") == "back"
 
 
