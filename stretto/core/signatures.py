@@ -13,6 +13,7 @@ from stretto.core.context import Context
 from stretto.core.errors import DefinitionError
 from stretto.core.meter import Meter
 from stretto.core.results import Result
+from stretto.core.twins import restore_surely
 from stretto.core.typed import restore
 from stretto.core.values import Input, Value
 
@@ -102,7 +103,7 @@ def _argument(value: Value, kind: Any) -> Any:
         if kind is Any or _is_result(kind):
             return restore(value.data, Result if kind is Any else kind)
         return restore(value.data["text" if kind is str else "output"], kind)
-    return value.prompt if kind is str and value.text else restore(value.data, kind)
+    return value.prompt if kind is str and value.text else restore_surely(value.data, kind)
 
 
 def _is_result(kind: Any) -> bool:

@@ -3,7 +3,7 @@ import math
 import os
 import subprocess
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pytest
 from pydantic import BaseModel, Field, SecretStr
@@ -91,6 +91,31 @@ async def test_parallel_branch_and_pool_tell_apart_classes_of_one_shape(client, 
 
     in_turn = pool("pets", [cat, dog], capacity=1)
     assert {type((await client.run(in_turn, "x")).output) for _ in pets} == {Cat, Dog}
+
+
+async def test_a_step_is_not_handed_a_guess_between_classes_of_one_shape(client, models, failure):
+    models.on("*", {"name": "Rex"})
+    routed = pipeline("p").branch(str, {"cat": a.using(output=Cat), "dog": b.using(output=Dog)})
+
+    def named(pets: list[Cat | Dog]) -> str:
+        return repr(pets)
+
+    for run in (
+        client.run(routed.step(lambda pet: repr(pet)), "dog"),
+        client.run(step(named), [Dog(name="Rex")]),
+    ):
+        assert "could be a Cat or a Dog" in (await failure(run)).error.message
+
+    class Yes(BaseModel):
+        kind: Literal["yes"] = "yes"
+
+    class No(BaseModel):
+        kind: Literal["no"] = "no"
+
+    def which(answer: Yes | No) -> str:
+        return type(answer).__name__
+
+    assert (await client.run(step(which), No())).output == "No"
 
 
 async def test_a_hint_may_carry_notes_that_cannot_be_hashed(client, models):
