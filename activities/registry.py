@@ -10,15 +10,15 @@ from pydantic import BaseModel
 from temporalio import activity
 from temporalio.common import RawValue
 
-from stretto.activities.call import Call
-from stretto.activities.durable import Flights, Handler
-from stretto.activities.function import call_function
-from stretto.activities.seats import take_seat
-from stretto.activities.services import Services
-from stretto.activities.skills import read_skill
-from stretto.core import calls
-from stretto.core.data import Json
-from stretto.core.turns import Turn
+from stretto.activities.functions.function import call_function
+from stretto.activities.functions.pools import next_member
+from stretto.activities.functions.skills import read_skill
+from stretto.activities.runtime.call import Call
+from stretto.activities.runtime.deliveries import Deliveries, Handler
+from stretto.activities.runtime.services import Services
+from stretto.core.data.plain import Json
+from stretto.core.wire import calls
+from stretto.core.wire.turns import Turn
 
 
 def _from(module: str, name: str) -> Handler:
@@ -37,13 +37,13 @@ async def _load(request: calls.BlobLoad, call: Call) -> Json:
 
 
 HANDLERS: dict[calls.CallKind, tuple[type[BaseModel], Handler]] = {
-    "model": (Turn, _from("turn", "take_turn")),
-    "prices": (calls.PriceCheck, _from("turn", "check_prices")),
+    "model": (Turn, _from("turns.turn", "take_turn")),
+    "prices": (calls.PriceCheck, _from("turns.turn", "check_prices")),
     "function": (calls.FunctionCall, call_function),
     "mcp_tools": (calls.McpListing, _from("mcp", "list_tools")),
     "mcp": (calls.McpCall, _from("mcp", "call_tool")),
     "skill": (calls.SkillRead, read_skill),
-    "seat": (calls.SeatRequest, take_seat),
+    "seat": (calls.MemberRequest, next_member),
     "load": (calls.BlobLoad, _load),
 }
 
@@ -55,7 +55,9 @@ def activities(
         @activity.defn(name=f"stretto.{kind}")
         async def perform(request: RawValue, note: RawValue) -> RawValue:
             schema, handler = HANDLERS[kind]
-            return await services.get(Flights).perform(kind, schema, around(handler), request, note)
+            return await services.get(Deliveries).perform(
+                kind, schema, around(handler), request, note
+            )
 
         return perform
 

@@ -10,13 +10,14 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from stretto.activities.call import Call
-from stretto.activities.durable import Handler
-from stretto.activities.transcripts import Transcripts
-from stretto.core.calls import FunctionCall, McpCall, SkillRead
-from stretto.core.errors import cancelled, describe
-from stretto.core.plans import Plan
-from stretto.core.turns import Turn
+from stretto.activities.runtime.call import Call
+from stretto.activities.runtime.deliveries import Handler
+from stretto.activities.turns.transcripts import Transcripts
+from stretto.core.data.errors import cancelled
+from stretto.core.data.failures import describe
+from stretto.core.wire.calls import FunctionCall, McpCall, SkillRead
+from stretto.core.wire.plans import Plan
+from stretto.core.wire.turns import Turn
 
 _PROVIDERS = {"openai-responses": "openai"}
 _OPERATION = "gen_ai.operation.name"

@@ -14,7 +14,7 @@ from races import races
 from startup import startup
 from targets import show_targets
 
-from stretto.workers.binary import temporal_binary
+from stretto.workers.local_server.binary import temporal_binary
 
 USUAL = [*WORKLOADS, "startup", "race"]
 PEERS = ("pydantic-ai-slim", "temporalio-openai-agents", "openai-agents", "langgraph")

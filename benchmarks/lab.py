@@ -14,8 +14,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stretto.workers.binary import temporal_binary
-from stretto.workers.server import ensure_server, stop_server
+from stretto.workers.local_server.binary import temporal_binary
+from stretto.workers.local_server.server import ensure_server, stop_server
 
 HERE = Path(__file__).resolve().parent
 STRETTO = Path(sys.executable).with_name("stretto")

@@ -57,6 +57,6 @@ prepare() {
 # Tests change HOME, and would each install Temporal again if it were not on PATH.
 prepare_temporal() {
     local binary
-    binary=$(python -P -c 'from stretto.workers.binary import *; print(temporal_binary())') || exit
+    binary=$(python -P -c 'from stretto.workers.local_server.binary import *; print(temporal_binary())') || exit
     export PATH="$PATH:${binary%/*}"
 }

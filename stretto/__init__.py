@@ -6,25 +6,17 @@ Names are imported on first use, so that the command line starts quickly.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stretto.core import runner as _runner
+from stretto.core.steps import runner as _runner
 
 if TYPE_CHECKING:
     from stretto.client.client import Client as Client
     from stretto.client.handle import Handle as Handle
     from stretto.client.opening import connect as connect
-    from stretto.core.agent import Agent as Agent
-    from stretto.core.calls import Approval as Approval
-    from stretto.core.contests import (
-        Stage as Stage,
-        cascade as cascade,
-        failover as failover,
-        race as race,
-    )
-    from stretto.core.context import Context as Context
-    from stretto.core.errors import (
+    from stretto.core.code.context import Context as Context
+    from stretto.core.code.meter import Meter as Meter
+    from stretto.core.data.errors import (
         DefinitionError as DefinitionError,
         ErrorInfo as ErrorInfo,
-        RunFailed as RunFailed,
         RunNotFound as RunNotFound,
         ServerError as ServerError,
         StepError as StepError,
@@ -32,7 +24,45 @@ if TYPE_CHECKING:
         TransientError as TransientError,
         UsageError as UsageError,
     )
-    from stretto.core.events import (
+    from stretto.core.data.failures import RunFailed as RunFailed
+    from stretto.core.data.files import File as File
+    from stretto.core.data.results import (
+        Attempt as Attempt,
+        Result as Result,
+        Row as Row,
+        StageResult as StageResult,
+        ToolCall as ToolCall,
+    )
+    from stretto.core.data.settings import (
+        AcpAgent as AcpAgent,
+        McpServer as McpServer,
+        Price as Price,
+        Provider as Provider,
+        Settings as Settings,
+    )
+    from stretto.core.data.usage import Budget as Budget, Usage as Usage
+    from stretto.core.data.values import Input as Input
+    from stretto.core.steps.agent import Agent as Agent
+    from stretto.core.steps.contests import (
+        Stage as Stage,
+        cascade as cascade,
+        failover as failover,
+        race as race,
+    )
+    from stretto.core.steps.functions import flow as flow, step as step
+    from stretto.core.steps.graph import Graph as Graph, graph as graph
+    from stretto.core.steps.loop import loop as loop
+    from stretto.core.steps.pipeline import (
+        Pipeline as Pipeline,
+        compose as compose,
+        pipeline as pipeline,
+    )
+    from stretto.core.steps.pool import Pool as Pool, pool as pool
+    from stretto.core.steps.prompts import PromptContext as PromptContext
+    from stretto.core.steps.step import Step as Step, saved as saved
+    from stretto.core.steps.tools import Tool as Tool
+    from stretto.core.wire.calls import Approval as Approval
+    from stretto.core.wire.events import (
         ApprovalRequested as ApprovalRequested,
         ApprovalResolved as ApprovalResolved,
         ApprovalWithdrawn as ApprovalWithdrawn,
@@ -55,32 +85,6 @@ if TYPE_CHECKING:
         ToolFinished as ToolFinished,
         ToolStarted as ToolStarted,
     )
-    from stretto.core.files import File as File
-    from stretto.core.functions import flow as flow, step as step
-    from stretto.core.graph import Graph as Graph, graph as graph
-    from stretto.core.loop import loop as loop
-    from stretto.core.map import Row as Row
-    from stretto.core.meter import Meter as Meter
-    from stretto.core.pipeline import Pipeline as Pipeline, compose as compose, pipeline as pipeline
-    from stretto.core.pool import Pool as Pool, pool as pool
-    from stretto.core.prompts import PromptContext as PromptContext
-    from stretto.core.results import (
-        Attempt as Attempt,
-        Result as Result,
-        StageResult as StageResult,
-        ToolCall as ToolCall,
-    )
-    from stretto.core.settings import (
-        AcpAgent as AcpAgent,
-        McpServer as McpServer,
-        Price as Price,
-        Provider as Provider,
-        Settings as Settings,
-    )
-    from stretto.core.step import Step as Step, saved as saved
-    from stretto.core.tools import Tool as Tool
-    from stretto.core.usage import Budget as Budget, Usage as Usage
-    from stretto.core.values import Input as Input
     from stretto.project import (
         Project as Project,
         load_project as load_project,
@@ -95,31 +99,31 @@ _HOMES = {
     "client.client": "Client",
     "client.handle": "Handle",
     "client.opening": "connect",
-    "core.agent": "Agent",
-    "core.calls": "Approval",
-    "core.context": "Context",
-    "core.contests": "Stage cascade failover race",
-    "core.errors": "DefinitionError ErrorInfo RunFailed RunNotFound ServerError StepError "
+    "core.steps.agent": "Agent",
+    "core.wire.calls": "Approval",
+    "core.code.context": "Context",
+    "core.steps.contests": "Stage cascade failover race",
+    "core.data.errors": "DefinitionError ErrorInfo RunNotFound ServerError StepError "
     "StrettoError TransientError UsageError",
-    "core.events": "ApprovalRequested ApprovalResolved ApprovalWithdrawn AttemptFinished "
+    "core.wire.events": "ApprovalRequested ApprovalResolved ApprovalWithdrawn AttemptFinished "
     "BackgroundFinished BackgroundStarted CallFinished CallStarted Event "
     "RowFinished RunFinished RunStarted StageFinished StageSkipped StageStarted "
     "StepFinished StepStarted TextDelta TextVoid ToolFinished ToolStarted",
-    "core.files": "File",
-    "core.functions": "flow step",
-    "core.graph": "Graph graph",
-    "core.loop": "loop",
-    "core.map": "Row",
-    "core.meter": "Meter",
-    "core.pipeline": "Pipeline compose pipeline",
-    "core.pool": "Pool pool",
-    "core.prompts": "PromptContext",
-    "core.results": "Attempt Result StageResult ToolCall",
-    "core.settings": "AcpAgent McpServer Price Provider Settings",
-    "core.step": "Step saved",
-    "core.tools": "Tool",
-    "core.usage": "Budget Usage",
-    "core.values": "Input",
+    "core.data.files": "File",
+    "core.steps.functions": "flow step",
+    "core.steps.graph": "Graph graph",
+    "core.steps.loop": "loop",
+    "core.data.failures": "RunFailed",
+    "core.code.meter": "Meter",
+    "core.steps.pipeline": "Pipeline compose pipeline",
+    "core.steps.pool": "Pool pool",
+    "core.steps.prompts": "PromptContext",
+    "core.data.results": "Attempt Result Row StageResult ToolCall",
+    "core.data.settings": "AcpAgent McpServer Price Provider Settings",
+    "core.steps.step": "Step saved",
+    "core.steps.tools": "Tool",
+    "core.data.usage": "Budget Usage",
+    "core.data.values": "Input",
     "project": "Project load_project load_settings load_workflow named parse_workflow",
     "workers.plugin": "StrettoPlugin",
 }
@@ -140,17 +144,10 @@ if not TYPE_CHECKING:
         return __all__
 
 
-def _outside(client: _runner.Runner | None) -> _runner.Runner:
-    from stretto.client.ambient import runner_here
+def _outside() -> _runner.Outside:
+    from stretto.client import ambient
 
-    return runner_here(client)
-
-
-def _serving_pool(name: str) -> Any:
-    from stretto.client.pools import serving_pool
-
-    return serving_pool(name)
+    return ambient
 
 
-_runner.outside = _outside
-_runner.serving_pool = _serving_pool
+_runner.provide(_outside)

@@ -12,7 +12,7 @@ from temporalio.worker import Replayer
 
 from stretto import RunFailed, StrettoPlugin, connect
 from stretto.testing import Models
-from stretto.workers.server import ensure_server, stop_server
+from stretto.workers.local_server.server import ensure_server, stop_server
 from stretto.workers.worker import make_worker
 
 

@@ -36,7 +36,7 @@ from stretto import (
     step,
 )
 from stretto.testing import Fail, Say, Stall
-from stretto.workers.server import server_status
+from stretto.workers.local_server.server import server_status
 
 
 class Scrambling(PayloadCodec):

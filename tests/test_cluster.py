@@ -12,7 +12,7 @@ import pytest
 
 from stretto import Agent, DefinitionError, File, RunFailed, ServerError, StepError, connect, step
 from stretto.testing import Gate, Say, Stall, Use
-from stretto.workers.server import server_status
+from stretto.workers.local_server.server import server_status
 
 TESTS = Path(__file__).parent
 PROJECT = TESTS / "chaos" / "project"

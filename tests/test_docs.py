@@ -21,7 +21,7 @@ from urllib.parse import unquote
 import pytest
 
 from stretto import DefinitionError
-from stretto.activities.structured import schema_instructions
+from stretto.activities.models.structured import schema_instructions
 from stretto.project import load_project, load_settings
 from stretto.testing import Sandbox
 

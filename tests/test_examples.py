@@ -114,7 +114,7 @@ def test_coding_race_is_won_by_the_patch_that_passes(example, python, env, tmp_p
     for name, turn in turns.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "script.json").write_text(json.dumps({"turns": [turn]}))
-        agent = [sys.executable, "-IS", TESTS / "activities/acp_agent.py", tmp_path / name]
+        agent = [sys.executable, "-IS", TESTS / "activities/acp/acp_agent.py", tmp_path / name]
         (programs / name).write_text(f"#!/bin/sh\nexec {shlex.join(map(str, agent))}\n")
         (programs / name).chmod(0o755)
     env["PATH"] = f"{programs}{os.pathsep}{env['PATH']}"

@@ -24,7 +24,7 @@ CANARIES = {
 
 @pytest.fixture
 def mcp_url(tmp_path):
-    command = [sys.executable, HERE / "activities/mcp_server.py", "http", "0"]
+    command = [sys.executable, HERE / "activities/mcp/mcp_server.py", "http", "0"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as server:
         yield f"http://127.0.0.1:{int(server.stdout.readline())}/mcp"
         server.kill()
@@ -39,7 +39,7 @@ async def test_secrets_that_are_echoed_back_are_stored_and_shown_nowhere(
     key = CANARIES["MODEL_KEY"]
     turn = [["shell", "echo $BOT_KEY | tee notes.md"]]
     (tmp_path / "script.json").write_text(json.dumps({"turns": [turn]}))
-    bot = [sys.executable, str(HERE / "activities/acp_agent.py"), str(tmp_path)]
+    bot = [sys.executable, str(HERE / "activities/acp/acp_agent.py"), str(tmp_path)]
     settings = models.settings.model_copy(
         update={
             "providers": {"own": Provider(base_url=f"{models.url}/v1", api_key_env="MODEL_KEY")},

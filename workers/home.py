@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from stretto.core.errors import ServerError
+from stretto.core.data.errors import ServerError
 
 
 def private_home(home: Path) -> Path:

@@ -23,21 +23,21 @@ from temporalio.worker import (
 )
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from stretto.activities.blobs import WORKER_PATIENCE, Blobs
-from stretto.activities.durable import Flights, Handler
 from stretto.activities.registry import activities
-from stretto.activities.services import Services
-from stretto.core.catalog import Catalog, Steps
-from stretto.core.errors import DefinitionError, StrettoError
-from stretto.core.payloads import pack, unpack
-from stretto.core.plans import Plan
-from stretto.core.runs import PLAN_ACTIVITY, RunRequest
-from stretto.core.settings import Settings
-from stretto.core.step import Step
+from stretto.activities.runtime.deliveries import Deliveries, Handler
+from stretto.activities.runtime.services import Services
+from stretto.activities.storage.blobs import WORKER_PATIENCE, Blobs
+from stretto.core.data.errors import DefinitionError, StrettoError
+from stretto.core.data.settings import Settings
+from stretto.core.steps.catalog import Catalog, Steps
+from stretto.core.steps.step import Step
+from stretto.core.wire.payloads import pack, unpack
+from stretto.core.wire.plans import Plan
+from stretto.core.wire.runs import PLAN_ACTIVITY, RunRequest
 from stretto.workers.storage import TOO_LARGE, enrol, open_blobs, with_blobs
 from stretto.workers.telemetry import Traced, traced_by
 from stretto.workflows.entry import NamedWorkflow, RunWorkflow
-from stretto.workflows.host import HOST
+from stretto.workflows.runtime.host import HOST
 
 _HEARTBEAT_THROTTLE = timedelta(seconds=1)
 
@@ -144,7 +144,7 @@ class WorkerHost(Interceptor):
             self.catalog.admit(plan)
 
     def abort(self, call: str) -> None:
-        self.loop.call_soon_threadsafe(lambda: self._services.get(Flights).abort(call))
+        self.loop.call_soon_threadsafe(lambda: self._services.get(Deliveries).abort(call))
 
     @activity.defn(name=PLAN_ACTIVITY)
     async def find_plan(self, lookup: RawValue) -> RawValue:

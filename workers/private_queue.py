@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from stretto.core.data import digest
-from stretto.core.runs import PRIVATE_QUEUE
+from stretto.core.data.plain import digest
+from stretto.core.wire.runs import PRIVATE_QUEUE
 
 
 def is_private(task_queue: str) -> bool:

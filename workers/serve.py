@@ -9,8 +9,8 @@ from datetime import timedelta
 
 from temporalio.client import Client
 
-from stretto.activities.durable import Flights
-from stretto.core.errors import ServerError, UsageError
+from stretto.activities.runtime.deliveries import Deliveries
+from stretto.core.data.errors import ServerError, UsageError
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.storage import enrol
 from stretto.workers.worker import make_worker
@@ -20,7 +20,11 @@ GRACE = 25.0
 _LAST_WORDS = 3.0
 """Seconds to tell Temporal of the calls that were cut off, so that it hands them on at once."""
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_SLOW_IMPORTS = ("stretto.activities.turn", "stretto.activities.models.connections", "genai_prices")
+_SLOW_IMPORTS = (
+    "stretto.activities.turns.turn",
+    "stretto.activities.models.connections",
+    "genai_prices",
+)
 
 log = logging.getLogger("stretto")
 
@@ -48,11 +52,11 @@ async def serve(
     loop, signals = asyncio.get_running_loop(), asyncio.Semaphore(0)
     for number in _SIGNALS:
         loop.add_signal_handler(number, signals.release)
-    flights = plugin.services.get(Flights)
+    deliveries = plugin.services.get(Deliveries)
 
     async def work() -> None:
         await worker.run()
-        await flights.landed()
+        await deliveries.all_ended()
 
     async with plugin.serving():
         working = asyncio.create_task(work())
@@ -64,7 +68,7 @@ async def serve(
                 log.warning("stopping: calls have %g s to finish. Signal again to stop now.", grace)
                 tasks.append(asyncio.create_task(worker.shutdown()))
                 await _until(working, signals, grace)
-                flights.hand_back()
+                deliveries.hand_back()
                 await _until(working, signals, _LAST_WORDS)
             if working.done() and (error := working.exception()):
                 raise ServerError(f"the worker stopped: {error.__cause__ or error}") from error

@@ -24,11 +24,11 @@ from temporalio.converter import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
-from stretto.activities.blobs import Blobs
-from stretto.core.data import digest
-from stretto.core.errors import ServerError
-from stretto.core.payloads import FOREIGN, INLINE, MISSING, SMALL
-from stretto.core.settings import default_home
+from stretto.activities.storage.blobs import Blobs
+from stretto.core.data.errors import ServerError
+from stretto.core.data.plain import digest
+from stretto.core.data.settings import default_home
+from stretto.core.wire.payloads import FOREIGN, INLINE, MISSING, SMALL
 from stretto.workers.home import private_home
 
 NAMESPACES = "namespaces"

@@ -15,7 +15,7 @@ from temporalio.client import Client
 from temporalio.runtime import PrometheusConfig
 from temporalio.worker import WorkerConfig
 
-from stretto.core.errors import UsageError
+from stretto.core.data.errors import UsageError
 
 Traced = Literal["calls", "steps"]
 """How far a worker's spans reach. Those of steps need a provider that is safe under replay."""

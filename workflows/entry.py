@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -10,12 +11,13 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from stretto.core.errors import DefinitionError, RunFailed, cancelled, describe
-from stretto.core.failure import PlainFailure
-from stretto.core.payloads import FOREIGN, INLINE, LARGE, SMALL, content, pack, unpack
-from stretto.core.plans import Plan, changed
-from stretto.core.results import Result
-from stretto.core.runs import (
+from stretto.core.data.errors import DefinitionError, cancelled
+from stretto.core.data.failures import RunFailed, describe
+from stretto.core.data.results import Result
+from stretto.core.wire.failure import PlainFailure
+from stretto.core.wire.payloads import FOREIGN, INLINE, LARGE, SMALL, content, pack, unpack
+from stretto.core.wire.plans import Plan, changed
+from stretto.core.wire.runs import (
     CLOSING,
     PLAN_ACTIVITY,
     RUN_WORKFLOW,
@@ -24,13 +26,14 @@ from stretto.core.runs import (
     Closing,
     RunRequest,
 )
-from stretto.workflows.budgets import Allowance
-from stretto.workflows.host import host
-from stretto.workflows.loose_ends import until_done
-from stretto.workflows.map import over_batch
-from stretto.workflows.run import Run
-from stretto.workflows.scope import Scope
-from stretto.workflows.shapes import SHAPES
+from stretto.workflows.runtime.budgets import Allowance
+from stretto.workflows.runtime.calls import Calls
+from stretto.workflows.runtime.host import host
+from stretto.workflows.runtime.open_work import until_done
+from stretto.workflows.runtime.run import Run
+from stretto.workflows.runtime.scope import Scope
+from stretto.workflows.shapes.map.layout import over_batch
+from stretto.workflows.shapes.table import SHAPES
 
 # Not sandboxed: users' modules would have to pass through anyway. Any exception, non-determinism
 # included, fails the run rather than blocking it, because resume is the recovery.
@@ -63,10 +66,10 @@ async def _run(arguments: Sequence[RawValue]) -> RawValue:
             raise DefinitionError("only a child workflow has a `parent`. Leave that field out.")
     except Exception as error:
         raise _failure(_refusal(error, info.workflow_type), Closing(), LARGE) from None
-    run = Run(request, SHAPES)
+    run = Run(request)
     result = await _result(run)
     if result.status == "failed" and request.parent is None:
-        run.loose_ends.abandon_background()
+        run.open_work.abandon_background()
     closing = asyncio.create_task(_close(run, result))
     # A late request to cancel must not cut short the wait for calls that are finishing.
     with contextlib.suppress(asyncio.CancelledError):
@@ -76,12 +79,13 @@ async def _run(arguments: Sequence[RawValue]) -> RawValue:
 
 async def _result(run: Run) -> Result[Any]:
     request, parent = run.request, run.request.parent
-    outside = Scope(run, "", Ambient(), run.tally)
+    outside = Scope("", Ambient(), run.tally, run=run, calls=Calls(run), shapes=SHAPES)
     if parent:
-        outside = Scope(run, parent.path, parent.ambient, run.tally, parent.span)
+        outside = replace(outside, path=parent.path, ambient=parent.ambient, key=parent.span)
     scope = None
     try:
-        await run.open()
+        await outside.calls.load_journal()
+        run.listen()
         plan = await _plan(request)
         if request.model:
             plan = changed(plan, model=request.model)
@@ -128,7 +132,7 @@ async def _plan(request: RunRequest) -> Plan:
 
 
 async def _close(run: Run, result: Result[Any]) -> RawValue:
-    await run.loose_ends.tie_up()
+    await run.open_work.tie_up()
     closing: dict[str, Any] = {"transcript": run.transcript}
     if isinstance(run.tally, Allowance):
         closing["account"] = run.tally.report()
@@ -137,18 +141,18 @@ async def _close(run: Run, result: Result[Any]) -> RawValue:
     if result.status == "cancelled" and workflow.cancellation_reason() is not None:
         # Temporal keeps no details of a cancelled workflow, so they go ahead of the close.
         if run.request.parent:
-            await run.questions.tell(run.parent_id, "spent", closing["account"].model_dump())
+            await run.messaging.tell(run.parent_id, "spent", closing["account"].model_dump())
         else:
-            run.marks.add("run_cancelled", "", "", result.model_dump(mode="json"))
-        run.marks.flush()
+            run.log.add("run_cancelled", "", "", result.model_dump(mode="json"))
+        run.log.flush()
         run.close()
         raise asyncio.CancelledError
     run.close()
     if result.error is None and _for_plain_client() and (bare := _bare(result)):
-        run.marks.flush()
+        run.log.flush()
         return bare
     inline = SMALL if run.request.parent else LARGE
-    left = Closing(marks=run.marks.take(), **closing)
+    left = Closing(marks=run.log.take(), **closing)
     if result.error:
         raise _failure(result, left, inline)
     packed = pack(result, inline=inline, whole=run.request.parent is None)

@@ -7,13 +7,13 @@ from temporalio import workflow
 from temporalio.common import RawValue
 from temporalio.exceptions import ChildWorkflowError
 
-from stretto.core.errors import RunFailed
-from stretto.core.failure import failed_run
-from stretto.core.payloads import pack, unpack
-from stretto.core.results import Result
-from stretto.core.runs import RUN_WORKFLOW, TASK_TIMEOUT, RunRequest
-from stretto.core.step import Step
-from stretto.core.values import Value
+from stretto.core.data.failures import RunFailed
+from stretto.core.data.results import Result
+from stretto.core.data.values import Value
+from stretto.core.steps.step import Step
+from stretto.core.wire.failure import failed_run
+from stretto.core.wire.payloads import pack, unpack
+from stretto.core.wire.runs import RUN_WORKFLOW, TASK_TIMEOUT, RunRequest
 
 
 class ForeignRunner:

@@ -4,8 +4,8 @@ import asyncio
 import importlib
 
 from stretto.activities.acp.catalog import command_for, reports_cost
-from stretto.activities.call import Call
-from stretto.core.turns import Message, Reply, Setup, Turn
+from stretto.activities.runtime.call import Call
+from stretto.core.wire.turns import Message, Reply, Setup, Turn
 
 __all__ = ["command_for", "converse", "reports_cost"]
 

@@ -3,10 +3,10 @@
 import json
 from dataclasses import dataclass, field
 
-from stretto.activities.processes import child_env, expanded, find_program
-from stretto.activities.secrets import Secrets
-from stretto.core.errors import StepError, suggest
-from stretto.core.settings import AcpAgent, Settings
+from stretto.activities.runtime.processes import child_env, expanded, find_program
+from stretto.core.data.errors import StepError, suggest
+from stretto.core.data.secrets import Secrets
+from stretto.core.data.settings import AcpAgent, Settings
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ from acp import RequestError
 from stretto.activities.acp import prompts
 from stretto.activities.acp.catalog import choose
 from stretto.activities.acp.failures import explain
-from stretto.activities.acp.fleet import Fleet
 from stretto.activities.acp.process import AgentProcess
+from stretto.activities.acp.processes import AgentProcesses
 from stretto.activities.acp.session import Session
 from stretto.activities.acp.workspace import Workspace, open_workspace
-from stretto.activities.call import Call
-from stretto.activities.structured import check_answer
-from stretto.core.data import Json, Schema
-from stretto.core.errors import StepError, TransientError
-from stretto.core.turns import Message, Reply, Setup, Turn
+from stretto.activities.models.structured import check_answer
+from stretto.activities.runtime.call import Call
+from stretto.core.data.errors import StepError, TransientError
+from stretto.core.data.plain import Json, Schema
+from stretto.core.wire.turns import Message, Reply, Setup, Turn
 
 
 async def converse(
@@ -28,7 +28,7 @@ async def converse(
             f'"{setup.tools[0].name}". Remove `tools` and `skills`, or use a model API.',
             "config",
         )
-    async with call.services.get(Fleet).lease(choice, turn.seat) as process:
+    async with call.services.get(AgentProcesses).lease(choice, turn.seat) as process:
         try:
             return await _work(process, setup, messages, turn, call)
         except RequestError as error:

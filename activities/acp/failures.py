@@ -5,11 +5,11 @@ import re
 from acp import RequestError
 
 from stretto.activities.acp.catalog import Choice
-from stretto.activities.model_text import whole_characters
 from stretto.activities.models.failures import Failure
-from stretto.activities.secrets import Secrets
-from stretto.core.data import as_text
-from stretto.core.errors import StepError, TransientError
+from stretto.activities.runtime.model_text import whole_characters
+from stretto.core.data.errors import StepError, TransientError
+from stretto.core.data.plain import as_text
+from stretto.core.data.secrets import Secrets
 
 AUTH_REQUIRED = -32000
 

@@ -3,10 +3,10 @@
 from collections import Counter
 
 from stretto.activities.acp.catalog import Choice
-from stretto.activities.prices import estimate_tokens, spend_of
-from stretto.core.data import Json
-from stretto.core.settings import Settings
-from stretto.core.usage import NOTHING, Spend
+from stretto.activities.models.prices import estimate_tokens, spend_of
+from stretto.core.data.plain import Json
+from stretto.core.data.settings import Settings
+from stretto.core.data.usage import NOTHING, Spend
 
 
 class Meter:

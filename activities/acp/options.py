@@ -4,8 +4,8 @@ from acp import RequestError
 
 from stretto.activities.acp.failures import detail_of
 from stretto.activities.acp.process import AgentProcess
-from stretto.core.data import Json, as_text
-from stretto.core.errors import StepError, suggest
+from stretto.core.data.errors import StepError, suggest
+from stretto.core.data.plain import Json, as_text
 
 _TUNING = ("thought_level", "model_config", "speed")
 """A plan may set these categories. Others, such as the mode, can loosen permissions."""

@@ -1,6 +1,6 @@
 """Answers an agent that asks whether it may use one of its tools."""
 
-from stretto.core.data import Json
+from stretto.core.data.plain import Json
 
 READING = ("read", "search", "think")
 """The kinds of tool that the policy `read` allows."""

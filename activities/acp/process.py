@@ -15,11 +15,11 @@ import acp
 from acp.connection import Connection
 
 from stretto.activities.acp.catalog import Choice, command_for
-from stretto.activities.processes import guarded
-from stretto.activities.secrets import scrub_logs_of
-from stretto.activities.services import Services
-from stretto.core.data import Json
-from stretto.core.errors import StepError, TransientError
+from stretto.activities.runtime.processes import guarded
+from stretto.activities.runtime.services import Services
+from stretto.core.data.errors import StepError, TransientError
+from stretto.core.data.plain import Json
+from stretto.core.data.secrets import scrub_logs_of
 
 scrub_logs_of("acp")
 

@@ -4,10 +4,10 @@ import base64
 import json
 
 from stretto.activities.models.attachments import IMAGES
-from stretto.activities.structured import schema_instructions
-from stretto.core.data import Json
-from stretto.core.files import File
-from stretto.core.turns import Message, Setup
+from stretto.activities.models.structured import schema_instructions
+from stretto.core.data.files import File
+from stretto.core.data.plain import Json
+from stretto.core.wire.turns import Message, Setup
 
 _MAX_IMAGE_BYTES = 5 * 2**20
 

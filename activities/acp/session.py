@@ -8,17 +8,17 @@ from time import monotonic
 
 from acp import RequestError
 
-from stretto.activities import approvals
 from stretto.activities.acp import permissions
 from stretto.activities.acp.failures import AUTH_REQUIRED
 from stretto.activities.acp.meter import Meter
 from stretto.activities.acp.options import configure
 from stretto.activities.acp.process import AgentProcess
-from stretto.activities.call import Call
-from stretto.activities.model_text import parse_json, whole_characters
-from stretto.core.data import Json, as_text
-from stretto.core.errors import ErrorKind, StepError, TransientError
-from stretto.core.results import ToolCall
+from stretto.activities.runtime import approvals
+from stretto.activities.runtime.call import Call
+from stretto.activities.runtime.model_text import parse_json, whole_characters
+from stretto.core.data.errors import ErrorKind, StepError, TransientError
+from stretto.core.data.plain import Json, as_text
+from stretto.core.data.results import ToolCall
 
 CANCEL_GRACE = 0.2
 """How long a cancelled agent has to end its turn, before it is stopped."""

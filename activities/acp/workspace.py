@@ -12,9 +12,9 @@ from pathlib import Path
 from stretto.activities.acp.catalog import BUILT_IN
 from stretto.activities.acp.process import AgentProcess
 from stretto.activities.acp.worktree import Worktree
-from stretto.activities.call import Call
-from stretto.core.errors import DefinitionError, StepError
-from stretto.core.files import File, inside
+from stretto.activities.runtime.call import Call
+from stretto.core.data.errors import DefinitionError, StepError
+from stretto.core.data.files import File, inside
 
 PATCH = "changes.patch"
 

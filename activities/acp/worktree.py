@@ -10,7 +10,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from stretto.core.errors import StepError
+from stretto.core.data.errors import StepError
 
 
 class Worktree:

@@ -4,10 +4,10 @@ import asyncio
 import importlib
 from typing import TYPE_CHECKING
 
-from stretto.activities.call import Call
 from stretto.activities.mcp.entries import server_named
-from stretto.activities.services import Services
-from stretto.core.calls import McpCall, McpListing, McpTools, Returned
+from stretto.activities.runtime.call import Call
+from stretto.activities.runtime.services import Services
+from stretto.core.wire.calls import McpCall, McpListing, McpTools, Returned
 
 if TYPE_CHECKING:
     from stretto.activities.mcp.server import Server

@@ -14,9 +14,9 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from pydantic import ValidationError
 
 from stretto.activities.mcp.transports import Stderr, answers, over_http, over_stdio
-from stretto.activities.secrets import scrub_logs_of
-from stretto.activities.services import Services
-from stretto.core.errors import StepError, TransientError, problems
+from stretto.activities.runtime.services import Services
+from stretto.core.data.errors import StepError, TransientError, problems
+from stretto.core.data.secrets import scrub_logs_of
 
 # Otherwise each stray line on a server's stdout puts a traceback on the terminal.
 logging.getLogger("mcp").addHandler(logging.NullHandler())

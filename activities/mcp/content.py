@@ -7,11 +7,11 @@ from urllib.parse import unquote
 
 from mcp import types
 
-from stretto.activities.call import Call
-from stretto.core.calls import Returned
-from stretto.core.data import as_text, blob_id
-from stretto.core.errors import StepError
-from stretto.core.files import File
+from stretto.activities.runtime.call import Call
+from stretto.core.data.errors import StepError
+from stretto.core.data.files import File
+from stretto.core.data.plain import as_text, blob_id
+from stretto.core.wire.calls import Returned
 
 
 async def returned(result: types.CallToolResult, call: Call) -> Returned:

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from stretto.activities.processes import child_env, expanded, find_program, note_credentials
-from stretto.activities.secrets import Secrets
-from stretto.core.errors import StepError, suggest
-from stretto.core.settings import McpServer, Settings
+from stretto.activities.runtime.processes import child_env, expanded, find_program, note_credentials
+from stretto.core.data.errors import StepError, suggest
+from stretto.core.data.secrets import Secrets
+from stretto.core.data.settings import McpServer, Settings
 
 
 def server_named(name: str, settings: Settings) -> McpServer:

@@ -9,14 +9,14 @@ import httpx2
 from mcp import Client
 from mcp.types import CallToolResult
 
-from stretto.activities.call import Call
 from stretto.activities.mcp.connection import Connection
 from stretto.activities.mcp.content import returned
 from stretto.activities.mcp.transports import answers
-from stretto.activities.services import Services
-from stretto.core.calls import McpCall, Returned
-from stretto.core.errors import StepError, TransientError
-from stretto.core.turns import ToolSpec
+from stretto.activities.runtime.call import Call
+from stretto.activities.runtime.services import Services
+from stretto.core.data.errors import StepError, TransientError
+from stretto.core.wire.calls import McpCall, Returned
+from stretto.core.wire.turns import ToolSpec
 
 _MAX_PAGES = 200
 

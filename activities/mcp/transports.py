@@ -13,10 +13,10 @@ from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from stretto.activities.mcp.entries import command_of, headers_of, url_of
-from stretto.activities.processes import guarded
-from stretto.activities.secrets import Secrets
-from stretto.core.files import MAX_FILE_BYTES
-from stretto.core.settings import McpServer
+from stretto.activities.runtime.processes import guarded
+from stretto.core.data.files import MAX_FILE_BYTES
+from stretto.core.data.secrets import Secrets
+from stretto.core.data.settings import McpServer
 
 _TAIL_BYTES = 16_384
 

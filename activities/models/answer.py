@@ -4,15 +4,15 @@ import json
 
 import pydantic_core
 
-from stretto.activities.call import Call
-from stretto.activities.deltas import Stream
-from stretto.activities.model_text import parse_json, whole_characters
 from stretto.activities.models.api import ModelApi, ModelRequest, ToolDraft
 from stretto.activities.models.failures import unfinished
-from stretto.activities.prices import estimate_tokens, spend_of
-from stretto.core.data import digest
-from stretto.core.turns import Message, ToolRequest
-from stretto.core.usage import NOTHING, Spend
+from stretto.activities.models.prices import estimate_tokens, spend_of
+from stretto.activities.runtime.call import Call
+from stretto.activities.runtime.deltas import Stream
+from stretto.activities.runtime.model_text import parse_json, whole_characters
+from stretto.core.data.plain import digest
+from stretto.core.data.usage import NOTHING, Spend
+from stretto.core.wire.turns import Message, ToolRequest
 
 _TOKENS_PER_ATTACHMENT = 1500
 

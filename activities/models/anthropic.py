@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from stretto.activities.models.api import Ending, ModelApi, ModelRequest, ToolDraft, count
 from stretto.activities.models.attachments import is_pdf
-from stretto.core.data import Json
-from stretto.core.turns import Message
+from stretto.core.data.plain import Json
+from stretto.core.wire.turns import Message
 
 # The API demands a limit. Old models and small servers refuse the first.
 _MAX_TOKENS, _MODEST_MAX_TOKENS = 32_000, 4096

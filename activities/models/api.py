@@ -5,8 +5,8 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from stretto.core.data import Json, Schema
-from stretto.core.turns import Message, ToolSpec
+from stretto.core.data.plain import Json, Schema
+from stretto.core.wire.turns import Message, ToolSpec
 
 Ending = Literal["complete", "truncated", "refused", "context_length"]
 

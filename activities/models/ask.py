@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING
 
 import pydantic_core
 
-from stretto.activities.call import Call
 from stretto.activities.models.answer import Answer
 from stretto.activities.models.api import ModelApi, ModelRequest
 from stretto.activities.models.attachments import with_contents
 from stretto.activities.models.failures import Failure, classify
+from stretto.activities.models.prices import loading_price
 from stretto.activities.models.providers import Endpoint, provider_for
 from stretto.activities.models.strict_schema import strict_schema
-from stretto.activities.prices import loading_price
-from stretto.activities.queues import Queues
-from stretto.activities.services import Services
-from stretto.activities.structured import schema_instructions
-from stretto.core.data import Json
-from stretto.core.errors import StepError
-from stretto.core.turns import Message, Setup
+from stretto.activities.models.structured import schema_instructions
+from stretto.activities.runtime.call import Call
+from stretto.activities.runtime.queues import Queues
+from stretto.activities.runtime.services import Services
+from stretto.core.data.errors import StepError
+from stretto.core.data.plain import Json
+from stretto.core.wire.turns import Message, Setup
 
 if TYPE_CHECKING:
     from stretto.activities.models.connections import Connections

@@ -3,9 +3,9 @@
 import base64
 import json
 
-from stretto.core.errors import StepError
-from stretto.core.files import File
-from stretto.core.turns import Message
+from stretto.core.data.errors import StepError
+from stretto.core.data.files import File
+from stretto.core.wire.turns import Message
 
 IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _ATTACHED = {*IMAGES, "application/pdf"}

@@ -14,9 +14,9 @@ from stretto.activities.models.api import (
     count,
 )
 from stretto.activities.models.attachments import data_url, is_pdf
-from stretto.core.data import Json
-from stretto.core.files import File
-from stretto.core.turns import Message
+from stretto.core.data.files import File
+from stretto.core.data.plain import Json
+from stretto.core.wire.turns import Message
 
 _OPENAI_HOSTS = ("api.openai.com", ".openai.azure.com")
 _ENDINGS: dict[str, Ending] = {

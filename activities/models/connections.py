@@ -19,9 +19,9 @@ from httpx_sse import EventSource
 from stretto.activities.models.api import ModelApi, ServerFault
 from stretto.activities.models.failures import Failure
 from stretto.activities.models.providers import Endpoint
-from stretto.activities.services import Services
-from stretto.core.data import Json
-from stretto.core.errors import StepError, TransientError
+from stretto.activities.runtime.services import Services
+from stretto.core.data.errors import StepError, TransientError
+from stretto.core.data.plain import Json
 
 MAX_RESPONSE_BYTES = 256 * 2**20
 _MAX_ERROR_BYTES = 2**16

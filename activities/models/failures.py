@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 
-from stretto.activities.model_text import whole_characters
 from stretto.activities.models.api import Ending
 from stretto.activities.models.providers import Endpoint
-from stretto.activities.secrets import Secrets
-from stretto.core.data import Json
-from stretto.core.errors import ErrorKind, StepError, TransientError
+from stretto.activities.runtime.model_text import whole_characters
+from stretto.core.data.errors import ErrorKind, StepError, TransientError
+from stretto.core.data.plain import Json
+from stretto.core.data.secrets import Secrets
 
 _QUOTA = re.compile(
     r"insufficient.(quota|credits|balance)|billing.(error|hard|not.active)|credit balance"

@@ -10,8 +10,8 @@ from stretto.activities.models.anthropic import Messages
 from stretto.activities.models.api import ModelApi
 from stretto.activities.models.chat import ChatCompletions
 from stretto.activities.models.responses import Responses
-from stretto.core.errors import StepError, suggest
-from stretto.core.settings import Provider, Settings
+from stretto.core.data.errors import StepError, suggest
+from stretto.core.data.settings import Provider, Settings
 
 _APIS: dict[str, type[ModelApi]] = {
     "openai": ChatCompletions,

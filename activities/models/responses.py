@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from stretto.activities.models.api import ModelApi, ModelRequest, ServerFault, ToolDraft, count
 from stretto.activities.models.attachments import data_url, is_pdf
-from stretto.core.data import Json, as_text
-from stretto.core.turns import Message
+from stretto.core.data.plain import Json, as_text
+from stretto.core.wire.turns import Message
 
 
 class Responses(ModelApi):

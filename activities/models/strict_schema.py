@@ -7,8 +7,8 @@ model reads them in its instructions, and the answer is checked against the real
 import functools
 import json
 
-from stretto.activities.structured import WRAPPER, is_object
-from stretto.core.data import Json, Schema
+from stretto.activities.models.structured import WRAPPER, is_object
+from stretto.core.data.plain import Json, Schema
 
 _KEPT = ("type", "description", "enum", "const")
 _INEXPRESSIBLE = {"allOf", "not", "if", "prefixItems", "patternProperties", "dependentSchemas"}

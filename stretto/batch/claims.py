@@ -9,8 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from stretto.core.data import Data, digest
-from stretto.core.errors import UsageError
+from stretto.core.data.errors import UsageError
+from stretto.core.data.plain import Data, digest
 from stretto.workers.home import private_home
 
 

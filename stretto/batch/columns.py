@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import PydanticUserError
 
-from stretto.core.data import Json
-from stretto.core.typed import adapter
-from stretto.core.values import Input
+from stretto.core.code.typed import adapter
+from stretto.core.data.plain import Json
+from stretto.core.data.values import Input
 
 
 def bare(name: str) -> str:

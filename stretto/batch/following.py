@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Callable
 
 from temporalio.api.enums.v1 import EventType
 
-from stretto.client.histories import LiveHistories
-from stretto.client.records import ChildStarted, Reader, Record
-from stretto.core.calls import Mark
-from stretto.core.data import Json
+from stretto.client.history.histories import LiveHistories
+from stretto.client.history.records import ChildStarted, Reader, Record
+from stretto.core.data.plain import Json
+from stretto.core.wire.calls import LogEntry
 
 _SHARDS_AT_ONCE = 64
 _SHORT_HISTORY = 200
@@ -41,9 +41,12 @@ async def follow_rows(
     async def follow(shard: ChildStarted) -> None:
         async with room:
             try:
-                async for mark in _records(source, shard.id, shard.run_id):
-                    if isinstance(mark, Mark) and (mark.type, mark.path) == ("row_finished", name):
-                        on_row(mark.data)
+                async for entry in _records(source, shard.id, shard.run_id):
+                    if isinstance(entry, LogEntry) and (entry.type, entry.path) == (
+                        "row_finished",
+                        name,
+                    ):
+                        on_row(entry.data)
             except _Terminated:
                 return
 

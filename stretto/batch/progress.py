@@ -4,7 +4,7 @@ import time
 from collections import deque
 from datetime import timedelta
 
-from stretto.core.data import Json
+from stretto.core.data.plain import Json
 
 _WINDOW = 30
 

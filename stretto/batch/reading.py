@@ -10,10 +10,10 @@ import pydantic_core
 
 from stretto.batch.columns import Columns
 from stretto.batch.tables import table_rows
-from stretto.core.data import Json
-from stretto.core.errors import UsageError
-from stretto.core.limits import parse_json
-from stretto.core.shards import Names
+from stretto.core.data.errors import UsageError
+from stretto.core.data.limits import parse_json
+from stretto.core.data.plain import Json
+from stretto.core.wire.shards import Names
 
 MAX_FILE_BYTES = 2**30
 MAX_ROW_LENGTH = 1_000_000

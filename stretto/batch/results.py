@@ -12,8 +12,8 @@ from typing import IO
 
 import pydantic_core
 
-from stretto.core.data import Json
-from stretto.core.errors import UsageError
+from stretto.core.data.errors import UsageError
+from stretto.core.data.plain import Json
 
 _FIELDS = ("key", "status", "output", "error")
 _NONE = -1

@@ -8,14 +8,23 @@ from typing import IO, NamedTuple
 
 import pydantic_core
 
-from stretto.activities.blobs import Blobs
+from stretto.activities.storage.blobs import Blobs
 from stretto.batch.columns import Columns
 from stretto.batch.reading import read_rows
-from stretto.core.data import digest
-from stretto.core.errors import StepError, UsageError
-from stretto.core.plans import Plan
-from stretto.core.shards import MAX_ROWS, Batch, Job, Names, Seating, Shard, reseat, shard_size
-from stretto.core.values import Value
+from stretto.core.data.errors import StepError, UsageError
+from stretto.core.data.plain import digest
+from stretto.core.data.values import Value
+from stretto.core.wire.plans import Plan
+from stretto.core.wire.shards import (
+    MAX_ROWS,
+    Batch,
+    Job,
+    Names,
+    Shard,
+    ShardRows,
+    assign_rows,
+    shard_size,
+)
 
 
 class Overlap(NamedTuple):
@@ -39,9 +48,9 @@ async def store_rows(
         places = dict(_spooled(path, key, columns, spool))
         if not places:
             raise UsageError(f"{path} has no rows. Put one on each line, below a CSV's header.")
-        seating: Seating = json.loads(await blobs.get(earlier.seating)) if earlier else []
+        seating: ShardRows = json.loads(await blobs.get(earlier.seating)) if earlier else []
         size = shard_size(step, len(places), spool.tell(), concurrency)
-        seating, shards = reseat(seating, places, size), []
+        seating, shards = assign_rows(seating, places, size), []
         for ids in seating:
             jobs = [_line_at(spool, at) for at in sorted(places[id] for id in ids if id in places)]
             content = b'{"size":%d,"jobs":[%b]}' % (len(jobs), b",".join(jobs))

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stretto.batch.columns import Columns, bare
-from stretto.core.data import Json
-from stretto.core.errors import UsageError, suggest
+from stretto.core.data.errors import UsageError, suggest
+from stretto.core.data.plain import Json
 
 _SEPARATORS = ",;\t|"
 _SAMPLE = 100

@@ -64,6 +64,8 @@ app = App(
 for _title, _rows in _COMMANDS.items():
     _group = Group.create_ordered(_title)
     for _place, (_name, _function, _help) in enumerate(_rows):
-        app.command(f"stretto.cli.{_function}", _name, help=_help, group=_group, sort_key=_place)
+        app.command(
+            f"stretto.cli.commands.{_function}", _name, help=_help, group=_group, sort_key=_place
+        )
 for _flag in ("--help", "--version"):
     app[_flag].group = _group

@@ -11,7 +11,7 @@ from typing import Any
 from stretto.cli.output import command, end_question, note, put_question
 from stretto.client.approvals import OnApproval
 from stretto.client.handle import Handle
-from stretto.core.calls import Approval
+from stretto.core.wire.calls import Approval
 
 Pause = Callable[[], AbstractContextManager[object]]
 """Keeps the progress view off the screen during a question."""

@@ -19,12 +19,13 @@ from stretto.cli.views import words
 from stretto.cli.views.live import live
 from stretto.client.client import Client
 from stretto.client.handle import Handle
-from stretto.client.histories import LiveHistories
+from stretto.client.history.histories import LiveHistories
+from stretto.client.history.progress import progress
 from stretto.client.liveness import has_worker
-from stretto.client.progress import progress
-from stretto.core.errors import ErrorInfo, RunFailed, RunNotFound, StepError
-from stretto.core.results import Result
-from stretto.core.values import to_json
+from stretto.core.data.errors import ErrorInfo, RunNotFound, StepError
+from stretto.core.data.failures import RunFailed
+from stretto.core.data.results import Result
+from stretto.core.data.values import to_json
 
 _CANCELLING = "Cancelling, and keeping the calls that finish. Press Ctrl-C again to leave at once."
 _SHOW_CURSOR = "\x1b[?25h"

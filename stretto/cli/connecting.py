@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stretto.cli.output import reserve_stdout
-from stretto.core.errors import UsageError, suggest
+from stretto.core.data.errors import UsageError, suggest
 
 if TYPE_CHECKING:
     from stretto.client.client import Client
-    from stretto.core.step import Step
+    from stretto.core.steps.step import Step
     from stretto.project import Project
 
 
@@ -55,7 +55,7 @@ def open_client(
 ) -> AbstractAsyncContextManager[Client]:
     """Without a project it reads none of the user's files, so a broken one is no obstacle."""
     from stretto.client.opening import connect
-    from stretto.core.settings import Settings
+    from stretto.core.data.settings import Settings
 
     if project is None:
         return connect(settings=Settings(), task_queue=task_queue)

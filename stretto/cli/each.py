@@ -13,21 +13,22 @@ from stretto.batch.progress import Progress
 from stretto.batch.results import Results
 from stretto.batch.storing import Overlap, as_input, compare, store_rows, stored_jobs
 from stretto.cli.attending import budget_flag, cancelling_on_interrupt, ending_of, leave
-from stretto.cli.each_progress import showing
 from stretto.cli.failures import FAILED
 from stretto.cli.output import command, counted, dollars, emit_json, note
+from stretto.cli.views.each_progress import showing
 from stretto.client.client import Client
 from stretto.client.handle import Handle
-from stretto.client.histories import LiveHistories, start_of
+from stretto.client.history.histories import LiveHistories, start_of
 from stretto.client.ids import id_taken, new_id
-from stretto.core.data import as_text
-from stretto.core.errors import RunFailed, RunNotFound, StepError, UsageError, describe
-from stretto.core.plans import CONCURRENCY, MAX_CONCURRENCY
-from stretto.core.results import Result
-from stretto.core.runs import RunRequest
-from stretto.core.shards import Batch
-from stretto.core.step import Step
-from stretto.core.usage import Budget
+from stretto.core.data.errors import RunNotFound, StepError, UsageError
+from stretto.core.data.failures import RunFailed, describe
+from stretto.core.data.plain import as_text
+from stretto.core.data.results import Result
+from stretto.core.data.usage import Budget
+from stretto.core.steps.step import Step
+from stretto.core.wire.plans import CONCURRENCY, MAX_CONCURRENCY
+from stretto.core.wire.runs import RunRequest
+from stretto.core.wire.shards import Batch
 
 _FEW_ROWS = 10
 

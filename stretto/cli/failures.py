@@ -7,16 +7,9 @@ import traceback
 from cyclopts import CycloptsError, UnknownOptionError, UnusedCliTokensError
 
 from stretto.cli.output import emit_json, note, stdout
-from stretto.core.errors import (
-    DefinitionError,
-    ErrorInfo,
-    RunFailed,
-    StepError,
-    StrettoError,
-    UsageError,
-    describe,
-)
-from stretto.core.results import Result
+from stretto.core.data.errors import DefinitionError, ErrorInfo, StepError, StrettoError, UsageError
+from stretto.core.data.failures import RunFailed, describe
+from stretto.core.data.results import Result
 
 FAILED, BAD_USAGE, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 

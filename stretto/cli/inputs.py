@@ -6,12 +6,12 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from stretto.core.data import Json
-from stretto.core.errors import UsageError
-from stretto.core.files import File
-from stretto.core.limits import MAX_INPUT_BYTES, checked_budget, parse_json
-from stretto.core.usage import Budget
-from stretto.core.values import Input
+from stretto.core.data.errors import UsageError
+from stretto.core.data.files import File
+from stretto.core.data.limits import MAX_INPUT_BYTES, checked_budget, parse_json
+from stretto.core.data.plain import Json
+from stretto.core.data.usage import Budget
+from stretto.core.data.values import Input
 
 
 def read_input(text: str | None, source: Path | None, attached: Sequence[Path] = ()) -> Any:

@@ -111,6 +111,6 @@ def _tell(text: str) -> None:
 
 
 def _plain(value: object) -> Any:
-    from stretto.core.values import to_json
+    from stretto.core.data.values import to_json
 
     return to_json(value)

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextvars
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,14 +11,14 @@ from temporalio import activity, workflow
 
 from stretto.client.client import Client
 from stretto.client.opening import connect
-from stretto.core.errors import DefinitionError
-from stretto.core.results import Result
-from stretto.core.runner import Runner
-from stretto.core.step import Step
+from stretto.core.data.errors import DefinitionError
+from stretto.core.data.results import Result
+from stretto.core.steps.runner import Runner, current
+from stretto.core.steps.step import Step
 from stretto.workflows.foreign import ForeignRunner
 
 
-def runner_here(client: Runner | None) -> Runner:
+def runner() -> Runner:
     if workflow.in_workflow():
         return ForeignRunner()
     if activity.in_activity():
@@ -24,7 +26,7 @@ def runner_here(client: Runner | None) -> Runner:
             "a step can't run other steps, since its calls would not be recorded. "
             "Make this function a @flow, and move its I/O into steps."
         )
-    return client or _shared.setdefault(asyncio.get_running_loop(), _ScriptRunner())
+    return current.get() or _shared.setdefault(asyncio.get_running_loop(), _ScriptRunner())
 
 
 class _ScriptRunner:
@@ -63,3 +65,16 @@ class _Session:
 
 
 _shared: WeakKeyDictionary[asyncio.AbstractEventLoop, _ScriptRunner] = WeakKeyDictionary()
+
+
+@asynccontextmanager
+async def serving_pool(name: str) -> AsyncIterator[None]:
+    """In a workflow it does nothing, since there the processes are the worker's."""
+    from stretto.activities.acp.processes import AgentProcesses
+
+    async with AsyncExitStack() as stack:
+        if not workflow.in_workflow():
+            client = current.get() or await stack.enter_async_context(connect())
+            if isinstance(client, Client):
+                stack.push_async_callback(client.plugin.services.get(AgentProcesses).drain, name)
+        yield

@@ -7,10 +7,10 @@ from contextlib import aclosing
 from functools import partial
 from typing import Literal
 
-from stretto.activities.function import in_thread
-from stretto.client.histories import LiveHistories, records
-from stretto.client.records import Closed, Record
-from stretto.core.calls import Answer, Approval, Mark
+from stretto.activities.functions.function import in_thread
+from stretto.client.history.histories import LiveHistories, records
+from stretto.client.history.records import Closed, Record
+from stretto.core.wire.calls import Answer, Approval, LogEntry
 
 Verdict = bool | Literal["always"] | None
 OnApproval = Callable[[Approval], Verdict | Awaitable[Verdict]]
@@ -23,13 +23,13 @@ class OpenApprovals(dict[str, Approval]):
 
     def take_in(self, record: Record) -> None:
         match record:
-            case Mark(type="approval_requested", data=approval):
+            case LogEntry(type="approval_requested", data=approval):
                 self[approval["id"]] = Approval.model_validate(approval)
-            case Mark(type="approval_resolved", data=answer):
+            case LogEntry(type="approval_resolved", data=answer):
                 self.take_in(Answer.model_validate(answer))
             case Answer() if self.pop(record.id, None):
                 self.answered[record.id] = record.approved
-            case Mark(type="approval_withdrawn", data=withdrawn):
+            case LogEntry(type="approval_withdrawn", data=withdrawn):
                 self.pop(withdrawn["id"], None)
             case Closed():
                 self.clear()

@@ -12,13 +12,13 @@ from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionSta
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from stretto.client.approvals import OnApproval
+from stretto.client.archive.deleting import GRACE, Deleted, delete_run, prune
+from stretto.client.archive.export_file import Manifest
+from stretto.client.archive.exports import export_run, unpacked
 from stretto.client.connection import Connection
 from stretto.client.conversations import Conversations
-from stretto.client.deleting import GRACE, Deleted, delete_run, prune
-from stretto.client.export_file import Manifest
-from stretto.client.exports import export_run, unpacked
 from stretto.client.handle import Handle
-from stretto.client.histories import LiveHistories, start_of
+from stretto.client.history.histories import LiveHistories, start_of
 from stretto.client.ids import checked_id, id_taken, new_id
 from stretto.client.launcher import Launcher
 from stretto.client.listing import RunInfo, list_runs
@@ -26,14 +26,14 @@ from stretto.client.liveness import has_worker
 from stretto.client.replay import Replay, replay_run
 from stretto.client.resuming import same_job
 from stretto.client.takeover import Changes, Takeover
-from stretto.core.errors import StepError, UsageError
-from stretto.core.limits import check_size, checked_budget
-from stretto.core.results import Result, Status
-from stretto.core.runs import Conversation, RunRequest
-from stretto.core.step import Step
-from stretto.core.typed import restore
-from stretto.core.usage import Budget
-from stretto.core.values import Input, Value, to_json
+from stretto.core.code.typed import restore
+from stretto.core.data.errors import StepError, UsageError
+from stretto.core.data.limits import check_size, checked_budget
+from stretto.core.data.results import Result, Status
+from stretto.core.data.usage import Budget
+from stretto.core.data.values import Input, Value, to_json
+from stretto.core.steps.step import Step
+from stretto.core.wire.runs import Conversation, RunRequest
 from stretto.workers.plugin import StrettoPlugin
 
 In = TypeVar("In")

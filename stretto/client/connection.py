@@ -19,12 +19,12 @@ from temporalio.runtime import (
     TelemetryFilter,
 )
 
-from stretto.activities.blobs import Blobs
-from stretto.activities.services import Services
-from stretto.core.errors import DefinitionError, ServerError, UsageError
-from stretto.core.settings import default_home
+from stretto.activities.runtime.services import Services
+from stretto.activities.storage.blobs import Blobs
+from stretto.core.data.errors import DefinitionError, ServerError, UsageError
+from stretto.core.data.settings import default_home
+from stretto.workers.local_server.server import ensure_server, server_status
 from stretto.workers.plugin import StrettoPlugin
-from stretto.workers.server import ensure_server, server_status
 from stretto.workers.storage import open_blobs, with_blobs
 from stretto.workers.telemetry import prometheus
 

@@ -10,9 +10,9 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from stretto.client import waiting
 from stretto.client.connection import Connection
 from stretto.client.handle import Handle
-from stretto.client.histories import LiveHistories
-from stretto.core.errors import RunNotFound
-from stretto.core.runs import Conversation
+from stretto.client.history.histories import LiveHistories
+from stretto.core.data.errors import RunNotFound
+from stretto.core.wire.runs import Conversation
 
 
 class Conversations:

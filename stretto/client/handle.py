@@ -8,20 +8,21 @@ from temporalio.client import WorkflowExecutionStatus
 
 from stretto.client import waiting
 from stretto.client.approvals import OnApproval, answer_each, once_settled, open_approvals
-from stretto.client.artifacts import artifacts
 from stretto.client.connection import Connection
-from stretto.client.events import read_events
-from stretto.client.histories import LiveHistories, known
+from stretto.client.events.reading import read_events
+from stretto.client.history.artifacts import artifacts
+from stretto.client.history.histories import LiveHistories, known
 from stretto.client.liveness import has_worker
-from stretto.core.approvals import APPROVE, DENY
-from stretto.core.calls import Answer, Approval
-from stretto.core.errors import RunFailed, RunNotFound, UsageError, suggest
-from stretto.core.events import Event
-from stretto.core.files import File
-from stretto.core.results import Result, Status
-from stretto.core.runs import WAITING
-from stretto.core.step import Out, Step
-from stretto.workflows.race_orders import CANCEL_RACE
+from stretto.core.data.errors import RunNotFound, UsageError, suggest
+from stretto.core.data.failures import RunFailed
+from stretto.core.data.files import File
+from stretto.core.data.results import Result, Status
+from stretto.core.steps.step import Out, Step
+from stretto.core.wire.approvals import APPROVE, DENY
+from stretto.core.wire.calls import Answer, Approval
+from stretto.core.wire.events import Event
+from stretto.core.wire.runs import WAITING
+from stretto.workflows.runtime.signals import CANCEL_RACE
 
 _STATUS: dict[WorkflowExecutionStatus | None, Status] = {
     WorkflowExecutionStatus.RUNNING: "running",

@@ -2,7 +2,7 @@
 
 import uuid
 
-from stretto.core.errors import UsageError
+from stretto.core.data.errors import UsageError
 
 MAX_ID_LENGTH = 200
 

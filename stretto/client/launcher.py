@@ -6,17 +6,19 @@ from contextlib import AsyncExitStack
 from datetime import timedelta
 from typing import Any
 
+from temporalio.api.enums.v1 import IndexedValueType
+from temporalio.api.operatorservice.v1 import ListSearchAttributesRequest
 from temporalio.common import TypedSearchAttributes, WorkflowIDReusePolicy
+from temporalio.service import RPCError
 from temporalio.worker import Worker
 
 from stretto.client.connection import Connection
 from stretto.client.handle import Handle
 from stretto.client.liveness import pollers
-from stretto.client.search import has_search_attributes
-from stretto.core.payloads import LARGE, pack
-from stretto.core.runs import PROJECT, RUN_WORKFLOW, STEP, TASK_TIMEOUT, RunRequest
-from stretto.core.search import searchable
-from stretto.core.step import Step
+from stretto.core.steps.step import Step
+from stretto.core.wire.payloads import LARGE, pack
+from stretto.core.wire.runs import PROJECT, RUN_WORKFLOW, STEP, TASK_TIMEOUT, RunRequest
+from stretto.core.wire.search import SEARCH_ATTRIBUTES, searchable
 from stretto.workers.home import private_home
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import private_queue
@@ -103,3 +105,15 @@ class Launcher:
 async def _stop(worker: Worker, serving: asyncio.Task[None]) -> None:
     await worker.shutdown()
     await serving
+
+
+async def has_search_attributes(connection: Connection) -> bool:
+    temporal = connection.temporal
+    try:
+        known = await temporal.operator_service.list_search_attributes(
+            ListSearchAttributesRequest(namespace=temporal.namespace), timeout=timedelta(seconds=2)
+        )
+    except RPCError:  # not every account may ask
+        return False
+    keyword = IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD
+    return all(known.custom_attributes.get(name) == keyword for name in SEARCH_ATTRIBUTES)

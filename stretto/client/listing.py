@@ -12,13 +12,13 @@ from temporalio.client import WorkflowExecution
 from stretto.client import waiting
 from stretto.client.connection import Connection
 from stretto.client.handle import status_of
-from stretto.client.histories import LiveHistories, narrowed_to, start_of
-from stretto.client.progress import progress
-from stretto.core.data import Data
-from stretto.core.errors import DefinitionError, RunNotFound, StepError, UsageError, suggest
-from stretto.core.results import Status
-from stretto.core.runs import PLAN_ACTIVITY, PROJECT, RUN_WORKFLOW, STEP
-from stretto.core.usage import UNKNOWN, Usage
+from stretto.client.history.histories import LiveHistories, narrowed_to, start_of
+from stretto.client.history.progress import progress
+from stretto.core.data.errors import DefinitionError, RunNotFound, StepError, UsageError, suggest
+from stretto.core.data.plain import Data
+from stretto.core.data.results import Status
+from stretto.core.data.usage import UNKNOWN, Usage
+from stretto.core.wire.runs import PLAN_ACTIVITY, PROJECT, RUN_WORKFLOW, STEP
 from stretto.workers import private_queue
 from stretto.workers.worker import IDENTITY
 

@@ -12,9 +12,9 @@ import temporalio.client
 
 from stretto.client.client import Client
 from stretto.client.connection import Connection, open_connection
-from stretto.core import runner
-from stretto.core.catalog import Steps
-from stretto.core.settings import Settings
+from stretto.core.data.settings import Settings
+from stretto.core.steps import runner
+from stretto.core.steps.catalog import Steps
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.telemetry import with_tracing
 

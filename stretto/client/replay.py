@@ -11,18 +11,18 @@ from temporalio import worker, workflow
 from temporalio.client import WorkflowHistory
 from temporalio.exceptions import ApplicationError
 
-from stretto.activities.blobs import Blobs
+from stretto.activities.storage.blobs import Blobs
+from stretto.client.archive.export_file import reading
 from stretto.client.connection import quiet_runtime
-from stretto.client.export_file import reading
-from stretto.client.histories import Histories, records
-from stretto.client.reach import Workflow, family
-from stretto.client.records import CallStarted, ChildStarted, Closed, Started
-from stretto.core.calls import CallNote
-from stretto.core.catalog import Catalog, Steps
-from stretto.core.data import Data
-from stretto.core.errors import DefinitionError
-from stretto.core.payloads import unpack
-from stretto.core.results import Result
+from stretto.client.history.histories import Histories, records
+from stretto.client.history.reach import Workflow, family
+from stretto.client.history.records import CallStarted, ChildStarted, Closed, Started
+from stretto.core.data.errors import DefinitionError
+from stretto.core.data.plain import Data
+from stretto.core.data.results import Result
+from stretto.core.steps.catalog import Catalog, Steps
+from stretto.core.wire.calls import CallNote
+from stretto.core.wire.payloads import unpack
 from stretto.workers.plugin import StrettoPlugin
 
 _LINE = re.compile(r" \([^ ()]+:\d+\)")

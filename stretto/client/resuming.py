@@ -1,13 +1,13 @@
 """Turns an earlier run into the request for one that carries on from it."""
 
-from stretto.activities.blobs import Blobs
-from stretto.client.histories import Histories, records, start_of
-from stretto.client.journal import JournalWriter
-from stretto.client.records import Started
-from stretto.core.calls import Mark
-from stretto.core.errors import DefinitionError, StepError, UsageError, suggest
-from stretto.core.plans import PipelinePlan, Plan, parts
-from stretto.core.runs import RunRequest
+from stretto.activities.storage.blobs import Blobs
+from stretto.client.history.histories import Histories, records, start_of
+from stretto.client.history.journal import JournalWriter
+from stretto.client.history.records import Started
+from stretto.core.data.errors import DefinitionError, StepError, UsageError, suggest
+from stretto.core.wire.calls import LogEntry
+from stretto.core.wire.plans import PipelinePlan, Plan, parts
+from stretto.core.wire.runs import RunRequest
 
 
 async def carry_on(
@@ -59,9 +59,9 @@ async def _path_of(
     current, staged = 0, False
     async for record in records(source, id, run_id):
         match record:
-            case Mark(type="stage_started", data=data) if record.path == root:
+            case LogEntry(type="stage_started", data=data) if record.path == root:
                 current = data["index"] + 1
-            case Mark(type="step_started", path=path):
+            case LogEntry(type="step_started", path=path):
                 paths.setdefault(path, path)
                 paths.setdefault(path.removeprefix(f"{root}/"), path)
                 paths.setdefault(path.rpartition("/")[2], path)

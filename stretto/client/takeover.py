@@ -8,17 +8,17 @@ from typing import Any
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
+from stretto.client.archive.export_file import Export
 from stretto.client.connection import Connection
-from stretto.client.export_file import Export
 from stretto.client.handle import Handle
-from stretto.client.histories import Histories, LiveHistories, start_of
+from stretto.client.history.histories import Histories, LiveHistories, start_of
 from stretto.client.launcher import Launcher
 from stretto.client.resuming import carry_on
-from stretto.core.errors import UsageError
-from stretto.core.runs import RunRequest
-from stretto.core.step import Step
-from stretto.core.usage import Budget
-from stretto.core.values import Value
+from stretto.core.data.errors import UsageError
+from stretto.core.data.usage import Budget
+from stretto.core.data.values import Value
+from stretto.core.steps.step import Step
+from stretto.core.wire.runs import RunRequest
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import is_private
 

@@ -11,10 +11,10 @@ from temporalio.client import WorkflowExecutionStatus, WorkflowHistoryEventFilte
 from temporalio.service import RPCError
 
 from stretto.client.connection import Connection
-from stretto.client.histories import MAX_OUTAGE, PASSING, LiveHistories, end_of, known
+from stretto.client.history.histories import MAX_OUTAGE, PASSING, LiveHistories, end_of, known
+from stretto.client.history.records import Closed, Reader
 from stretto.client.liveness import has_worker
-from stretto.client.records import Closed, Reader
-from stretto.core.errors import RunNotFound, ServerError, UsageError
+from stretto.core.data.errors import RunNotFound, ServerError, UsageError
 from stretto.workers.private_queue import is_private
 
 _CHECK_EVERY = 3

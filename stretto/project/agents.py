@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from stretto.core.agent import Agent
-from stretto.core.plans import AgentPlan, NamedTool, ToolOptions
-from stretto.core.step import Step
-from stretto.core.tools import Tool
+from stretto.core.steps.agent import Agent
+from stretto.core.steps.step import Step
+from stretto.core.steps.tools import Tool
+from stretto.core.wire.plans import AgentPlan, NamedTool, ToolOptions
 from stretto.project.fields import Fields, names_in
 from stretto.project.markdown import Document
 from stretto.project.namespace import Namespace

@@ -8,12 +8,12 @@ from typing import Literal
 
 from stretto.activities.acp.catalog import choose, command_for, reports_cost
 from stretto.activities.mcp.entries import command_of, headers_of, server_named, url_of
+from stretto.activities.models.prices import has_price, unpriced
 from stretto.activities.models.providers import provider_for
-from stretto.activities.prices import has_price, unpriced
-from stretto.activities.secrets import Secrets
-from stretto.core.errors import StepError, suggest
-from stretto.core.plans import AgentPlan, FlowPlan, Plan, parts
-from stretto.core.settings import Settings
+from stretto.core.data.errors import StepError, suggest
+from stretto.core.data.secrets import Secrets
+from stretto.core.data.settings import Settings
+from stretto.core.wire.plans import AgentPlan, FlowPlan, Plan, parts
 from stretto.project.flows import FlowSource
 from stretto.project.loading import Project
 

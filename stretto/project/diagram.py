@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any, NamedTuple, assert_never
 
-from stretto.core import plans
-from stretto.core.plans import Plan
-from stretto.core.step import Step
+from stretto.core.steps.step import Step
+from stretto.core.wire import plans
+from stretto.core.wire.plans import Plan
 from stretto.project.flows import FlowSource
 
 _BOX, _ROUND, _CHOICE, _DOUBLE = '["{}"]', '(["{}"])', '{{"{}"}}', '[["{}"]]'

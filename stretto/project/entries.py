@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stretto.core.errors import suggest
-from stretto.core.plans import (
+from stretto.core.data.errors import suggest
+from stretto.core.wire.plans import (
     BranchStage,
     ContestPlan,
     Feed,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from stretto.core.errors import suggest
+from stretto.core.data.errors import suggest
 from stretto.project.sources import Place
 from stretto.project.yaml_tree import QUOTE_IT, Text, as_json, is_null
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from stretto.core import code
-from stretto.core.plans import FlowPlan
-from stretto.core.signatures import underlying
-from stretto.core.step import Step
+from stretto.core.code import registry
+from stretto.core.code.signatures import underlying
+from stretto.core.steps.step import Step
+from stretto.core.wire.plans import FlowPlan
 from stretto.project.sources import Place, place_of
 
 _IN_A_STEP = "Do that in a @step"
@@ -71,7 +71,7 @@ class FlowSource:
         self.hazards: list[Hazard] = []
         self._name = plan.name
         self._read: set[object] = set()
-        function = _plain(code.find(plan.code).function)
+        function = _plain(registry.find(plan.code).function)
         self._package = _package_of(function)
         self._function(function)
 

@@ -9,12 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stretto.core.errors import DefinitionError
-from stretto.core.functions import name_of, step
-from stretto.core.plans import Options
-from stretto.core.pool import pool
-from stretto.core.settings import PoolSettings, Settings
-from stretto.core.step import Step
+from stretto.core.code.signatures import name_of
+from stretto.core.data.errors import DefinitionError
+from stretto.core.data.settings import PoolSettings, Settings
+from stretto.core.steps.functions import step
+from stretto.core.steps.pool import pool
+from stretto.core.steps.step import Step
+from stretto.core.wire.plans import Options
 from stretto.project.agents import build_agent
 from stretto.project.fields import Fields
 from stretto.project.markdown import Document, parse_markdown

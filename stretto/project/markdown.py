@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from stretto.core.front_matter import Unclosed, split_front_matter
+from stretto.core.data.front_matter import Unclosed, split_front_matter
 from stretto.project.sources import Place, check_size
 from stretto.project.yaml_tree import Table, read_yaml
 

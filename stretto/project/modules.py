@@ -17,8 +17,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from stretto.core.data import digest
-from stretto.core.errors import DefinitionError
+from stretto.core.data.errors import DefinitionError
+from stretto.core.data.plain import digest
 from stretto.project.sources import Placed, place_of
 
 STEPS_FILE = "steps.py"

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stretto.core.errors import suggest
-from stretto.core.step import Step
+from stretto.core.data.errors import suggest
+from stretto.core.steps.step import Step
 from stretto.project.fields import Fields
 from stretto.project.sizes import MAX_DEPTH, Sizes, too_deep
 from stretto.project.sources import Place

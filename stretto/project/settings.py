@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from stretto.core.errors import suggest
-from stretto.core.settings import Settings
+from stretto.core.data.errors import suggest
+from stretto.core.data.settings import Settings
 from stretto.project.sources import place_of, read_text
 
 SETTINGS_FILE = "stretto.toml"

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from stretto.core.plans import Options, Plan
+from stretto.core.wire.plans import Options, Plan
 from stretto.project.sources import Place, Placed
 
 MAX_DEPTH = 32

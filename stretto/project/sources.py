@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from stretto.core.errors import DefinitionError
+from stretto.core.data.errors import DefinitionError
 
 MAX_FILE_BYTES = 1_000_000
 

@@ -5,13 +5,21 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from stretto.core import contests
-from stretto.core.errors import suggest
-from stretto.core.graph import graph
-from stretto.core.loop import loop
-from stretto.core.pipeline import pipeline
-from stretto.core.plans import AgentPlan, ContestPlan, Feed, LoopPlan, MapPlan, Options, SavedPlan
-from stretto.core.step import Step, saved
+from stretto.core.data.errors import suggest
+from stretto.core.steps import contests
+from stretto.core.steps.graph import graph
+from stretto.core.steps.loop import loop
+from stretto.core.steps.pipeline import pipeline
+from stretto.core.steps.step import Step, saved
+from stretto.core.wire.plans import (
+    AgentPlan,
+    ContestPlan,
+    Feed,
+    LoopPlan,
+    MapPlan,
+    Options,
+    SavedPlan,
+)
 from stretto.project.entries import FEED, OPTIONS, Entry
 from stretto.project.fields import Fields
 from stretto.project.markdown import Document

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from stretto.core.data import Json
+from stretto.core.data.plain import Json
 from stretto.project.sources import Place
 
 MAX_NESTING = 50

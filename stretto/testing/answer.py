@@ -8,7 +8,7 @@ from itertools import pairwise
 from secrets import token_hex
 from typing import NamedTuple
 
-from stretto.core.data import as_text
+from stretto.core.data.plain import as_text
 from stretto.testing.replies import Say, Use
 
 

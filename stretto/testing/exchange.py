@@ -11,7 +11,7 @@ from typing import Any
 from aiohttp import web
 from pydantic_core import from_json, to_json
 
-from stretto.core.data import Json, as_text
+from stretto.core.data.plain import Json, as_text
 from stretto.testing.answer import Answer
 from stretto.testing.apis import BY_ENDPOINT, Api
 from stretto.testing.log import Request

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stretto.core.data import Json
+from stretto.core.data.plain import Json
 
 
 class Message(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 from aiohttp import web
 from pydantic import SecretStr
 
-from stretto.core.settings import Provider, Settings
+from stretto.core.data.settings import Provider, Settings
 from stretto.testing.exchange import serve
 from stretto.testing.log import Request
 from stretto.testing.replies import Gate

@@ -6,9 +6,9 @@ from typing import Any
 from temporalio import client
 
 from stretto.client.connection import Connection
-from stretto.client.histories import LiveHistories
+from stretto.client.history.histories import LiveHistories
 from stretto.client.replay import replay_run
-from stretto.core.step import Step
+from stretto.core.steps.step import Step
 from stretto.workers.plugin import StrettoPlugin
 
 

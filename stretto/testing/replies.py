@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import KW_ONLY, dataclass, field
 
-from stretto.core.data import Json
+from stretto.core.data.plain import Json
 
 
 class Gate:

@@ -4,12 +4,12 @@ from typing import Any
 
 from temporalio import activity, client, worker
 
-from stretto.activities.prices import has_price, spend_of
-from stretto.core.calls import CallNote, PriceCheck
-from stretto.core.data import digest
-from stretto.core.payloads import pack, unpack
-from stretto.core.settings import Price, Settings
-from stretto.core.turns import Turn
+from stretto.activities.models.prices import has_price, spend_of
+from stretto.core.data.plain import digest
+from stretto.core.data.settings import Price, Settings
+from stretto.core.wire.calls import CallNote, PriceCheck
+from stretto.core.wire.payloads import pack, unpack
+from stretto.core.wire.turns import Turn
 from stretto.testing.models import Models
 
 _CODING_AGENTS = "scripted-acp"

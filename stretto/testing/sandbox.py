@@ -11,11 +11,11 @@ from temporalio.client import Client
 
 from stretto.client import opening
 from stretto.client.connection import Connection, open_connection
-from stretto.core import runner
-from stretto.core.catalog import Catalog, Steps
-from stretto.core.errors import UsageError
-from stretto.core.settings import Settings
-from stretto.core.step import Step
+from stretto.core.data.errors import UsageError
+from stretto.core.data.settings import Settings
+from stretto.core.steps import runner
+from stretto.core.steps.catalog import Catalog, Steps
+from stretto.core.steps.step import Step
 from stretto.testing.models import Models
 from stretto.testing.replay import Runs
 from stretto.testing.rerouting import Rerouting

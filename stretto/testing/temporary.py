@@ -16,8 +16,8 @@ from google.protobuf.duration_pb2 import Duration
 from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
 
 from stretto.client.connection import open_connection
-from stretto.workers.binary import temporal_binary
-from stretto.workers.server import ServerInfo, ensure_server, stop_server
+from stretto.workers.local_server.binary import temporal_binary
+from stretto.workers.local_server.server import ServerInfo, ensure_server, stop_server
 
 _NAMESPACES_PER_SERVER = 50
 """Each costs the server about 5 MB for good, so a long suite gets a fresh server now and then."""

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 
-from stretto.workers.server import ensure_server, stop_server
+from stretto.workers.local_server.server import ensure_server, stop_server
 
 from .answers import PROJECT
 

@@ -6,8 +6,8 @@ import pytest
 from temporalio.client import Client
 
 from stretto.bundled import DEMO
-from stretto.workers.binary import temporal_binary
-from stretto.workers.server import server_status
+from stretto.workers.local_server.binary import temporal_binary
+from stretto.workers.local_server.server import server_status
 
 
 @pytest.mark.slow

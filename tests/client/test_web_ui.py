@@ -6,7 +6,7 @@ from temporalio.api.sdk.v1 import WorkflowMetadata
 
 from stretto import Agent, connect, pipeline, step
 from stretto.testing import Fail, Say, Use
-from stretto.workers.server import stop_server
+from stretto.workers.local_server.server import stop_server
 
 writer = Agent("writer", model="openai:gpt-5-mini")
 

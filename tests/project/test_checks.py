@@ -124,11 +124,11 @@ import functools, time
 from stretto import flow
 
 async def stamped(text, prefix): return time.time()
-class Desk:
+class Approvals:
     async def answer(self, text): return time.time()
 
 partial = flow(functools.partial(stamped, prefix="a"))
-method = flow(Desk().answer)
+method = flow(Approvals().answer)
 """
 
 

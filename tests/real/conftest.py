@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from stretto.workers.binary import cache_folder
+from stretto.workers.local_server.binary import cache_folder
 
 HERE = Path(__file__).parent
 AGENTS = {"opencode", "codex-acp", "claude-agent-acp", "gemini"}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from stretto.workers.binary import cache_folder, conda_prefix, temporal_binary
+from stretto.workers.local_server.binary import cache_folder, conda_prefix, temporal_binary
 
 CONDA = {
     "llama-server": "llama.cpp ==9222 cpu*",

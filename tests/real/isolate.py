@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from stretto.workers.binary import cache_folder
+from stretto.workers.local_server.binary import cache_folder
 
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 UNSHARE = [

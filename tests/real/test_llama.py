@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from stretto import Agent, RunFailed, connect, pipeline
-from stretto.core.settings import Price, Provider, Settings
+from stretto.core.data.settings import Price, Provider, Settings
 
 APIS = ["openai", "openai-responses", "anthropic"]
 BRIEF = {"temperature": 0, "max_tokens": 200}

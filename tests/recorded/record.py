@@ -14,7 +14,7 @@ from temporalio.client import Client
 from stretto import RunFailed, StrettoPlugin, connect
 from stretto.project import load_project
 from stretto.testing import Fail, Models
-from stretto.workers.server import ensure_server, stop_server
+from stretto.workers.local_server.server import ensure_server, stop_server
 from stretto.workers.worker import make_worker
 
 HERE = Path(__file__).parent

@@ -181,7 +181,7 @@ def test_only_one_sandbox_is_open_at_a_time(sandbox):
 USERS_TESTS = """
 import asyncio, contextlib, os, pathlib
 from stretto import Agent
-from stretto.workers.server import server_status
+from stretto.workers.local_server.server import server_status
 
 writer = Agent("writer", model="anthropic:claude-sonnet-4-5")
 

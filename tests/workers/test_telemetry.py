@@ -18,7 +18,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from stretto import UsageError, connect
 from stretto.testing import Fail, Say, Stall, Use
-from stretto.workers.server import server_status
+from stretto.workers.local_server.server import server_status
 
 STEPS = """
 from stretto import Agent, pipeline, race

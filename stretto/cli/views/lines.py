@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from stretto.cli.output import command, one_line, printable
 from stretto.cli.views import words
-from stretto.core import events
-from stretto.core.data import as_text
+from stretto.core.data.plain import as_text
+from stretto.core.wire import events
 
 _LONG = 100
 

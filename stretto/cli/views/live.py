@@ -14,7 +14,7 @@ from stretto.cli.output import note, one_line
 from stretto.cli.views import words
 from stretto.cli.views.tree import Tree
 from stretto.client.handle import Handle
-from stretto.core.events import CallFinished, Event, StepFinished
+from stretto.core.wire.events import CallFinished, Event, StepFinished
 
 if TYPE_CHECKING:
     from rich.live import Live

@@ -9,10 +9,10 @@ from datetime import datetime
 from math import inf
 from typing import Any
 
-from stretto.core import events
-from stretto.core.errors import ErrorInfo
-from stretto.core.results import Result, Status
-from stretto.core.usage import Usage
+from stretto.core.data.errors import ErrorInfo
+from stretto.core.data.results import Result, Status
+from stretto.core.data.usage import Usage
+from stretto.core.wire import events
 
 _TAIL = 400
 

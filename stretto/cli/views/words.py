@@ -2,7 +2,7 @@
 
 from stretto.cli.output import counted, dollars, one_line
 from stretto.cli.views.tree import Node
-from stretto.core.usage import Usage
+from stretto.core.data.usage import Usage
 
 SIGNS = {"running": "●", "waiting": "?", "completed": "✓", "failed": "✗", "cancelled": "–"}  # noqa: RUF001
 

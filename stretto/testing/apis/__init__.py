@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from stretto.core.data import Json
+from stretto.core.data.plain import Json
 from stretto.testing.answer import Answer
 from stretto.testing.apis import anthropic, chat, responses
 from stretto.testing.log import Message

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from stretto.core.data import Json
+from stretto.core.data.plain import Json
 from stretto.testing.answer import Answer, split
 from stretto.testing.apis import chat
 from stretto.testing.log import Message, text_of

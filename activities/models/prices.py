@@ -1,0 +1,125 @@
+"""What tokens cost: by `[prices]` in the settings, or else by the genai-prices library."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from stretto.activities.models.listings import Listing, Tokens
+from stretto.activities.models.providers import maker_of
+from stretto.core.data.errors import StepError
+from stretto.core.data.settings import Settings
+from stretto.core.data.usage import Spend, Usage
+
+_listings: dict[tuple[str, str | None, str], Listing | None] = {}
+"""By maker, URL and model name."""
+
+
+def estimate_tokens(characters: int) -> int:
+    return -(-characters // 4)
+
+
+def spend_of(
+    model: str,
+    settings: Settings,
+    input_tokens: int | None,
+    output_tokens: int | None,
+    *,
+    cache_read_tokens: int = 0,
+    cache_write_tokens: int = 0,
+    input_estimate: int = 0,
+    output_estimate: int = 0,
+    cut_off: bool = False,
+    cost_usd: float | None = None,
+) -> Spend:
+    """The usage of one call, and what budgets are charged for it.
+
+    `input_tokens` includes the cached ones. A count of None stays unknown in `usage`, while
+    budgets are charged its estimate. For a call that was `cut_off`, `usage` holds the estimates
+    too, and says so. `cost_usd` is a cost that the other side reported.
+
+    The first look-up in the library blocks: await `has_price` beforehand.
+    """
+    read = input_estimate if input_tokens is None else input_tokens
+    written = output_estimate if output_tokens is None else output_tokens
+    usd = cost_usd
+    if usd is None:
+        usd = _cost(model, settings, read, written, cache_read_tokens, cache_write_tokens)
+    if cut_off:
+        usage = Usage(input_tokens=read, output_tokens=written, cost_usd=usd, estimated=True)
+    else:
+        known = usd if input_tokens is not None and output_tokens is not None else cost_usd
+        usage = Usage(input_tokens=input_tokens, output_tokens=output_tokens, cost_usd=known)
+    return Spend(usage=usage, tokens=read + written, usd=usd or 0.0)
+
+
+async def has_price(model: str, settings: Settings) -> bool:
+    """Loads the library off the event loop, and only for a model that it might list."""
+    if model in settings.prices:
+        return True
+    if (key := _key(model, settings)) is None:
+        return False
+    if key not in _listings:
+        await asyncio.to_thread(_listing, key)
+    return _listings[key] is not None
+
+
+def loading_price(model: str, settings: Settings) -> contextlib.AbstractAsyncContextManager[None]:
+    """Loads the model's price, if need be, while the block waits for the model."""
+    key = None if model in settings.prices else _key(model, settings)
+    known = key is None or key in _listings
+    return contextlib.nullcontext() if known else _loading(model, settings)
+
+
+@contextlib.asynccontextmanager
+async def _loading(model: str, settings: Settings) -> AsyncIterator[None]:
+    loading = asyncio.ensure_future(has_price(model, settings))
+    try:
+        yield
+    except Exception:
+        await loading
+        raise
+    await loading
+
+
+def unpriced(model: str) -> StepError:
+    return StepError(
+        f"{model} has no known price, so a budget in USD can't hold. Add "
+        f'[prices."{model}"] with input and output (USD per million tokens) to stretto.toml, '
+        "or give the budget in tokens.",
+        "config",
+    )
+
+
+def _cost(
+    model: str, settings: Settings, read: int, written: int, cached: int, caching: int
+) -> float | None:
+    cached = min(cached, read)
+    if price := settings.prices.get(model):
+        cached_price = price.input if price.cached_input is None else price.cached_input
+        return (
+            (read - cached) * price.input + cached * cached_price + written * price.output
+        ) / 1e6
+    key = _key(model, settings)
+    if key is None or (listing := _listing(key)) is None:
+        return None
+    caching = min(caching, read - cached)
+    return listing.cost(Tokens(read - cached - caching, cached, caching, written))
+
+
+def _key(model: str, settings: Settings) -> tuple[str, str | None, str] | None:
+    provider, _, name = model.partition(":")
+    maker = maker_of(provider, settings)
+    return (*maker, name) if maker else None
+
+
+def _listing(key: tuple[str, str | None, str]) -> Listing | None:
+    if key not in _listings:
+        from genai_prices.data_snapshot import get_snapshot
+
+        maker, url, name = key
+        found = None
+        for by_id, by_url in [(None, url), (maker, None)] if url else [(maker, None)]:
+            with contextlib.suppress(LookupError):
+                found = found or get_snapshot().find_provider_model(name, None, by_id, by_url)
+        _listings[key] = Listing(found[1]) if found else None
+    return _listings[key]

@@ -1,0 +1,157 @@
+"""Structured output: finds the JSON in an answer, and checks it against the schema."""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from pydantic import ValidationError
+
+from stretto.activities.runtime.model_text import parse_json
+from stretto.core.code import registry
+from stretto.core.data.errors import StepError, problems
+from stretto.core.data.plain import Json, Schema
+from stretto.core.data.values import to_json
+
+WRAPPER = "value"
+"""The one field of the object in which an API that wants objects returns anything else."""
+
+_MAX_CANDIDATES = 50
+_FENCE = re.compile(r"^[ \t]*+```[\w ]*+\r?$", re.MULTILINE)
+_OPENING = re.compile(r'\{\s*+["}]|\[\s*+(?:["{\[\]\d-]|true|false|null)')
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]', re.DOTALL)
+
+
+def schema_instructions(schema: Schema) -> str:
+    """What to tell a model whose server may not enforce the schema."""
+    return (
+        "Give your final answer as JSON that matches this JSON Schema, and nothing else:\n"
+        + json.dumps(schema, ensure_ascii=False)
+    )
+
+
+def check_answer(
+    text: str, schema: Schema, output_type: str | None = None
+) -> tuple[Json, list[str]]:
+    """The answer as JSON and no problems, or None and each problem as `path: message`.
+
+    The JSON may stand in a code fence or among prose. `output_type` names a registered
+    `TypeAdapter`, which does the checking where this worker has it.
+    """
+    text = text.strip()
+    if text.startswith("<think>"):
+        text = text.partition("</think>")[2].strip()
+    if text in schema.get("enum", ()):  # a label without its quotes
+        return _check(text, schema, output_type)
+    try:
+        value = parse_json(text)
+    except ValueError as error:
+        faults = [f"value: the answer is not valid JSON: {error}"]
+    else:
+        return _check(value, schema, output_type)
+
+    valid: list[Json] = []
+    for candidate in _candidates(text):
+        try:
+            value = parse_json(candidate)
+        except ValueError as error:
+            faults = [f"value: the answer is not valid JSON: {error}"]
+            continue
+        output, faults = _check(value, schema, output_type)
+        if not faults and output not in valid:
+            valid.append(output)
+    if len(valid) > 1:
+        return None, ["value: the answer holds several different JSON values; give only one"]
+    return (valid[0], []) if valid else (None, faults)
+
+
+def _candidates(text: str) -> list[str]:
+    """The parts that may be the answer. One that ends the text outranks drafts and examples."""
+    marks = list(_FENCE.finditer(text))
+    fenced = [(a.end(), b.start()) for a, b in zip(marks[::2], marks[1::2], strict=False)]
+    last = len(text.rstrip("`. \r\n"))
+    if fenced and fenced[-1][1] >= last:
+        return [text[slice(*fenced[-1])]]
+    # Empty brackets in prose are a figure of speech.
+    bare = [(start, end) for start, end in _bracketed(text) if end - start > 2]
+    if bare and bare[-1][1] >= last:
+        return [text[slice(*bare[-1])]]
+    if spans := fenced or bare:
+        return [text[start:end] for start, end in spans[-_MAX_CANDIDATES:]]
+    return [text.rpartition("\n")[2].rpartition(": ")[2].strip("`. ")]
+
+
+def _bracketed(text: str) -> Iterator[tuple[int, int]]:
+    """Outermost brackets only: a piece of a broken answer must not pass for the answer."""
+    end = 0
+    while opening := _OPENING.search(text, end):
+        depth, end = 0, len(text)
+        for token in _TOKEN.finditer(text, opening.start()):
+            first = text[token.start()]
+            depth += (first in "[{") - (first in "]}")
+            if depth == 0:
+                end = token.end()
+                break
+        yield opening.start(), end
+
+
+def _check(value: Json, schema: Schema, output_type: str | None) -> tuple[Json, list[str]]:
+    if value == schema:  # it would pass for an object whose fields are all optional
+        return None, ["value: this is the schema; give an answer that matches it"]
+    output, faults = _validate(value, schema, output_type)
+    if faults and not is_object(schema) and isinstance(value, dict) and list(value) == [WRAPPER]:
+        return _validate(value[WRAPPER], schema, output_type)
+    return output, faults
+
+
+def is_object(schema: Schema) -> bool:
+    return schema.get("type") == "object"
+
+
+def _validate(value: Json, schema: Schema, output_type: str | None) -> tuple[Json, list[str]]:
+    adapter = None
+    if output_type:
+        with contextlib.suppress(StepError):
+            adapter = registry.find(output_type)
+    if adapter is None:
+        faults = _schema_problems(value, schema)
+        return (None if faults else value), faults
+    try:
+        return to_json(adapter.validate_json(json.dumps(value))), []
+    except ValidationError as error:
+        return None, problems(error)
+
+
+def _schema_problems(value: Json, schema: Schema) -> list[str]:
+    from referencing.exceptions import Unresolvable
+
+    try:
+        faults = list(islice(_validator(json.dumps(schema)).iter_errors(value), 20))
+    except (Unresolvable, RecursionError) as error:
+        raise StepError(
+            f"the output schema has a $ref that leads nowhere inside it ({error}). "
+            "Put what it refers to under $defs.",
+            "config",
+        ) from None
+    return [
+        f"{'.'.join(map(str, fault.absolute_path)) or 'value'}: {_shorten(fault.message)}"
+        for fault in faults
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def _validator(schema_json: str) -> Any:
+    from jsonschema import Draft202012Validator, validators
+    from referencing import Registry
+
+    schema = json.loads(schema_json)
+    kind = validators.validator_for(schema, default=Draft202012Validator)
+    return kind(schema, registry=Registry())  # an empty registry fetches nothing
+
+
+def _shorten(message: str) -> str:
+    """The message starts with the whole value, and ends with what is wrong."""
+    return message if len(message) <= 300 else f"{message[:100]} … {message[-200:]}"

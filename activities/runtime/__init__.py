@@ -1,0 +1,1 @@
+"""What happens around every call: receipts, leases, heartbeats and deltas."""

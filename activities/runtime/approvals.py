@@ -1,0 +1,38 @@
+"""Lets a call in progress ask the run's root for an approval."""
+
+import asyncio
+
+from temporalio import activity
+from temporalio.client import WorkflowUpdateRPCTimeoutOrCancelledError
+from temporalio.common import RawValue
+from temporalio.service import RPCError, RPCStatusCode
+
+from stretto.activities.runtime.call import Call
+from stretto.core.data.plain import Json, digest
+from stretto.core.wire.approvals import ASK
+from stretto.core.wire.calls import Answer, Approval
+from stretto.core.wire.payloads import pack, payload_of, unpack
+
+_PASSING = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.RESOURCE_EXHAUSTED)
+
+
+async def ask(call: Call, request_number: int, title: str, input: Json) -> bool:
+    """Waits for the answer. The same request from a repeated call gets the same one."""
+    note = call.note
+    id = digest(note.key, request_number, title, input)[:10]
+    approval = Approval(id=id, path=note.path, input={"title": title, "input": input}, step=title)
+    question = payload_of(
+        call.services.secrets.scrub(pack(approval).payload.data.decode()).encode()
+    )
+    root = activity.client().get_workflow_handle(note.run)
+    while True:
+        try:
+            answer = await root.execute_update(ASK, question, id=id, result_type=RawValue)
+            return unpack(Answer, answer).approved
+        except RPCError as error:
+            if error.status not in _PASSING:
+                raise
+        except WorkflowUpdateRPCTimeoutOrCancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError from None
+        await asyncio.sleep(1)

@@ -1,0 +1,163 @@
+"""What happens around every activity, so that a call that has finished is never made again.
+
+A call is a task of its own, which outlives the activity that began it: when Temporal delivers
+the activity again, it joins that task.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from pydantic import BaseModel
+from temporalio import activity
+from temporalio.client import WorkflowExecutionStatus
+from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError, RPCStatusCode
+
+from stretto.activities.runtime.call import Call
+from stretto.activities.runtime.convoys import Convoys
+from stretto.activities.runtime.heartbeats import Heart
+from stretto.activities.runtime.running_call import PUTTING_AWAY, RunningCall
+from stretto.activities.runtime.services import Services
+from stretto.core.wire.calls import CallKind, CallNote
+from stretto.core.wire.failure import PlainFailure
+from stretto.core.wire.payloads import MEDIUM, SMALL, payload_of, unpack
+
+Handler = Callable[[Any, Call], Awaitable[Any]]
+
+_ORPHAN_CHECK = 3.0
+_FEW = 8
+_BRISK_INTERVAL = 0.25
+
+
+class Deliveries:
+    """The calls in progress on one worker."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._running: dict[str, RunningCall] = {}
+        self._deliveries: set[asyncio.Task[Any]] = set()
+        self._convoys = Convoys()
+        self._closing = False
+        self._orphans: set[asyncio.Task[None]] = set()
+
+    async def perform(
+        self,
+        kind: CallKind,
+        schema: type[BaseModel],
+        handler: Handler,
+        request: RawValue,
+        raw: RawValue,
+    ) -> RawValue:
+        """The body of every activity."""
+        note = unpack(CallNote, raw)
+        running = self._running.get(note.name)
+        if running is None or running.failed:
+            call = Call(note, self._services)
+
+            async def work() -> Any:
+                await self._convoys.outward.gather()
+                return await handler(unpack(schema, request), call)
+
+            running = RunningCall(kind, call, work)
+            self._running[note.name] = running
+            running.task.add_done_callback(lambda _: self._forget(running))
+        running.holders += 1
+        heart = Heart(running.call, lambda: self._heartbeat_interval(kind, note))
+        delivery = asyncio.current_task()
+        assert delivery
+        self._deliveries.add(delivery)
+        try:
+            with self._convoys.joined(activity.info().workflow_run_id) as convoy:
+                await running.ended.wait()
+                await convoy.gather()
+        except asyncio.CancelledError as cancellation:
+            if not running.outcome:
+                self._let_go(running, cancellation)
+        finally:
+            heart.stop()
+            running.holders -= 1
+            self._deliveries.discard(delivery)
+        await running.ended.wait()
+        outcome = running.outcome
+        assert outcome
+        packed = payload_of(running.encoded, MEDIUM if note.roomy else SMALL)
+        if outcome.error is None:
+            return packed
+        raise PlainFailure(
+            outcome.error.message,
+            packed,
+            type=outcome.error.kind,
+            non_retryable=True,  # the workflow retries, so that each try is counted and shown
+            category=ApplicationErrorCategory.BENIGN,
+        )
+
+    def abort(self, name: str) -> None:
+        if running := self._running.get(name):
+            running.abort()
+
+    def hand_back(self) -> None:
+        """Stop every call, for Temporal to deliver to another worker."""
+        self._closing = True
+        for delivery in self._deliveries:
+            delivery.cancel()
+
+    async def all_ended(self) -> None:
+        """Waits for every call, also those that Temporal has given up on, and their receipts."""
+        while self._wanted() and not self._closing:
+            await asyncio.sleep(0.02)
+
+    async def aclose(self) -> None:
+        for running in list(self._running.values()):
+            running.abort()
+        for task in self._orphans:
+            task.cancel()
+        if last := self._wanted():
+            await asyncio.wait(last, timeout=PUTTING_AWAY)
+
+    def _let_go(self, running: RunningCall, cancellation: asyncio.CancelledError) -> None:
+        """Raises, unless it is the workflow that cancels: that one waits to hear the outcome."""
+        why = activity.cancellation_details()
+        if self._closing or (why and (why.cancel_requested or why.worker_shutdown)):
+            running.abort()
+        if why and why.cancel_requested:
+            return
+        self._adopt(running)
+        if why and not (why.not_found or why.timed_out):
+            raise cancellation
+        raise ApplicationError(  # for a cancellation, the SDK would log a stack trace
+            "the worker let go of this delivery", category=ApplicationErrorCategory.BENIGN
+        ) from None
+
+    def _wanted(self) -> list[asyncio.Task[None]]:
+        return [running.task for running in self._running.values() if not running.failed]
+
+    def _heartbeat_interval(self, kind: CallKind, note: CallNote) -> float:
+        """Heartbeats carry text to other hosts. Quick ones are affordable while calls are few."""
+        brisk = kind == "model" and not note.quiet and len(self._running) <= _FEW
+        return min(note.pulse, _BRISK_INTERVAL) if brisk else note.pulse
+
+    def _forget(self, running: RunningCall) -> None:
+        if self._running.get(running.call.note.name) is running:
+            del self._running[running.call.note.name]
+
+    def _adopt(self, running: RunningCall) -> None:
+        task = asyncio.create_task(self._keep_while_wanted(running))
+        self._orphans.add(task)
+        task.add_done_callback(self._orphans.discard)
+
+    async def _keep_while_wanted(self, running: RunningCall) -> None:
+        """Temporal has given up on this delivery, but its run, or a resume, may want the answer."""
+        run = activity.client().get_workflow_handle(running.call.note.run)
+        unwanted = 0
+        while unwanted < 2:
+            for _ in range(3):
+                if await running.wait(_ORPHAN_CHECK / 3) or running.holders:
+                    return
+            try:
+                over = (await run.describe()).status != WorkflowExecutionStatus.RUNNING
+            except RPCError as error:
+                over = error.status == RPCStatusCode.NOT_FOUND
+            unwanted = unwanted + 1 if over else 0
+        running.abort()

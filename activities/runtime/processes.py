@@ -1,0 +1,109 @@
+"""How a worker starts other programs: what they may see, and that they never outlive it."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from pydantic import SecretStr
+
+from stretto.core.data.errors import StepError
+from stretto.core.data.secrets import Secrets
+
+_BASE = (
+    *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TMPDIR", "TZ", "LANG", "LC_*"),
+    *("XDG_*_HOME", "XDG_RUNTIME_DIR", "__CF_USER_TEXT_ENCODING"),
+    *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
+    *("http_proxy", "https_proxy", "all_proxy", "no_proxy"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
+)
+_VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
+_CREDENTIAL = (
+    r"(?:key|token|secret|password|passwd|passphrase|credential|auth|authorization|cookie)s?"
+    r"|(?<![a-z])(?:pat|pass|pwd)"
+)
+_CREDENTIAL_NAME = re.compile(rf"(?:{_CREDENTIAL})(?![a-z])", re.I)
+_ABOUT_ONE = re.compile(r"(?:^|_)max_|_(?:file|path|dir|url|mode|type|method|name|limit)$", re.I)
+_EMBEDDED = re.compile(
+    r"://[^/@:\s]*:([^/@\s]+)@"  # a URL's password
+    rf"|(?:{_CREDENTIAL})\"\s*:\s*\"([^\"]+)\""  # a field of JSON
+    rf"|(?:{_CREDENTIAL})=([^&;\s]+)",  # a field of a query or a connection string
+    re.I,
+)
+_RANDOM_RUN = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16,}", re.I)
+
+
+def find_program(name: str, folder: Path, env: Mapping[str, str]) -> str | None:
+    """Its absolute path. A name with a slash is taken from `folder`, and any other from PATH."""
+    wanted = folder / os.path.expanduser(name) if "/" in name else name
+    found = shutil.which(wanted, path=env.get("PATH"))
+    return found and os.path.abspath(found)
+
+
+def guarded(command: Sequence[str], scratch: Path | None = None) -> list[str]:
+    """A command line that runs `command`, with its streams and exit status, as a direct child.
+
+    The command and its descendants end when it exits, when the child gets SIGTERM, and when this
+    process dies. In the last case the folder `scratch` is removed too. Don't SIGKILL the child:
+    it does that to the rest itself, a second after SIGTERM.
+    """
+    guard = str(Path(__file__).with_name("guard.py"))
+    return [sys.executable, "-IS", guard, str(os.getpid()), str(scratch or ""), *command]
+
+
+def child_env(
+    env: Mapping[str, SecretStr],
+    pass_env: Iterable[str],
+    secrets: Secrets,
+    place: str = "stretto.toml",
+) -> dict[str, str]:
+    """A child's whole environment: the basics, the worker's variables in `pass_env`, and `env`.
+
+    `pass_env` takes patterns such as `AWS_*`. Credentials among it all are added to `secrets`.
+    """
+    wanted = (*_BASE, *pass_env)
+    made = {
+        name: value
+        for name, value in os.environ.items()
+        if any(fnmatchcase(name, pattern) for pattern in wanted)
+    }
+    for name, value in env.items():
+        made[name] = expanded(value.get_secret_value(), secrets, f"{place}: env.{name}")
+    for name, text in made.items():
+        note_credentials(name, text, secrets)
+    return made
+
+
+def expanded(text: str, secrets: Secrets, place: str) -> str:
+    """`text` with each `${VAR}` replaced by the worker's variable. `$${VAR}` gives `${VAR}`."""
+
+    def value_of(match: re.Match[str]) -> str:
+        escaped, name = match.groups()
+        if escaped:
+            return match[0][1:]
+        if name not in os.environ:
+            raise StepError(f"{place} uses ${{{name}}}. Set {name} for the worker.", "config")
+        note_credentials(name, os.environ[name], secrets)
+        return os.environ[name]
+
+    return _VARIABLE.sub(value_of, text)
+
+
+def note_credentials(name: str, value: str, secrets: Secrets) -> None:
+    """Adds what is a credential by its name, its place or its look.
+
+    Hiding every value would cut URLs, paths and model names out of answers.
+    """
+    for found in _EMBEDDED.finditer(value):
+        secrets.add(found[found.lastindex or 0])
+    if value.startswith(("/", "~/", "./")) and os.path.exists(value.partition(":")[0]):
+        return
+    if _CREDENTIAL_NAME.search(name) and not _ABOUT_ONE.search(name):
+        secrets.add(value)
+    elif not value.startswith("/"):
+        for word in re.findall(r"[\w+=-]+", value):
+            if _RANDOM_RUN.search(word):
+                secrets.add(word)

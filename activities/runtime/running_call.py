@@ -1,0 +1,168 @@
+"""One call, from its start to its receipt.
+
+A receipt in the blob store answers for the call on any worker, even if Temporal never heard of
+its end.
+"""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from pydantic import ValidationError
+from temporalio import activity
+
+from stretto.activities.runtime.call import Call
+from stretto.activities.runtime.leases import TERM, Lease
+from stretto.activities.storage.blobs import receipt_key
+from stretto.activities.storage.stores import StoreFailed
+from stretto.core.code.registry import DefinedElsewhere
+from stretto.core.data.errors import StrettoError, TransientError, cancelled
+from stretto.core.data.failures import describe
+from stretto.core.wire.calls import ELSEWHERE, FREE_KINDS, CallKind, Outcome
+
+MAX_RETRY_AFTER = 300.0
+"""A server that asks for a longer wait fails the call. Resume when it is back."""
+PUTTING_AWAY = 2.0
+"""Seconds that an answer which is in gets to reach the store when its call is stopped."""
+_MAX_BACKOFF = 30.0
+_MARGIN = 2.5
+"""Seconds for clocks that differ, and for a lease to reach the store."""
+
+log = logging.getLogger("stretto")
+
+
+class RunningCall:
+    def __init__(self, kind: CallKind, call: Call, work: Callable[[], Awaitable[Any]]) -> None:
+        self.call = call
+        self.holders = 0
+        self.encoded = b""
+        """The outcome as JSON, with no secret in it."""
+        self.outcome: Outcome | None = None
+        self.ended = asyncio.Event()
+        self._kind = kind
+        self._receipt = receipt_key(call.note.lineage, call.note.key)
+        self._blobs = call.services.blobs
+        self._lease = Lease(self._blobs, self._receipt)
+        self._working = False
+        self.task = asyncio.create_task(self._carry_out(work))
+        """Outlasts `ended` while the receipt is on its way to a bucket."""
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome is not None and self.outcome.error is not None
+
+    def abort(self) -> None:
+        """Ends at once, even if the work ignores its cancellation, unless it is paid for."""
+        if self.call.answered:
+            asyncio.get_running_loop().call_later(PUTTING_AWAY, self._cut_off)
+        else:
+            self._cut_off()
+
+    def _cut_off(self) -> None:
+        if not self.outcome:
+            error = describe(cancelled(), self.call.note.path)
+            outcome = Outcome(error=error, spend=self.call.meter(), origin="aborted")
+            self._end(outcome, self._encode(outcome))
+            self.call.cancelled.set()
+            self.task.cancel()
+
+    async def wait(self, seconds: float) -> bool:
+        """Whether it has ended."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.ended.wait(), seconds)
+        return self.ended.is_set()
+
+    async def _carry_out(self, work: Callable[[], Awaitable[Any]]) -> None:
+        note, info = self.call.note, activity.info()
+        origin = f"{info.workflow_run_id}/{note.attempt}"
+        remembered = self._kind not in FREE_KINDS
+        try:
+            outcome = None
+            unrivalled = _unrivalled_until(info)
+            contested = time.time() > unrivalled
+            if remembered and (note.doubt or contested):
+                outcome = await self._made_elsewhere(origin, contested=contested)
+            if outcome is None:
+                self._working = remembered
+                if remembered:
+                    self._lease.keep(None if contested else unrivalled - time.time())
+                outcome = Outcome(value=await work(), spend=self.call.meter())
+            encoded = self._encode(outcome)
+        except BaseException as error:  # a step that calls exit() must not take the worker along
+            if self.outcome:
+                return
+            outcome = self._failed(error, origin)
+            encoded = self._encode(outcome)
+        noted = not self._working or self._blobs.note_now(self._receipt, encoded)
+        self._end(outcome, encoded)
+        if not noted:
+            await self._note(self._receipt, encoded)
+
+    def _end(self, outcome: Outcome, encoded: bytes) -> None:
+        if not self.outcome:
+            self.outcome, self.encoded = outcome, encoded
+            # The live meter holds the whole request, files and all, in a reference cycle.
+            self.call.meter = lambda: outcome.spend
+            self._lease.end(release=outcome.error is not None)
+            self.ended.set()
+
+    def _encode(self, outcome: Outcome) -> bytes:
+        text = outcome.model_dump_json(exclude_defaults=True)
+        return self.call.services.secrets.scrub(text).encode()
+
+    async def _made_elsewhere(self, origin: str, *, contested: bool) -> Outcome | None:
+        """With `contested`, another delivery of this call may be arriving somewhere just now."""
+        while True:
+            asked_at = time.time()
+            taken = await self._lease.is_taken()
+            receipt = await self._blobs.noted(self._receipt)
+            try:
+                outcome = Outcome.model_validate_json(receipt)
+                if outcome.error is None or outcome.origin == origin:
+                    return outcome
+            except ValidationError:
+                pass  # none yet, or cut short by a crash
+            if time.time() - asked_at > TERM / 2:
+                await asyncio.sleep(TERM)  # after an outage, others have notes to catch up on
+            elif not taken and (not contested or await self._lease.claim()):
+                return None
+            await asyncio.sleep(0.2)
+
+    async def _note(self, key: str, text: bytes) -> None:
+        try:
+            await self._blobs.note(key, text)
+        except StoreFailed as error:  # Temporal records the same
+            log.warning("can't write a receipt: %s", error)
+
+    def _failed(self, error: BaseException, origin: str) -> Outcome:
+        call, secrets = self.call, self.call.services.secrets
+        info = describe(error, call.note.path)
+        message = secrets.scrub_error(info.message)[:4000].encode(errors="replace").decode()
+        return Outcome(
+            error=info.model_copy(update={"message": message}),
+            spend=call.meter(),
+            retry_in=self._retry_in(error),
+            origin=ELSEWHERE if isinstance(error, DefinedElsewhere) else origin,
+        )
+
+    def _retry_in(self, error: BaseException) -> float | None:
+        if isinstance(error, TransientError):
+            if error.kind == "timeout" and self._kind == "model":
+                return None  # it may have been answering, and would be paid for again
+            if error.retry_after is not None:
+                return error.retry_after if error.retry_after <= MAX_RETRY_AFTER else None
+        elif self._kind != "function" or isinstance(error, StrettoError):
+            return None
+        backoff: float = self.call.services.settings.retry_delay * 2 ** (self.call.note.attempt - 1)
+        return min(backoff, _MAX_BACKOFF) * random.uniform(0.75, 1)
+
+
+def _unrivalled_until(info: activity.Info) -> float:
+    """Up to when Temporal can't have delivered this call elsewhere."""
+    if info.attempt > 1 or not info.heartbeat_timeout:
+        return 0
+    return (info.started_time + info.heartbeat_timeout).timestamp() - _MARGIN

@@ -1,0 +1,1 @@
+"""The blob store, in a folder or a bucket."""

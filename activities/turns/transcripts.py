@@ -1,0 +1,69 @@
+"""Conversations as chains of blobs. Each link holds one turn, so stored bytes grow linearly."""
+
+from collections import OrderedDict
+from typing import Literal
+
+from pydantic import ValidationError
+
+from stretto.activities.runtime.services import Services
+from stretto.core.data.errors import StepError
+from stretto.core.data.plain import Data
+from stretto.core.wire.turns import Message, Setup, Turn
+
+CACHE_BYTES = 32 * 2**20
+
+
+class Link(Data):
+    format: Literal[1]
+    prior: str | None = None
+    setup: Setup | None = None
+    messages: list[Message]
+
+
+class Transcripts:
+    """The links that this worker used last are kept in memory; any other is read from its blob."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._recent: OrderedDict[str, tuple[Link, int]] = OrderedDict()
+        self._bytes = 0
+
+    async def load(self, turn: Turn) -> tuple[Setup, list[Message]]:
+        """The latest setup, and the whole conversation up to and including `turn`."""
+        setup, parts, blob = turn.setup, [turn.messages], turn.prior
+        while blob:
+            link = await self._link(blob)
+            parts.append(link.messages)
+            setup, blob = setup or link.setup, link.prior
+        return setup or Setup(), [message for part in reversed(parts) for message in part]
+
+    async def store(self, turn: Turn, reply: Message) -> str:
+        """Returns the `prior` of the next turn."""
+        link = Link(format=1, prior=turn.prior, setup=turn.setup, messages=[*turn.messages, reply])
+        content = self._services.secrets.scrub(link.model_dump_json(exclude_defaults=True)).encode()
+        blob = await self._services.blobs.put(content)
+        self._remember(blob, content)
+        return blob
+
+    async def _link(self, blob: str) -> Link:
+        if blob in self._recent:
+            self._recent.move_to_end(blob)
+            return self._recent[blob][0]
+        try:
+            return self._remember(blob, await self._services.blobs.get(blob))
+        except ValidationError:
+            raise StepError(
+                f"blob {blob} is not a transcript that this version of Stretto can read. "
+                "Upgrade this worker, then resume.",
+                "config",
+            ) from None
+
+    def _remember(self, blob: str, content: bytes) -> Link:
+        link = Link.model_validate_json(content)
+        if blob not in self._recent:
+            size = len(content) + 2000  # the objects around the text
+            self._recent[blob] = link, size
+            self._bytes += size
+        while self._bytes > CACHE_BYTES:
+            self._bytes -= self._recent.popitem(last=False)[1][1]
+        return link

@@ -1,0 +1,141 @@
+"""`stretto resume`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+from stretto.cli.connecting import folder_of, load, open_client, standing_queue, step_named
+from stretto.cli.inputs import read_budget
+from stretto.cli.options import (
+    BudgetTokens,
+    BudgetUsd,
+    Detach,
+    JsonFlag,
+    Model,
+    ProjectFolder,
+    TaskQueue,
+)
+from stretto.cli.output import command
+from stretto.core.data.errors import DefinitionError, RunNotFound, UsageError
+from stretto.core.steps.catalog import Catalog
+from stretto.core.wire.runs import PROJECT, RunRequest
+
+if TYPE_CHECKING:
+    from temporalio.client import WorkflowExecution
+
+    from stretto.project import Project
+
+
+async def resume(
+    id: str,
+    /,
+    *,
+    from_stage: Annotated[str | None, Parameter(name="--from", metavar="STAGE")] = None,
+    model: Model = None,
+    budget: BudgetUsd = None,
+    budget_tokens: BudgetTokens = None,
+    out: Path | None = None,
+    concurrency: int | None = None,
+    detach: Detach = False,
+    task_queue: TaskQueue = None,
+    new_id: Annotated[str | None, Parameter(name="--as", metavar="ID")] = None,
+    project: ProjectFolder = None,
+    json: JsonFlag = False,
+) -> int:
+    """Carry on a failed, cancelled or orphaned run with today's definitions.
+
+    Args:
+        id: The run's id, or a file from `stretto export`.
+        from_stage: Run afresh from this stage: its name, or its number from 1.
+        out: For a run with --each: another file for the results.
+        concurrency: For a run with --each: how many rows run at once.
+        new_id: For a file: the run's id on this server, if its own is taken.
+    """
+    from stretto.cli.attending import attend, leave
+
+    cap = read_budget(budget, budget_tokens)
+    latest, request = await _earlier(id)
+    if latest is None and request.value.form == "batch" and out is None:
+        raise UsageError(f"{id} is a run with --each. Say where its results go, with --out.")
+    if request.value.form != "batch" and (out or concurrency is not None):
+        raise UsageError("--out and --concurrency are for a run with --each. Leave them out.")
+    if latest and new_id:
+        raise UsageError("--as names a run that comes from a file. Leave it out.")
+    if cap and request.budget:  # raising one cap must not lift the other
+        cap = request.budget.model_copy(update=cap.model_dump(exclude_none=True))
+    loaded, queue = (None, task_queue) if task_queue else await _place(latest, request, project)
+    if detach:
+        queue = queue or standing_queue(project)
+    async with open_client(loaded, queue) as client:
+        options: dict[str, Any] = {"from_stage": from_stage, "model": model, "budget": cap}
+        if latest is None:
+            handle = await client.resume_export(id, id=new_id, **options)
+            id, options = handle.id, {}
+        if request.value.form == "batch":
+            from stretto.cli.each import resume_each
+
+            return await resume_each(
+                client, id, out=out, concurrency=concurrency, detach=detach, json=json, **options
+            )
+        if latest:
+            handle = await client.start_resume(id, **options)
+        if detach:
+            return await leave(handle, json=json)
+        return await attend(handle, json=json, project=project)
+
+
+async def _earlier(id: str) -> tuple[WorkflowExecution | None, RunRequest]:
+    """The run as the server has it, or None if `id` is an exported file, and its request."""
+    from stretto.client.history.histories import LiveHistories, start_of
+
+    async with open_client() as client:
+        source = LiveHistories(client.temporal)
+        try:
+            latest = await source.describe(id)
+        except RunNotFound:
+            if not os.path.isfile(id):
+                raise
+            from stretto.client.archive.export_file import reading
+
+            with reading(id, source.converter) as export:
+                return None, (await start_of(export, export.manifest.id, None)).request
+        request = (await start_of(source, id, latest.run_id)).request
+    if request.parent:
+        raise UsageError(f'"{id}" is part of a run: {command("resume", request.parent.root)}')
+    return latest, request
+
+
+async def _place(
+    latest: WorkflowExecution | None, request: RunRequest, project: Path | None
+) -> tuple[Project | None, str | None]:
+    """The project or the standing queue that defines the run's step.
+
+    Another project's step of the same name would pay for every call again, so it is never assumed.
+    """
+    from stretto.workers.private_queue import is_private
+
+    if latest and project is None:
+        if not is_private(latest.task_queue):
+            return None, latest.task_queue
+        origin = await latest.memo_value(PROJECT, None)
+        if origin and Path(origin) != folder_of(None):
+            raise UsageError(
+                f'run "{latest.id}" belongs to the project in {origin}. Resume it there, or say '
+                f"where that project is now: {command('resume', latest.id, '--project', origin)}"
+            )
+    loaded = load(project)
+    if request.name in loaded.steps or request.ad_hoc:
+        return loaded, None
+    try:  # a recorded plan of agents alone needs nothing more from the program that made it
+        Catalog(loaded.steps).admit(request.plan or step_named(request.name, loaded).plan)
+    except DefinitionError:
+        raise UsageError(
+            f'the run is of "{request.name}", which is not a step of {folder_of(project)}. '
+            "If a program of yours started it, run that again with the same id. "
+            "Otherwise name its project with --project."
+        ) from None
+    return loaded, None

@@ -1,0 +1,97 @@
+"""`stretto run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from stretto.cli.connecting import load_steps, open_client, standing_queue, step_named
+from stretto.cli.inputs import read_budget, read_context, read_input
+from stretto.cli.options import (
+    BudgetTokens,
+    BudgetUsd,
+    Detach,
+    JsonFlag,
+    Model,
+    ProjectFolder,
+    TaskQueue,
+)
+from stretto.core.data.errors import UsageError
+
+
+async def run(
+    name: str,
+    input: str | None = None,
+    /,
+    *,
+    input_file: Annotated[Path | None, Parameter(allow_leading_hyphen=True)] = None,
+    file: list[Path] | None = None,
+    id: str | None = None,
+    model: Model = None,
+    budget: BudgetUsd = None,
+    budget_tokens: BudgetTokens = None,
+    context: Annotated[list[str] | None, Parameter(metavar="KEY=VALUE")] = None,
+    conversation: str | None = None,
+    each: Path | None = None,
+    out: Path | None = None,
+    key: str | None = None,
+    concurrency: int | None = None,
+    detach: Detach = False,
+    task_queue: TaskQueue = None,
+    project: ProjectFolder = None,
+    json: JsonFlag = False,
+) -> int:
+    """Run a step of the project. Only its output goes to stdout.
+
+    Args:
+        name: An agent, a workflow, or a step in steps.py.
+        input: The input, as text. Put -- before one that starts with a hyphen.
+        input_file: Read the input from this file; - is stdin. A .json file is parsed.
+        file: Attach this file. Can be repeated.
+        id: The run's id. Given again, it attaches, gives the result, or resumes a failure.
+        context: A value for Context.values, or a JSON object of them. Can be repeated.
+        conversation: Make this the next turn of the agent's conversation of this name.
+        each: Run once for each row of this CSV or JSONL file.
+        out: With --each: the file for the results.
+        key: With --each: the column that names a row.
+        concurrency: With --each: how many rows run at once.
+    """
+    if each is None and (out or key or concurrency is not None):
+        raise UsageError("--out, --key and --concurrency go with --each. Add it, or drop them.")
+    if each and (input is not None or input_file or file or conversation):
+        raise UsageError("with --each, the rows are the input. Leave out any other.")
+    given = read_input(input, input_file, file or ())
+    values, cap = read_context(context or ()), read_budget(budget, budget_tokens)
+    # Standing workers have their own definitions, so with --task-queue none are needed here.
+    loaded = None if task_queue else load_steps(project)
+    if loaded:
+        step_named(name, loaded)
+    queue = task_queue or (standing_queue(project) if detach else None)
+
+    from stretto.cli.attending import attend, leave, tell_if_finished
+
+    async with open_client(loaded, queue) as client:
+        if each:
+            from stretto.cli.each import run_each
+
+            return await run_each(
+                client,
+                name,
+                each=each,
+                out=out,
+                key=key,
+                concurrency=concurrency,
+                id=id,
+                budget=cap,
+                model=model,
+                context=values,
+                detach=detach,
+                json=json,
+            )
+        await tell_if_finished(client, id)
+        handle = await client.start(
+            name, given, id=id, model=model, budget=cap, context=values, conversation=conversation
+        )
+        if detach:
+            return await leave(handle, json=json)
+        return await attend(handle, json=json, project=project if loaded else None)

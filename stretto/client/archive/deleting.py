@@ -1,0 +1,159 @@
+"""Removes runs from the server, and from the blob store whatever only they needed."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Container
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
+from temporalio.client import WorkflowExecutionDescription
+
+from stretto.activities.storage.blobs import receipts_folder
+from stretto.client.archive.sweep import Sweep
+from stretto.client.connection import Connection
+from stretto.client.history.histories import LiveHistories, known, start_of
+from stretto.client.history.reach import Reach, family
+from stretto.client.listing import is_strettos
+from stretto.core.data.errors import DefinitionError, RunNotFound, StepError, UsageError
+from stretto.core.data.plain import Data
+
+GRACE = timedelta(minutes=15)
+"""A blob is stored before any history names it, so one that was written this lately stays."""
+_CONFIRM = 5.0
+
+
+class Deleted(Data):
+    """`spared` blobs were written within the grace, and go with a later prune.
+
+    `unreadable` names the users of the store whose needs are unknown. Then no blob is removed.
+    """
+
+    runs: list[str]
+    workflows: int
+    blobs: int
+    spared: int
+    unreadable: list[str]
+
+
+async def delete_run(connection: Connection, id: str, grace: timedelta) -> Deleted:
+    deletion = _Deletion(connection)
+    latest = await deletion.source.describe(id)
+    if latest.close_time is None:
+        raise UsageError(f'run "{id}" is still running. Cancel it first: stretto cancel {id}')
+    if not await is_strettos(connection, latest):
+        raise UsageError(f'"{id}" is not a run of Stretto\'s. Use `temporal workflow delete`.')
+    if latest.parent_id:
+        raise UsageError(f'"{id}" is part of "{latest.root_id}". Delete that.')
+    await deletion.add(latest)
+    return await deletion.carry_out(grace, everything=False)
+
+
+async def prune(
+    connection: Connection, older_than: timedelta, grace: timedelta, *, dry_run: bool
+) -> Deleted:
+    if older_than < timedelta(0):
+        raise UsageError("an age can't be negative. Give one such as 30 days.")
+    deletion = _Deletion(connection)
+    before = datetime.now(UTC) - min(older_than, timedelta(days=36_500))
+    old = {run.id: run async for run in _ended_before(connection, before)}
+    for latest in old.values():
+        if not await _conversation_goes_on(deletion.source, latest, old):
+            await deletion.add(latest)
+    return await deletion.carry_out(grace, everything=True, dry_run=dry_run)
+
+
+class _Deletion:
+    def __init__(self, connection: Connection) -> None:
+        self.source = LiveHistories(connection.temporal)
+        self._connection = connection
+        self._runs: dict[str, tuple[str, list[tuple[str, str]]]] = {}
+        self._receipts: set[str] = set()
+        self._reach = Reach(connection.blobs, self.source.converter)
+
+    async def add(self, latest: WorkflowExecutionDescription) -> None:
+        workflows = []
+        async for each in family(self.source, latest.id, await self.source.runs_up_to(latest)):
+            workflows.append((each.id, each.run_id))
+            await self._reach.add_workflow(each)
+            if lineage := await each.lineage(self.source.converter):
+                self._receipts.add(receipts_folder(lineage))
+        self._runs[latest.id] = latest.run_id, workflows
+
+    async def carry_out(
+        self, grace: timedelta, *, everything: bool, dry_run: bool = False
+    ) -> Deleted:
+        # Workflows go first: a crash then leaves stray blobs, rather than a run without its own.
+        gone: list[tuple[str, str]] = []
+        for id, (run_id, workflows) in list(self._runs.items()):
+            with suppress(RunNotFound):
+                if (await self.source.describe(id)).run_id != run_id:  # it was resumed just now
+                    del self._runs[id]
+                    continue
+            gone += workflows
+            if not dry_run:
+                latest = id, run_id  # goes last, so that an interrupted delete can be repeated
+                for each in [*(w for w in reversed(workflows) if w != latest), latest]:
+                    await self._delete(*each)
+        sweep = Sweep(self._connection, set(gone), grace, dry_run=dry_run)
+        await sweep.run(self._receipts, None if everything else self._reach)
+        if not dry_run:
+            await self._confirm()
+        return Deleted(
+            runs=sorted(self._runs),
+            workflows=len(gone),
+            blobs=sweep.removed,
+            spared=sweep.spared,
+            unreadable=sweep.unreadable,
+        )
+
+    async def _delete(self, id: str, run_id: str) -> None:
+        temporal = self._connection.temporal
+        request = DeleteWorkflowExecutionRequest(
+            namespace=temporal.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=id, run_id=run_id),
+        )
+        with suppress(RunNotFound), known(id):
+            await temporal.workflow_service.delete_workflow_execution(request, retry=True)
+
+    async def _confirm(self) -> None:
+        """Temporal deletes in the background, and a busy cluster may take longer than this."""
+        deadline = time.monotonic() + _CONFIRM
+        for id, (run_id, _) in self._runs.items():
+            with suppress(RunNotFound):
+                while time.monotonic() < deadline:
+                    await self.source.describe(id, run_id)
+                    await asyncio.sleep(0.05)
+
+
+async def _ended_before(
+    connection: Connection, before: datetime
+) -> AsyncIterator[WorkflowExecutionDescription]:
+    source, seen = LiveHistories(connection.temporal), set()
+    query = f"ParentWorkflowId IS NULL AND CloseTime < '{before.isoformat()}'"
+    async for run in connection.temporal.list_workflows(query):
+        if run.id not in seen:
+            seen.add(run.id)
+            with suppress(RunNotFound):
+                latest = await source.describe(run.id)
+                old = latest.close_time and latest.close_time < before
+                if old and await is_strettos(connection, latest):
+                    yield latest
+
+
+async def _conversation_goes_on(
+    source: LiveHistories, turn: WorkflowExecutionDescription, old: Container[str]
+) -> bool:
+    """Turns are counted from the first, so a conversation goes whole or not at all."""
+    name, _, number = turn.id.rpartition("/")
+    if not name or not number.isdecimal():
+        return False
+    later = int(number) + 1
+    while f"{name}/{later}" in old:
+        later += 1
+    try:
+        started = await start_of(source, f"{name}/{later}", None)
+    except (RunNotFound, DefinitionError, StepError):
+        return False
+    return started.request.conversation is not None

@@ -1,0 +1,1 @@
+"""A run's events, from its histories and its calls in progress."""

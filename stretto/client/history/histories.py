@@ -1,0 +1,152 @@
+"""Where the histories of a run come from."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from temporalio.api.enums.v1 import EventType
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.client import Client, WorkflowExecutionDescription
+from temporalio.converter import DataConverter
+from temporalio.service import RPCError, RPCStatusCode
+
+from stretto.client.history.records import Closed, Reader, Record, Started
+from stretto.core.data.errors import RunNotFound
+
+MAX_OUTAGE = 300
+"""Seconds for which a client waits for a server that is down."""
+
+PASSING = (
+    RPCStatusCode.UNAVAILABLE,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+    RPCStatusCode.CANCELLED,
+    RPCStatusCode.RESOURCE_EXHAUSTED,
+    RPCStatusCode.UNKNOWN,
+    RPCStatusCode.INTERNAL,
+)
+
+TENTATIVE = (
+    EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED,
+    EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED,
+)
+"""A live reader may be shown such an event that the server then drops, giving its id to another."""
+
+
+class Histories(Protocol):
+    """A server, or an exported file."""
+
+    @property
+    def converter(self) -> DataConverter: ...
+
+    def events(self, id: str, run_id: str | None) -> AsyncIterator[HistoryEvent]:
+        """As far as they go now. Raises `RunNotFound`."""
+
+    async def stop(self, id: str, run_id: str | None) -> None:
+        """End this workflow if it is still open, because a resume takes over from it."""
+
+
+class LiveHistories:
+    def __init__(self, temporal: Client) -> None:
+        self._temporal = temporal
+
+    @property
+    def converter(self) -> DataConverter:
+        return self._temporal.data_converter
+
+    async def events(
+        self, id: str, run_id: str | None, *, follow: bool = False
+    ) -> AsyncIterator[HistoryEvent]:
+        """With `follow` it goes on to the workflow's close, and waits out a server's outage."""
+        handle = self._temporal.get_workflow_handle(id, run_id=run_id)
+        seen, failures = 0, 0
+        while True:
+            try:
+                with known(id):
+                    async for event in handle.fetch_history_events(wait_new_event=follow):
+                        if event.event_id > seen:
+                            failures = 0
+                            seen = seen if event.event_type in TENTATIVE else event.event_id
+                            yield event
+                return
+            except RPCError as error:
+                failures += 1
+                if not follow or error.status not in PASSING or failures > MAX_OUTAGE:
+                    raise
+                await asyncio.sleep(1)
+
+    async def followed(self, id: str, run_id: str | None) -> AsyncGenerator[Record, None]:
+        """A workflow's records as they come, up to its close."""
+        reader = Reader(id, self.converter)
+        async for event in self.events(id, run_id, follow=True):
+            for record in await reader.read(event):
+                yield record
+
+    async def stop(self, id: str, run_id: str | None) -> None:
+        with contextlib.suppress(RunNotFound), known(id):
+            handle = self._temporal.get_workflow_handle(id, run_id=run_id)
+            await handle.terminate(reason="a resume took over")
+
+    async def describe(self, id: str, run_id: str | None = None) -> WorkflowExecutionDescription:
+        with known(id):
+            return await self._temporal.get_workflow_handle(id, run_id=run_id).describe()
+
+    async def runs_up_to(self, latest: WorkflowExecutionDescription) -> list[str]:
+        """Every run under its id that the server's index has so far, oldest first, and itself."""
+        return [
+            *(run for run in await self.run_ids(latest.id) if run != latest.run_id),
+            latest.run_id,
+        ]
+
+    async def run_ids(self, id: str) -> list[str]:
+        """Every run under this id that the server's index has so far, oldest first."""
+        runs = [run async for run in self._temporal.list_workflows(narrowed_to("WorkflowId", id))]
+        return [run.run_id for run in sorted(runs, key=lambda run: run.start_time) if run.id == id]
+
+
+def narrowed_to(field: str, text: str) -> str:
+    """A visibility query's condition that `text` meets. Others may too, so compare the results.
+
+    The server finds nothing for a string with escapes in it, so quotes never go into one.
+    """
+    plain = re.split(r"""['"\\\x00-\x1f]""", text, maxsplit=1)[0]
+    if plain == text:
+        return f"{field} = '{text}'"
+    return f"{field} STARTS_WITH '{plain}'" if plain else f"{field} != ''"
+
+
+async def records(source: Histories, id: str, run_id: str | None) -> AsyncIterator[Record]:
+    reader = Reader(id, source.converter)
+    async for event in source.events(id, run_id):
+        for record in await reader.read(event):
+            yield record
+
+
+async def start_of(source: Histories, id: str, run_id: str | None) -> Started:
+    async for record in records(source, id, run_id):
+        if isinstance(record, Started):
+            return record
+    raise _not_found(id)
+
+
+async def end_of(source: Histories, id: str, run_id: str | None) -> Closed | None:
+    last = None
+    async for record in records(source, id, run_id):
+        last = record
+    return last if isinstance(last, Closed) else None
+
+
+@contextmanager
+def known(id: str) -> Iterator[None]:
+    try:
+        yield
+    except RPCError as error:
+        if error.status == RPCStatusCode.NOT_FOUND:
+            raise _not_found(id) from None
+        raise
+
+
+def _not_found(id: str) -> RunNotFound:
+    return RunNotFound(f'there is no run "{id}". `stretto runs` lists those there are.')

@@ -1,0 +1,134 @@
+"""What a run reaches: its child workflows, and the blobs that they name, however indirectly."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from google.protobuf.message import Message
+from temporalio.api.common.v1 import Payload
+from temporalio.api.history.v1 import History, HistoryEvent
+from temporalio.common import RawValue
+from temporalio.converter import DataConverter
+
+from stretto.activities.storage.blobs import Blobs
+from stretto.activities.storage.stores import StoreFailed
+from stretto.client.history.histories import Histories
+from stretto.client.history.records import Reader, Started
+from stretto.core.data.errors import RunNotFound, StepError
+from stretto.workers.storage import with_blobs
+
+_NAME = re.compile(rb"sha256:[0-9a-f]{64}")
+# Any text may hold such a name, as of a container image. In these fields it is one of ours.
+_NEEDED = re.compile(rb'"(?:blob|journal|prior|transcript)": ?"(sha256:[0-9a-f]{64})"')
+_AT_ONCE = 4
+
+
+@dataclass(frozen=True)
+class Workflow:
+    id: str
+    run_id: str
+    events: list[HistoryEvent]
+
+    @cached_property
+    def encoded(self) -> bytes:
+        return History(events=self.events).SerializeToString()
+
+    @property
+    def task_queue(self) -> str:
+        return self.events[0].workflow_execution_started_event_attributes.task_queue.name
+
+    async def lineage(self, converter: DataConverter) -> str | None:
+        """None if its input can't be read, in which case it has made no call."""
+        try:
+            [started] = await Reader(self.id, converter).read(self.events[0])
+        except StoreFailed:
+            raise
+        except (StepError, ValueError):
+            return None
+        assert isinstance(started, Started)
+        return started.lineage
+
+    def children(self) -> Iterator[tuple[str, str]]:
+        for event in self.events:
+            if event.HasField("child_workflow_execution_started_event_attributes"):
+                child = event.child_workflow_execution_started_event_attributes.workflow_execution
+                yield child.workflow_id, child.run_id
+
+
+async def workflow_of(source: Histories, id: str, run_id: str) -> Workflow | None:
+    """None if it is past the server's retention."""
+    try:
+        return Workflow(id, run_id, [event async for event in source.events(id, run_id)])
+    except RunNotFound:
+        return None
+
+
+async def family(source: Histories, id: str, run_ids: Iterable[str]) -> AsyncIterator[Workflow]:
+    """These runs and all workflows under them, each once, and each after its parent."""
+    waiting = [(id, run_id) for run_id in run_ids]
+    seen = set(waiting)
+    for each in waiting:
+        if workflow := await workflow_of(source, *each):
+            yield workflow
+            waiting += [child for child in workflow.children() if child not in seen]
+            seen.update(workflow.children())
+
+
+class Reach:
+    """Give it what may name blobs, then go through `blobs()`."""
+
+    def __init__(self, store: Blobs, converter: DataConverter) -> None:
+        self.named: set[str] = set()
+        self.missing: set[str] = set()
+        """Blobs that are needed, and not in the store."""
+        self._store = store
+        self._converter = with_blobs(converter, store)
+        self._needed: set[str] = set()
+        self._unread: list[str] = []
+
+    def add(self, content: bytes) -> None:
+        found = {name.decode() for name in _NAME.findall(content)}
+        self._unread += sorted(found - self.named)
+        self.named |= found
+        if found:
+            self._needed.update(name.decode() for name in _NEEDED.findall(content))
+
+    async def add_workflow(self, workflow: Workflow) -> None:
+        self.add(workflow.encoded)
+        if self._converter.payload_codec:  # which hides the names
+            for payload in (each for event in workflow.events for each in _payloads(event)):
+                [raw] = await self._converter.decode([payload], [RawValue])
+                self.add(raw.payload.SerializeToString())
+
+    async def blobs(self) -> AsyncIterator[tuple[str, bytes]]:
+        absent = set()
+        while self._unread:
+            names = self._unread[-_AT_ONCE:]
+            del self._unread[-_AT_ONCE:]
+            contents = await asyncio.gather(*map(self._store.find, names))
+            for name, content in zip(names, contents, strict=True):
+                if content is None:
+                    absent.add(name)
+                else:
+                    self.add(content)
+                    yield name, content
+        self.missing |= absent & self._needed
+
+    async def followed(self) -> set[str]:
+        """The names of all blobs reached since the last call."""
+        return {name async for name, _ in self.blobs()}
+
+
+def _payloads(message: Message) -> Iterator[Payload]:
+    if isinstance(message, Payload):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is None or field.name == "search_attributes":
+            continue
+        several = value.values() if isinstance(value, Mapping) else value
+        for part in [value] if isinstance(value, Message) else several:
+            if isinstance(part, Message):
+                yield from _payloads(part)

@@ -1,0 +1,182 @@
+"""Reads Temporal's history events as what they mean to a run. Needs no worker."""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+from pydantic import TypeAdapter, ValidationError
+from temporalio.api.common.v1 import Payload
+from temporalio.api.enums.v1 import EventType
+from temporalio.api.failure.v1 import Failure
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.common import RawValue
+from temporalio.converter import DataConverter
+
+from stretto.core.data.errors import DefinitionError, ErrorInfo, ErrorKind
+from stretto.core.data.results import Result
+from stretto.core.wire.approvals import APPROVE, DENY, read_answer
+from stretto.core.wire.calls import Answer, CallKind, CallNote, LogEntry, Outcome
+from stretto.core.wire.payloads import content, unpack
+from stretto.core.wire.runs import CLOSING, EVENT_LOG, Closing, RunRequest
+
+_marks = TypeAdapter(list[LogEntry])
+_ASTRAY = (
+    "on replay, a flow made other calls than its history has. Its code has changed, or it depends "
+    "on a clock, randomness, a set's order or asyncio.as_completed (use temporalio.workflow's). "
+    "Its finished calls are kept: resume it."
+)
+
+
+@dataclass(frozen=True)
+class Started:
+    request: RunRequest
+    lineage: str
+    task_queue: str
+
+
+@dataclass(frozen=True)
+class CallStarted:
+    kind: CallKind
+    note: CallNote
+
+
+@dataclass(frozen=True)
+class CallEnded:
+    kind: CallKind
+    note: CallNote
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class ChildStarted:
+    id: str
+    run_id: str | None
+    """None while it is only asked for."""
+
+
+@dataclass(frozen=True)
+class Closed:
+    result: Result[Any]
+    transcript: str | None = None
+
+
+Record = Started | LogEntry | CallStarted | CallEnded | ChildStarted | Answer | Closed
+
+
+class Reader:
+    """Give it the events of one workflow, in order."""
+
+    def __init__(self, id: str, converter: DataConverter) -> None:
+        self._id = id
+        self._converter = converter
+        self._calls: dict[int, CallStarted] = {}
+        self._cancelled: Result[Any] | None = None
+
+    async def read(self, event: HistoryEvent) -> list[Record]:
+        field = event.WhichOneof("attributes") or ""
+        about: Any = getattr(event, field, None)
+        match event.event_type:
+            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED:
+                return [await self._started(about)]
+            case EventType.EVENT_TYPE_ACTIVITY_TASK_SCHEDULED:
+                return await self._scheduled(event.event_id, about)
+            case EventType.EVENT_TYPE_ACTIVITY_TASK_COMPLETED:
+                if call := self._calls.pop(about.scheduled_event_id, None):
+                    outcome = unpack(Outcome, await self._raw(about.result.payloads[0]))
+                    return [CallEnded(call.kind, call.note, outcome)]
+            case (
+                EventType.EVENT_TYPE_ACTIVITY_TASK_FAILED
+                | EventType.EVENT_TYPE_ACTIVITY_TASK_TIMED_OUT
+                | EventType.EVENT_TYPE_ACTIVITY_TASK_CANCELED
+            ):
+                if call := self._calls.pop(about.scheduled_event_id, None):
+                    outcome = await self._call_failure(getattr(about, "failure", None))
+                    return [CallEnded(call.kind, call.note, outcome)]
+            case EventType.EVENT_TYPE_WORKFLOW_PROPERTIES_MODIFIED:
+                if EVENT_LOG in about.upserted_memo.fields:
+                    raw = await self._raw(about.upserted_memo.fields[EVENT_LOG])
+                    return self._shown(_marks.validate_json(content(raw)))
+            case EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED:
+                return [ChildStarted(about.workflow_id, None)]
+            case EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
+                child = about.workflow_execution
+                return [ChildStarted(child.workflow_id, child.run_id)]
+            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED:
+                if about.signal_name in (APPROVE, DENY) and about.input.payloads:
+                    [given] = await self._converter.decode(about.input.payloads[:1])
+                    return [answer] if (answer := read_answer(about.signal_name, given)) else []
+            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_COMPLETED:
+                raw = await self._raw(about.result.payloads[0])
+                result = unpack(Result, raw)
+                closing = raw.payload.metadata.get(CLOSING, b"{}")  # none for a plain client
+                return self._closed(result, Closing.model_validate_json(closing))
+            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_FAILED:
+                return await self._run_failure(about.failure)
+            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CANCELED:
+                return [
+                    Closed(self._cancelled or self._stopped("cancelled", "it was asked to stop."))
+                ]
+            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_TERMINATED:
+                return [Closed(self._stopped("cancelled", f"it was terminated: {about.reason}"))]
+            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_TIMED_OUT:
+                return [Closed(self._stopped("timeout", "its workflow's own timeout ran out."))]
+        return []
+
+    async def _raw(self, payload: Payload) -> RawValue:
+        if not self._converter.payload_codec and payload.metadata.get("encoding") == b"json/plain":
+            return RawValue(payload)  # it is no reference to a blob, so decoding would only copy it
+        return cast(RawValue, (await self._converter.decode([payload], [RawValue]))[0])
+
+    async def _started(self, about: Any) -> Started:
+        given = about.input.payloads
+        raw = await self._raw(given[0]) if given else None
+        encoding = raw and raw.payload.metadata.get("encoding", b"").decode(errors="replace")
+        if encoding and not encoding.startswith(("json/", "binary/null", "binary/plain")):
+            raise DefinitionError(
+                f"this run's input is encoded as {encoding[:50]!r}. To read it, give a Temporal "
+                "client that has its payload codec to connect(temporal=)."
+            )
+        argument = content(raw) if raw else b""
+        request = RunRequest.read(about.workflow_type.name, argument)
+        lineage = request.lineage or about.original_execution_run_id
+        return Started(request, lineage, about.task_queue.name)
+
+    async def _scheduled(self, event_id: int, about: Any) -> list[Record]:
+        prefix, _, kind = about.activity_type.name.partition(".")
+        if prefix != "stretto":  # a flow may run activities of the user's own
+            return []
+        note = unpack(CallNote, await self._raw(about.input.payloads[1]))
+        call = self._calls[event_id] = CallStarted(kind, note)
+        return [*self._shown(note.marks), call]
+
+    def _shown(self, entries: list[LogEntry]) -> list[Record]:
+        for entry in entries:
+            if entry.type == "run_cancelled":
+                self._cancelled = Result.model_validate(entry.data)
+        return [entry for entry in entries if entry.type != "run_cancelled"]
+
+    async def _details(self, failure: Failure) -> list[RawValue]:
+        return [await self._raw(each) for each in failure.application_failure_info.details.payloads]
+
+    async def _call_failure(self, failure: Failure | None) -> Outcome:
+        if failure is None:
+            return Outcome(error=ErrorInfo(kind="cancelled", message="it was asked to stop."))
+        for detail in await self._details(failure):
+            return unpack(Outcome, detail)
+        return Outcome(error=ErrorInfo(kind="error", message=failure.message))
+
+    async def _run_failure(self, failure: Failure) -> list[Record]:
+        try:
+            result, closing = await self._details(failure)
+            return self._closed(unpack(Result, result), unpack(Closing, closing))
+        except (ValueError, ValidationError):  # Temporal itself failed it, as for non-determinism
+            message = _ASTRAY if "[TMPRL1100]" in failure.message else failure.message
+            return [Closed(self._stopped("error", message))]
+
+    def _closed(self, result: Result[Any], closing: Closing) -> list[Record]:
+        return [*closing.marks, Closed(result, closing.transcript)]
+
+    def _stopped(self, kind: ErrorKind, message: str) -> Result[Any]:
+        error = ErrorInfo(kind=kind, message=message)
+        return Result(
+            id=self._id, status="cancelled" if kind == "cancelled" else "failed", error=error
+        )

@@ -1,0 +1,1 @@
+"""Users' functions: their registry, signatures, types and fingerprints."""

@@ -1,0 +1,1 @@
+"""Values, files, results, usage, errors, limits and settings."""

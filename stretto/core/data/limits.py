@@ -1,0 +1,74 @@
+"""What a run may be given: how large and deep an input, which JSON text, and which budget."""
+
+import json
+from typing import Any, NoReturn
+
+import pydantic_core
+from pydantic import ValidationError
+
+from stretto.core.data.errors import DefinitionError, UsageError, problems
+from stretto.core.data.plain import Json
+from stretto.core.data.usage import Budget
+
+MAX_INPUT_BYTES = 32 * 2**20
+MAX_DEPTH = 100
+"""A value is wrapped several times on its way, and pydantic reads JSON only 200 levels deep."""
+
+
+def check_size(name: str, *parts: Json) -> None:
+    if (size := len(pydantic_core.to_json(parts))) > MAX_INPUT_BYTES:
+        raise UsageError(
+            f"{name} has {size:,} bytes as JSON; {MAX_INPUT_BYTES // 2**20} MB is the most. "
+            "Pass it as a File, or run its rows with `stretto run --each`."
+        )
+
+
+def checked_budget(given: object) -> Budget | None:
+    try:
+        return None if given is None else Budget.model_validate(given)
+    except ValidationError as error:
+        raise UsageError(f"the budget is not valid: {'; '.join(problems(error))}.") from None
+
+
+def check_depth(value: Any) -> None:
+    if too_deep(value):
+        raise DefinitionError(f"a value is nested over {MAX_DEPTH} levels deep. Flatten it.")
+
+
+def too_deep(value: Any) -> bool:
+    """Also true of a value that contains itself."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nests = {id(each): each for each in level if isinstance(each, dict | list | tuple)}
+        if not nests:
+            return False
+        level = [v for n in nests.values() for v in (n.values() if isinstance(n, dict) else n)]
+    return True
+
+
+def parse_json(text: str, name: str) -> Json:
+    """Refuses what Python alone would let through: NaN, and a key with two values."""
+
+    def refuse(word: str) -> NoReturn:
+        raise UsageError(f"{name}: {word} is not JSON. Use null, or put it in quotes.")
+
+    def distinct(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+        fields: dict[str, Json] = {}
+        for key, value in pairs:
+            if fields.setdefault(key, value) != value:
+                raise UsageError(f'{name}: the key "{key}" has two values. Remove one.')
+        return fields
+
+    try:
+        value = json.loads(text, parse_constant=refuse, object_pairs_hook=distinct)
+        if not too_deep(value):
+            return value
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno} " if "\n" in text else ""
+        fault = f"{error.msg}: {line}column {error.colno}"
+        raise UsageError(f"{name} is not valid JSON: {fault}. Correct it.") from None
+    except ValueError as error:
+        raise UsageError(f"{name} is not valid JSON: {error}. Correct it.") from None
+    except RecursionError:
+        pass
+    raise UsageError(f"{name} is nested over {MAX_DEPTH} levels deep. Flatten it.")

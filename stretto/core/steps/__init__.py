@@ -1,0 +1,1 @@
+"""The builders that users call, a file for each shape."""

@@ -1,0 +1,42 @@
+"""A step that is repeated on its own output."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, Unpack
+
+from stretto.core.code.signatures import Predicate
+from stretto.core.data.errors import defining
+from stretto.core.steps.functions import as_step
+from stretto.core.steps.step import Limits, Repeated, Step
+from stretto.core.wire.plans import LoopPlan
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+
+def loop(
+    step: Step[In, Out],
+    *,
+    until: Step[Out, Any] | Callable[[Out], object],
+    max_iterations: int = 10,
+    name: str | None = None,
+    **limits: Unpack[Limits],
+) -> Step[In, Out]:
+    """Feed the step its own output until `until` holds for it.
+
+    Reaching `max_iterations` is a failure, whose `result.output` is the last value.
+    """
+    body = as_step(step, f"{name or 'loop'}/step")
+    name = name or f"{body.name}-loop"
+    done = as_step(until, f"{name}/until", body.output_type, Predicate)
+    fields = {"step": body.plan, "until": done.plan, "max_iterations": max_iterations}
+    with defining(name):
+        plan = LoopPlan.model_validate({"kind": "loop", "name": name, **fields, **limits})
+    return Repeated(
+        plan,
+        lambda output: loop(
+            body.using(output=output), until=until, max_iterations=max_iterations, name=name
+        ),
+        input_type=body.input_type,
+        output_type=body.output_type,
+        holds=[body, done],
+    )

@@ -1,0 +1,267 @@
+"""The step: the one thing that everything in Stretto is."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from types import GenericAlias
+from typing import Any, Generic, Literal, Self, TypedDict, Unpack, overload
+
+from typing_extensions import TypeVar
+
+from stretto.core.code import registry
+from stretto.core.code.fingerprints import fingerprint
+from stretto.core.code.signatures import Signature, name_of
+from stretto.core.code.typed import hashable, restore
+from stretto.core.data.errors import DefinitionError, defining, no_option
+from stretto.core.data.plain import Schema
+from stretto.core.data.results import Result, Row, StageResult
+from stretto.core.data.usage import Budget
+from stretto.core.data.values import Input
+from stretto.core.steps import runner
+from stretto.core.steps.tools import Tool
+from stretto.core.wire.plans import (
+    CONCURRENCY,
+    FunctionPlan,
+    MapPlan,
+    Options,
+    Plan,
+    SavedPlan,
+    ToolMode,
+    ToolOptions,
+    changed,
+)
+
+In = TypeVar("In", contravariant=True, default=Any)
+Out = TypeVar("Out", covariant=True, default=Any)
+New = TypeVar("New")
+
+
+class Limits(TypedDict, total=False):
+    """Options that every step takes. `timeout` is in seconds; a bare `budget` is USD."""
+
+    description: str
+    timeout: float | None
+    retries: int | None
+    budget: float | Budget | None
+    approval: bool
+
+
+class Variant(Limits, total=False):
+    name: str
+    model: str | None
+
+
+class Step(Generic[In, Out]):
+    """Takes an `In` and gives an `Out`. Steps are immutable, and any of them nests in any other."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        *,
+        input_type: Any = Any,
+        output_type: Any = Any,
+        holds: Iterable[object] = (),
+    ) -> None:
+        self._plan = plan
+        self.input_type = input_type
+        self.output_type = output_type
+        self._holds = tuple(holds)  # the registry keeps only what a live step needs
+
+    @property
+    def plan(self) -> Plan:
+        """The definition as data."""
+        return self._plan
+
+    @property
+    def name(self) -> str:
+        return self._plan.name
+
+    def __repr__(self) -> str:
+        return f"<{self._plan.kind} {self.name}>"
+
+    async def run(self, input: In | Input, /, *, id: str | None = None) -> Result[Out]:
+        """Run durably, from a flow, a Temporal workflow or a script. Raises `RunFailed`.
+
+        In a script, running again with the same `id` resumes.
+        """
+        return await runner.runner().run(self, input, id=id)
+
+    @overload
+    def using(self, **changes: Unpack[Variant]) -> Self: ...
+    @overload
+    def using(self, *, output: type[New], **changes: Unpack[Variant]) -> Step[In, New]: ...
+    @overload
+    def using(self, *, output: Schema, **changes: Unpack[Variant]) -> Step[In, Any]: ...
+    def using(self, *, output: Any = None, **changes: Any) -> Step[In, Any]:
+        """A variant with another model, output, timeout, retries, budget, approval or name."""
+        fields = type(self._plan).model_fields.keys() - {"kind", "code"}
+        for unknown in changes.keys() - fields:
+            raise no_option(self.name, unknown, fields)
+        for fixed in changes.keys() & {"tools", "skills"}:
+            raise DefinitionError(
+                f'agent "{self.name}": using() can\'t change `{fixed}`. '
+                f"Define another agent, with Agent(name, {fixed}=[...])."
+            )
+        return (self if output is None else self._answering(output))._with(**changes)
+
+    @overload
+    def map(
+        self,
+        *,
+        key: str | Callable[[In], object] | None = ...,
+        concurrency: int = ...,
+        on_error: Literal["finish", "stop"] = ...,
+        name: str | None = ...,
+        **limits: Unpack[Limits],
+    ) -> Step[list[In], list[Out]]: ...
+    @overload
+    def map(
+        self,
+        *,
+        key: str | Callable[[In], object] | None = ...,
+        concurrency: int = ...,
+        on_error: Literal["collect"],
+        name: str | None = ...,
+        **limits: Unpack[Limits],
+    ) -> Step[list[In], list[Row[Out]]]: ...
+    def map(
+        self,
+        *,
+        key: Any = None,
+        concurrency: int = CONCURRENCY,
+        on_error: str = "finish",
+        name: str | None = None,
+        **limits: Unpack[Limits],
+    ) -> Step[Any, Any]:
+        """This step for each row of a list. The outputs come in the order of the rows.
+
+        After a row fails, `finish` runs the others and then fails, `stop` fails at once, and
+        `collect` completes with a `Row` for each. `key`, a field or a pure function, names rows.
+        """
+        return _map(self, key, concurrency, on_error, name, **limits)
+
+    def as_tool(
+        self,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        mode: ToolMode = "sync",
+        approval: bool | None = None,
+        timeout: float | None = None,
+        stream_events: bool = True,
+        title: str | None = None,
+        read_only: bool | None = None,
+    ) -> Tool:
+        """The step as an agent's tool. Flows and shapes need an approval unless it is False here.
+
+        A step that was itself defined with `approval=True` always needs one.
+        """
+        with defining(self.name):
+            options = ToolOptions(
+                name=name,
+                description=description,
+                mode=mode,
+                approval=approval,
+                timeout=timeout,
+                stream_events=stream_events,
+                title=title,
+                read_only=read_only,
+            )
+        return self._tool(options)
+
+    def typed(self, result: Result[Any]) -> Result[Out]:
+        """A result of this step, with its JSON output as the step's Python type."""
+        output = restore(result.output, self._type_given(result), "invalid_output")
+        return result if output is result.output else result.model_copy(update={"output": output})
+
+    def ended(self, result: Result[Any]) -> None:
+        """A client has seen a run of this step end, in whatever way."""
+
+    def _type_given(self, result: Result[Any] | StageResult) -> Any:
+        """Narrower than `output_type` where the result tells: two classes may read one JSON."""
+        return self.output_type
+
+    def _tool(self, options: ToolOptions) -> Tool:
+        return Tool.of(self, options)
+
+    def _answering(self, output: Any) -> Step[In, Any]:
+        raise DefinitionError(
+            f'"{self.name}" is a {self._plan.kind}, so `output=` has no model to instruct. '
+            "Set it on the agent that gives the answer."
+        )
+
+    def _with(self, *holds: object, **fields: Any) -> Self:
+        with defining(self.name):
+            return self._following(changed(self._plan, **fields), *holds)
+
+    def _following(self, plan: Plan, *holds: object) -> Self:
+        variant = copy.copy(self)
+        variant._plan, variant._holds = plan, self._holds + holds
+        return variant
+
+
+class Repeated(Step[In, Out]):
+    """A loop or a map. `again` makes the same shape around its step with another output."""
+
+    def __init__(self, plan: Plan, again: Callable[[Any], Step[Any, Any]], **typed: Any) -> None:
+        super().__init__(plan, **typed)
+        self._again = again
+
+    def _answering(self, output: Any) -> Step[In, Any]:
+        return self._again(output)._with(**self._plan.model_dump(include={*Options.model_fields}))
+
+
+def saved(
+    name: str, *, task_queue: str, output: Any = Any, **limits: Unpack[Limits]
+) -> Step[Any, Any]:
+    """A step that a standing worker on `task_queue` defines. It runs there, as a child workflow."""
+    with defining(name):
+        plan = SavedPlan.model_validate(
+            {"kind": "saved", "name": name, "task_queue": task_queue, **limits}
+        )
+    return Step(plan, output_type=output)
+
+
+def _map(
+    step: Step[Any, Any],
+    key: str | Callable[[Any], object] | None,
+    concurrency: int,
+    on_error: str,
+    name: str | None,
+    **limits: Unpack[Limits],
+) -> Step[Any, Any]:
+    name = name or f"{step.name}-map"
+    holds: list[object] = [step]
+    fields: dict[str, Any] = {"step": step.plan, "concurrency": concurrency, "on_error": on_error}
+    if key is None or isinstance(key, str):
+        fields["key"] = key
+    else:
+        fields["key"], held = _key_function(key, name, step.input_type)
+        holds.append(held)
+    with defining(name):
+        plan = MapPlan.model_validate({"kind": "map", "name": name, **fields, **limits})
+    each = step.output_type
+    if on_error == "collect":
+        each = Row.__class_getitem__(hashable(each))
+    return Repeated(
+        plan,
+        lambda output: _map(step.using(output=output), key, concurrency, on_error, name),
+        input_type=GenericAlias(list, step.input_type),
+        output_type=Any if each is Any else GenericAlias(list, each),
+        holds=holds,
+    )
+
+
+def _key_function(key: object, map: str, takes: Any) -> tuple[Plan, object]:
+    if isinstance(key, Step) and isinstance(key.plan, FunctionPlan):
+        return key.plan, key
+    if isinstance(key, Step) or not callable(key):
+        raise DefinitionError(f'step "{map}": `key` is a field\'s name or a plain function.')
+    code = registered(f"{map}/key", Signature(key, f"{map}/key", takes))
+    return FunctionPlan(kind="function", name=name_of(key) or "key", code=code.name), code
+
+
+def registered(label: str, signature: Signature, version: str | None = None) -> registry.Code:
+    register = registry.register_in_flow if runner.in_flow.get() else registry.register
+    return register(label, fingerprint(signature.function, version), signature)

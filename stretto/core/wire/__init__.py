@@ -1,0 +1,1 @@
+"""All that is stored or sent: plans, requests, calls, journals and events."""

@@ -1,0 +1,141 @@
+"""What passes between a workflow and its activities."""
+
+from typing import Literal
+
+from stretto.core.data.errors import ErrorInfo
+from stretto.core.data.files import File
+from stretto.core.data.plain import Data, Json
+from stretto.core.data.usage import NOTHING, Spend
+from stretto.core.data.values import Value
+from stretto.core.wire.turns import ToolSpec
+
+CallKind = Literal["model", "function", "mcp_tools", "mcp", "skill", "prices", "seat", "load"]
+"""Each is the activity type `stretto.<kind>`."""
+
+FREE_KINDS = ("prices", "load")
+"""The kinds that are free and safe to repeat, so nothing remembers them."""
+
+ELSEWHERE = "elsewhere"
+"""The origin of a failure that says only that another worker must make the call."""
+
+
+class LogEntry(Data):
+    """Something that happened in workflow code. Entries ride into history on other events."""
+
+    type: str
+    path: str
+    span: str
+    """Which run of the step at `path` this is about."""
+    at: float
+    data: dict[str, Json] = {}
+
+
+class CallNote(Data):
+    """The second argument of every activity: whose call it is, and how to carry it out."""
+
+    run: str
+    """The id of the root run."""
+    lineage: str
+    """Shared by a run and its resumes, and by nothing else."""
+    key: str
+    path: str
+    span: str = ""
+    attempt: int = 1
+    pulse: float = 1.0
+    """Seconds between heartbeats, which is how soon a cancellation arrives from another host."""
+    timeout: float | None = None
+    deadline: float | None = None
+    doubt: bool = False
+    """An earlier run may have made this call without recording it."""
+    priced: bool = False
+    """A budget in USD applies, so a model without a price must be refused."""
+    quiet: bool = False
+    """Kept out of the run's events."""
+    roomy: bool = False
+    """The outcome may stay in history up to `MEDIUM`, not only `SMALL`."""
+    marks: list[LogEntry] = []
+
+    @property
+    def name(self) -> str:
+        return f"{self.lineage}/{self.key}"
+
+
+class Outcome(Data):
+    """An activity's result, or the details of its failure."""
+
+    value: Json = None
+    spend: Spend = NOTHING
+    error: ErrorInfo | None = None
+    retry_in: float | None = None
+    """Seconds to wait before another try; None where another try is pointless."""
+    origin: str | None = None
+    """The try that failed, so that a redelivery of it gives the same failure."""
+
+
+class FunctionCall(Data):
+    code: str
+    metered: bool = False
+    value: Value
+    values: dict[str, Json] = {}
+
+
+class Returned(Data):
+    """What a function, an MCP tool or a skill gave."""
+
+    output: Json = None
+    text: str | None = None
+    """Prose beside structured output, when the function returned an `Input`."""
+    files: list[File] = []
+
+
+class McpListing(Data):
+    server: str
+
+
+class McpTools(Data):
+    tools: list[ToolSpec]
+    gated: list[str] = []
+    """The tools that need an approval, by the worker's settings."""
+
+
+class McpCall(Data):
+    server: str
+    tool: str
+    arguments: dict[str, Json]
+
+
+class SkillRead(Data):
+    code: str
+    file: str | None = None
+
+
+class PriceCheck(Data):
+    models: list[str | None]
+
+
+class MemberRequest(Data):
+    """Asks which of a pool's agents takes the next prompt. The answer is its index."""
+
+    pool: str
+    members: int
+
+
+class BlobLoad(Data):
+    blob: str | None = None
+
+
+class Approval(Data):
+    """A call that waits for a person's yes or no."""
+
+    id: str
+    path: str
+    input: Json = None
+    step: str = ""
+    """What "always" covers: later requests of this run with the same `step`."""
+
+
+class Answer(Data):
+    id: str
+    approved: bool
+    always: bool = False
+    reason: str = ""

@@ -1,0 +1,48 @@
+"""Stretto's messages as Temporal payloads: plain JSON, whatever converter the client has."""
+
+from typing import TypeVar
+
+from pydantic import BaseModel
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
+
+from stretto.core.data.files import missing_blob
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+INLINE = "stretto-inline"
+"""Metadata: the size up to which this payload stays in history rather than in a blob."""
+MISSING = "stretto-missing"
+"""Metadata of the stand-in for a payload whose blob is gone."""
+
+SMALL = 4096
+"""Hundreds of calls are scheduled in one message to Temporal, which must stay under 4 MB."""
+FOREIGN = 256 * 1024
+"""The SDK's own threshold, for payloads that name none."""
+MEDIUM = 16_384
+"""For a few calls in a short history, where a blob would only cost two writes to disk."""
+LARGE = 1_500_000
+"""A run's input and result stay readable to plain clients up to nearly Temporal's 2 MB."""
+
+
+def pack(model: BaseModel, *, inline: int = SMALL, whole: bool = False) -> RawValue:
+    """Leaves out fields that have their default, unless `whole`."""
+    data = model.__pydantic_serializer__.to_json(model, exclude_defaults=not whole)
+    return payload_of(data, inline)
+
+
+def payload_of(json: bytes, inline: int = SMALL) -> RawValue:
+    return RawValue(
+        Payload(metadata={"encoding": b"json/plain", INLINE: b"%d" % inline}, data=json)
+    )
+
+
+def content(payload: Payload | RawValue) -> bytes:
+    payload = payload.payload if isinstance(payload, RawValue) else payload
+    if MISSING in payload.metadata:
+        raise missing_blob(payload.metadata[MISSING].decode())
+    return payload.data
+
+
+def unpack(kind: type[_Model], payload: Payload | RawValue) -> _Model:
+    return kind.model_validate_json(content(payload))

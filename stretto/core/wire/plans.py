@@ -1,0 +1,268 @@
+"""Definitions as data. A run records its plan when it starts, and follows that record."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from stretto.core.code.registry import version_of
+from stretto.core.code.skills import SkillRef
+from stretto.core.data.files import RelativePath
+from stretto.core.data.plain import Data, Json, Schema, digest
+from stretto.core.data.usage import Budget
+
+Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f-\x9f]+$")]
+Seconds = Annotated[float, Field(gt=0, le=366 * 86400)]
+Handoff = Literal["artifacts", "files", "none"]
+ToolMode = Literal["sync", "background", "model_choice"]
+OnError = Literal["finish", "stop", "collect"]
+
+CONCURRENCY = 20
+MAX_CONCURRENCY = 2000
+
+
+class Options(Data):
+    """What any step has. On anything but an agent, `model` replaces those of the agents in it."""
+
+    name: Name
+    description: str = ""
+    model: str | None = None
+    timeout: Seconds | None = None
+    retries: int | None = Field(default=None, ge=0, le=100)
+    budget: Budget | None = None
+    approval: bool = False
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with an edit to what the step does, but not with one to its limits."""
+        return digest(_substance(self))
+
+
+class FunctionPlan(Options):
+    kind: Literal["function"]
+    code: str
+    metered: bool = False
+    """It takes a `Meter`, so budgets are checked before it."""
+
+
+class FlowPlan(Options):
+    kind: Literal["flow"]
+    code: str
+
+
+class SavedPlan(Options):
+    kind: Literal["saved"]
+    task_queue: str = Field(min_length=1)
+
+
+class ToolOptions(Data):
+    name: str | None = None
+    description: str | None = None
+    mode: ToolMode = "sync"
+    approval: bool | None = None
+    timeout: Seconds | None = None
+    stream_events: bool = True
+    title: str | None = None
+    read_only: bool | None = None
+
+
+class NamedTool(ToolOptions):
+    """A tool that is looked up when the agent runs: `mcp:server`, or a step in a cycle."""
+
+    step: str
+
+
+class ToolPlan(Data):
+    name: str
+    description: str
+    parameters: Schema
+    step: Plan
+    mode: ToolMode = "sync"
+    stream_events: bool = True
+    title: str | None = None
+    read_only: bool = False
+
+
+class AgentPlan(Options):
+    kind: Literal["agent"]
+    instructions: str = ""
+    output: Schema | None = None
+    output_type: str | None = None
+    outputs: list[RelativePath] = []
+    tools: list[ToolPlan] = []
+    named_tools: list[NamedTool] = []
+    skills: list[SkillRef] = []
+    max_turns: int = Field(default=20, ge=1)
+    repairs: int = Field(default=2, ge=0, le=10)
+    max_tokens: int | None = Field(default=None, ge=1)
+    temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    options: dict[str, Json] = {}
+    saga: bool = False
+    parallelism: int | None = Field(default=None, ge=1)
+
+
+class Feed(Data):
+    """How a stage's input is made from what came before it."""
+
+    prompt: str | FunctionPlan | None = None
+    handoff: Handoff = "artifacts"
+
+
+class SerialStage(Feed):
+    type: Literal["serial"]
+    step: Plan
+
+
+class ParallelStage(Feed):
+    type: Literal["parallel"]
+    name: str | None = None
+    steps: list[Plan] = Field(min_length=1)
+    accumulate: Plan | None = None
+
+
+class BranchStage(Feed):
+    type: Literal["branch"]
+    name: str | None = None
+    select: str | Plan
+    """A step, or a field of the current output."""
+    cases: dict[str, Plan] = Field(min_length=1)
+    default: Plan | None = None
+
+
+StagePlan = Annotated[SerialStage | ParallelStage | BranchStage, Field(discriminator="type")]
+
+
+class PipelinePlan(Options):
+    kind: Literal["pipeline"]
+    stages: list[StagePlan] = []
+
+
+class GraphNode(Feed):
+    name: Name
+    step: Plan
+
+
+class Edge(Data):
+    source: str
+    target: str
+    when: Plan | None = None
+
+
+class GraphPlan(Options):
+    kind: Literal["graph"]
+    nodes: list[GraphNode] = []
+    edges: list[Edge] = []
+
+
+class LoopPlan(Options):
+    kind: Literal["loop"]
+    step: Plan
+    until: Plan
+    max_iterations: int = Field(ge=1)
+
+
+class MapPlan(Options):
+    kind: Literal["map"]
+    step: Plan
+    key: str | FunctionPlan | None = None
+    concurrency: int = Field(default=CONCURRENCY, ge=1, le=MAX_CONCURRENCY)
+    on_error: OnError = "finish"
+
+
+class Candidate(Data):
+    step: Plan
+    accept: Plan | None = None
+
+
+class ContestPlan(Options):
+    kind: Literal["failover", "race", "cascade"]
+    candidates: list[Candidate] = Field(min_length=1)
+    stagger: Seconds | None = None
+
+
+class PoolPlan(Options):
+    kind: Literal["pool"]
+    agents: list[AgentPlan] = Field(min_length=1)
+    capacity: int = Field(ge=1)
+
+
+Plan = Annotated[
+    AgentPlan
+    | FunctionPlan
+    | FlowPlan
+    | SavedPlan
+    | PipelinePlan
+    | GraphPlan
+    | LoopPlan
+    | MapPlan
+    | ContestPlan
+    | PoolPlan,
+    Field(discriminator="kind"),
+]
+
+
+def parts(within: Any) -> Iterator[Plan]:
+    """The steps directly inside a plan or a stage, in the order of their definition."""
+    if isinstance(within, BaseModel):
+        members: Any = (getattr(within, field) for field in type(within).model_fields)
+    else:
+        members = within.values() if isinstance(within, dict) else within
+    for member in members:
+        if isinstance(member, Options):
+            yield member  # type: ignore[misc]
+        elif isinstance(member, BaseModel | list | dict):
+            yield from parts(member)
+
+
+def walk(plan: Plan, gated: bool = False) -> Iterator[tuple[Plan, bool]]:
+    """Every step in the plan, and whether an approval stands on the way to it."""
+    gated = gated or plan.approval
+    yield plan, gated
+    for part in parts(plan):
+        yield from walk(part, gated)
+
+
+class Labels:
+    """Names the parts of one shape in turn. A name that comes again is numbered: `editor#2`."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, int] = {}
+
+    def __call__(self, plan: Options) -> str:
+        count = self._seen[plan.name] = self._seen.get(plan.name, 0) + 1
+        return plan.name if count == 1 else f"{plan.name}#{count}"
+
+
+def changed(plan: Any, **fields: Any) -> Any:
+    """A checked copy with these fields replaced."""
+    kept = {field: getattr(plan, field) for field in plan.model_fields_set}
+    return type(plan)(**{**kept, **fields})
+
+
+def grown(plan: Any, field: str, part: Data) -> Any:
+    """A copy with one more part in this list. Checking the others again would be quadratic."""
+    fields = {name: getattr(plan, name) for name in type(plan).model_fields}
+    fields[field] = [*fields[field], part]
+    return type(plan).model_construct(plan.model_fields_set | {field}, **fields)
+
+
+_LIMITS = {"timeout", "retries", "budget", "approval", "max_tokens", "max_turns", "output_type"}
+
+
+def _substance(part: Any) -> Json:
+    match part:
+        case BaseModel():
+            return {
+                name: version_of(value) if name == "code" else _substance(value)
+                for name, field in type(part).model_fields.items()
+                if name not in _LIMITS
+                and (value := getattr(part, name)) != field.get_default(call_default_factory=True)
+            }
+        case list():
+            return [_substance(item) for item in part]
+        case dict():
+            return {key: _substance(item) for key, item in part.items()}
+    return part

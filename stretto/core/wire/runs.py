@@ -1,0 +1,179 @@
+"""What starts a run, what a resumed run remembers, and what a run leaves behind."""
+
+from __future__ import annotations
+
+import json
+from typing import Literal
+
+from pydantic import AliasChoices, Field, ValidationError
+
+from stretto.core.data.errors import DefinitionError, problems
+from stretto.core.data.limits import MAX_DEPTH, too_deep
+from stretto.core.data.plain import Data, Json
+from stretto.core.data.usage import NOTHING, Account, Budget, Spend
+from stretto.core.data.values import Value
+from stretto.core.wire.calls import Answer, LogEntry, Outcome
+from stretto.core.wire.plans import Plan
+
+RUN_WORKFLOW = "stretto.run"
+AD_HOC = ("failover", "race", "cascade")
+PLAN_ACTIVITY = "stretto.plan"
+PRIVATE_QUEUE = "stretto-private-"
+"""Starts the name of a task queue that only one process serves."""
+
+TASK_TIMEOUT = 6
+"""Seconds until another worker takes over a workflow task from one that died."""
+
+EVENT_LOG = "stretto.events"
+"""The memo field that carries log entries when no other event does."""
+WAITING = "stretto.waiting"
+"""The memo field with the number of open approvals."""
+STEP = "stretto.step"
+"""The memo field with the name of the step that Stretto's own client started."""
+PROJECT = "stretto.project"
+"""The memo field with the project's folder, for a run on the starter's own worker."""
+CLOSING = "stretto-closing"
+"""The metadata of a result that holds its `Closing`. A failure has it as its second detail."""
+
+
+class Ambient(Data):
+    """What a step inherits from the steps around it, also across child workflows."""
+
+    salt: str = ""
+    """Keeps this part's call keys apart from those of equal parts."""
+    deadline: float | None = None
+    model: str | None = None
+    forced_model: str | None = None
+    retries: int | None = None
+    pulse: float = 1.0
+    priced: bool = False
+    quiet: bool = False
+    depth: int = 0
+
+
+class Parent(Data):
+    """Where a child workflow stands in its run."""
+
+    root: str
+    key: str
+    path: str
+    span: str
+    label: str
+    ambient: Ambient
+    allowance: Budget | None = None
+    """What the child may spend before it asks for more. None where no budget applies."""
+
+
+class Entrant(Data):
+    step: str
+    accept: str | None = None
+    model: str | None = None
+    timeout: float | None = None
+    retries: int | None = None
+
+
+class AdHoc(Data):
+    """A `failover`, `race` or `cascade` that a plain client puts together from step names."""
+
+    steps: list[str | Entrant] = Field(
+        validation_alias=AliasChoices("steps", "candidates", "stages")
+    )
+    accept: str | None = None
+    stagger: float | None = None
+
+
+class Conversation(Data):
+    prior: str | None = None
+
+
+class _Order(Data):
+    step: str
+    input: Json = None
+    budget: Budget | None = None
+    context: dict[str, Json] = {}
+
+
+class RunRequest(Data):
+    """The one argument of a run. Without a `plan`, the worker looks up `name`."""
+
+    stretto: Literal[1]
+    """The format's version. It comes first, which tells a request from a plain input."""
+    name: str
+    value: Value = Value()
+    plan: Plan | None = None
+    ad_hoc: AdHoc | None = None
+    model: str | None = None
+    """Replaces the plan's models. It stands apart, so that it outlasts a resume's new plan."""
+    budget: Budget | None = None
+    values: dict[str, Json] = {}
+    conversation: Conversation | None = None
+    lineage: str | None = None
+    journal: str | None = None
+    """The blob that holds what earlier runs finished."""
+    doubt: bool = False
+    redo: dict[str, int] = {}
+    """How often each path was asked to run afresh. `review/#2` is that stage and all later ones."""
+    parent: Parent | None = None
+
+    @staticmethod
+    def read(workflow_type: str, argument: bytes) -> RunRequest:
+        """From Stretto's own client, or from a plain one in any language."""
+        try:
+            if argument.startswith(b'{"stretto":1,'):
+                return RunRequest.model_validate_json(argument)
+            given, ad_hoc = json.loads(argument or b"null"), None
+            if too_deep(given):
+                raise ValueError(f"it is nested over {MAX_DEPTH} levels deep")
+            if workflow_type == RUN_WORKFLOW:
+                order = _Order.model_validate(given)
+            elif workflow_type in AD_HOC and _names_steps(given):
+                shape = {
+                    key: given.pop(key) for key in list(given) if key not in _Order.model_fields
+                }
+                ad_hoc = AdHoc.model_validate(shape)
+                order = _Order.model_validate({**given, "step": workflow_type})
+            else:
+                order = _Order(step=workflow_type, input=given)
+        except (ValueError, RecursionError) as error:
+            faults = "; ".join(problems(error)) if isinstance(error, ValidationError) else error
+            raise DefinitionError(
+                f'the input of workflow "{workflow_type}" can\'t be read: {faults}. '
+                "Send one JSON argument, as the page on Temporal clients shows."
+            ) from None
+        return RunRequest(
+            stretto=1,
+            name=order.step,
+            value=Value(data=order.input),
+            ad_hoc=ad_hoc,
+            budget=order.budget,
+            values=order.context,
+        )
+
+
+def _names_steps(given: Json) -> bool:
+    return isinstance(given, dict) and bool(given.keys() & {"steps", "candidates", "stages"})
+
+
+class Journal(Data):
+    """What the earlier runs of one workflow finished or decided."""
+
+    version: Literal[1]
+    calls: dict[str, Outcome] = {}
+    """By key, in the order in which they finished."""
+    wasted: dict[str, Spend] = {}
+    """What failed and cancelled tries of each call cost."""
+    decisions: dict[str, Json] = {}
+    answers: dict[str, Answer] = {}
+    children: dict[str, str] = {}
+    """The blob of each child workflow's own journal."""
+    spent: Spend = NOTHING
+    """By this workflow and all under it."""
+
+
+class Closing(Data):
+    """What a run leaves beside its result."""
+
+    marks: list[LogEntry] = []
+    account: Account = Account()
+    """What its parent hasn't been told yet."""
+    transcript: str | None = None

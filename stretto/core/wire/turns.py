@@ -1,0 +1,92 @@
+"""One turn of a conversation with a model: what the agent loop sends, and what comes back."""
+
+from typing import Literal
+
+from stretto.core.data.files import File
+from stretto.core.data.plain import Data, Json, Schema
+from stretto.core.data.results import ToolCall
+
+WRITE_FILE = "write_file"
+"""The tool through which a model API delivers an agent's `outputs`."""
+
+
+class ToolSpec(Data):
+    """A tool as the model sees it."""
+
+    name: str
+    description: str = ""
+    parameters: Schema
+
+
+class ToolRequest(Data):
+    """A model's request for a tool. `problem` is set when its arguments can't be used."""
+
+    id: str
+    name: str
+    arguments: dict[str, Json] = {}
+    problem: str | None = None
+
+
+class Message(Data):
+    role: Literal["user", "assistant", "tool"]
+    text: str = ""
+    files: list[File] = []
+    tool_requests: list[ToolRequest] = []
+    tool_id: str | None = None
+    is_error: bool = False
+    model: str | None = None
+    reasoning: Json = None
+    """Thinking blocks in their API's own form. They go back to `model`, and to no other."""
+
+
+class Setup(Data):
+    """What stays the same from turn to turn."""
+
+    model: str | None = None
+    """None means the worker's default model."""
+    instructions: str = ""
+    tools: list[ToolSpec] = []
+    output: Schema | None = None
+    outputs: list[str] = []
+    temperature: float | None = None
+    options: dict[str, Json] = {}
+    """Further fields for the request's body, such as `reasoning_effort`."""
+
+
+class PoolRoom(Data):
+    """The pool that a turn must find room in."""
+
+    pool: str
+    capacity: int
+
+
+class Turn(Data):
+    """Only what is new: the conversation so far is the blob `prior`, so history grows linearly."""
+
+    prior: str | None = None
+    setup: Setup | None = None
+    """Sent with the first turn of each run of an agent."""
+    messages: list[Message]
+    max_tokens: int | None = None
+    output_type: str | None = None
+    """The registered Python type that checks the answer, where the worker has it."""
+    keep: bool = False
+    """Store the transcript even after a final answer, for a follow-up."""
+    seat: PoolRoom | None = None
+    repairs: int = 2
+    """For a coding agent, whose answer is mended within the turn."""
+
+
+class Reply(Data):
+    model: str
+    text: str = ""
+    output: Json = None
+    """The parsed answer, when the setup has a schema and there are no `problems`."""
+    problems: list[str] = []
+    """Where a final answer breaks the schema."""
+    tool_requests: list[ToolRequest] = []
+    tool_calls: list[ToolCall] = []
+    """Tools that a coding agent ran by itself."""
+    files: list[File] = []
+    transcript: str | None = None
+    """The `prior` of a next turn. Set whenever one can follow."""

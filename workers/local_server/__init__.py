@@ -1,0 +1,1 @@
+"""The Temporal server that Stretto starts when no cluster is configured."""

@@ -1,0 +1,1 @@
+"""What happens around every step: its scope, calls, budgets, approvals and children."""

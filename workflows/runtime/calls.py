@@ -1,0 +1,242 @@
+"""One call as an activity: answered from the journal, or made, counted and retried."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+
+from pydantic import BaseModel, ValidationError
+from temporalio import workflow
+from temporalio.common import RawValue, RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError, CancelledError, TimeoutError
+
+from stretto.core.data.errors import ErrorInfo, StepError
+from stretto.core.data.plain import Json
+from stretto.core.data.usage import Account
+from stretto.core.wire.calls import ELSEWHERE, BlobLoad, CallKind, CallNote, FunctionCall, Outcome
+from stretto.core.wire.payloads import pack, unpack
+from stretto.core.wire.runs import PRIVATE_QUEUE, Ambient, Journal
+from stretto.workflows.runtime.budgets import Tally
+from stretto.workflows.runtime.host import host
+from stretto.workflows.runtime.recall import Recall
+from stretto.workflows.runtime.run import Run
+
+MAX_IN_FLIGHT = 500
+_MAX_DETOURS = 100
+# Temporal terminates a workflow at 51,200 events or 50 MB. Calls in flight need the rest.
+MAX_EVENTS = 40_000
+MAX_HISTORY_BYTES = 40 * 2**20
+_STEPS_PER_TASK = 1000
+_FEW, _SHORT_HISTORY = 16, 2**20
+_SLOWER_SHARED, _SLOWER_PRIVATE = 1.4, 3
+
+# A call ends by its own timeout or stall limit. Temporal only has to notice a lost worker.
+_NO_LIMIT = timedelta(days=366)
+_HEARTBEAT_TIMEOUT = timedelta(seconds=5)
+_REDELIVERY = RetryPolicy(
+    initial_interval=timedelta(milliseconds=100),
+    maximum_interval=timedelta(seconds=2),
+    maximum_attempts=20,
+)
+
+
+@dataclass
+class Caller:
+    """The step that makes a call."""
+
+    path: str
+    ambient: Ambient
+    tally: Tally
+    key: str = ""
+    """The same for this run of this step after a resume, and for no other."""
+    call_timeout: float | None = None
+
+    @property
+    def span(self) -> str:
+        return self.key[:10]
+
+
+class Calls:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
+        self._turn = asyncio.Lock()
+        self._task = self._started = 0
+
+    @cached_property
+    def recall(self) -> Recall:
+        return Recall(self._run.journal, self.pause)
+
+    async def pause(self) -> None:
+        """Go on in the next workflow task: one that computes for 2 s counts as deadlocked."""
+        await self.free_call("load", BlobLoad())
+
+    async def pace(self, *, spawns: bool = False) -> None:
+        """Lets only so many steps start in one workflow task. The rest follow, in their order.
+
+        Steps that only queue here count too, since one that `spawns` may bring hundreds.
+        """
+        arrived_in = self._count_step()
+        async with self._turn:
+            if spawns:
+                await asyncio.sleep(0)  # lets the steps of the one before it arrive
+            if workflow.info().get_current_history_length() != arrived_in:
+                self._count_step()
+            if self._started > _STEPS_PER_TASK:
+                await self.pause()
+
+    def _count_step(self) -> int:
+        task = workflow.info().get_current_history_length()
+        self._started = self._started + 1 if task == self._task else 1
+        self._task = task
+        return task
+
+    async def load_journal(self) -> None:
+        run = self._run
+        if blob := run.request.journal:
+            run.journal = Journal.model_validate(await self.free_call("load", BlobLoad(blob=blob)))
+            run.keep_running(self.recall.keep_answering())
+
+    async def free_call(self, kind: CallKind, request: BaseModel) -> Json:
+        """A call that is free and safe to repeat."""
+        run = self._run
+        # Calls of one name are joined on a worker, also those of different workflows of the run.
+        key = run.key(kind, request.model_dump())
+        note = CallNote(run=run.id, lineage=run.lineage, key=key, path="", quiet=True)
+        return _value(await self._activity(kind, request, note, None))
+
+    async def make(
+        self, scope: Caller, kind: CallKind, request: BaseModel, identity: Json, retries: int
+    ) -> Json:
+        run, ambient = self._run, scope.ambient
+        key = run.key(ambient.salt, scope.path, kind, identity)
+        if wasted := run.journal.wasted.get(key):
+            scope.tally.add(Account(total=wasted))
+        if self.recall.has(key):
+            outcome = await self.recall.outcome(key)
+            scope.tally.add(Account(total=outcome.spend, reused=1))
+            return outcome.value
+        attempt, detours = 1, 0
+        while True:
+            async with self._room:
+                await self.check_history()
+                if kind == "model" or (isinstance(request, FunctionCall) and request.metered):
+                    await run.afford(scope.tally)
+                note = CallNote(
+                    run=run.id,
+                    lineage=run.lineage,
+                    key=key,
+                    path=scope.path,
+                    span=scope.span,
+                    attempt=attempt,
+                    pulse=self._heartbeat_interval(ambient.pulse),
+                    timeout=scope.call_timeout,
+                    deadline=ambient.deadline,
+                    doubt=run.may_repeat,
+                    priced=ambient.priced,
+                    quiet=ambient.quiet,
+                    roomy=self._has_room(),
+                    marks=run.log.take(),
+                )
+                outcome = await self._activity(kind, request, note, scope)
+            if outcome.origin == ELSEWHERE and (detours := detours + 1) < _MAX_DETOURS:
+                continue  # the worker that runs this line has the function
+            # A worker may have aborted it for a workflow task that then didn't count.
+            spurious = outcome.error is not None and outcome.origin == "aborted"
+            if not spurious and (outcome.retry_in is None or attempt > retries):
+                return _value(outcome)
+            if outcome.retry_in:
+                await workflow.sleep(outcome.retry_in, summary=f"retry {scope.path}")
+            attempt += 1
+
+    async def check_history(self) -> None:
+        info = workflow.info()
+        if (
+            info.get_current_history_length() > MAX_EVENTS
+            or info.get_current_history_size() > MAX_HISTORY_BYTES
+        ):
+            await self._run.open_work.idle()
+            raise StepError(
+                "this run's history is nearly as long as Temporal allows. Resume it to carry on "
+                "with a fresh one, or use step.map(), which spreads rows over many.",
+                "limit",
+            )
+
+    def _has_room(self) -> bool:
+        few = len(self._run.open_work) < _FEW
+        return few and workflow.info().get_current_history_size() < _SHORT_HISTORY
+
+    def _heartbeat_interval(self, usual: float) -> float:
+        """Each heartbeat is a commit, and those of hundreds of calls can swamp the server.
+
+        On a shared queue, another worker must still take over within ten seconds. On a private
+        one none waits to, and a cancellation reaches the call directly.
+        """
+        if max(len(self._run.open_work), self._run.rows) < _FEW:
+            return usual
+        private = workflow.info().task_queue.startswith(PRIVATE_QUEUE)
+        return usual * (_SLOWER_PRIVATE if private else _SLOWER_SHARED)
+
+    async def _activity(
+        self, kind: CallKind, request: BaseModel, note: CallNote, scope: Caller | None
+    ) -> Outcome:
+        if self._run.open_work.closing:
+            raise asyncio.CancelledError
+        handle = workflow.start_activity(
+            f"stretto.{kind}",
+            args=[pack(request), pack(note)],
+            result_type=RawValue,
+            activity_id=note.key,
+            summary=note.path[-200:] + f" (try {note.attempt})" * (note.attempt > 1) or None,
+            start_to_close_timeout=_NO_LIMIT,
+            heartbeat_timeout=_HEARTBEAT_TIMEOUT * max(1, note.pulse),
+            retry_policy=_REDELIVERY,
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        )
+        stopped = False
+
+        async def settle() -> Outcome:
+            try:
+                outcome = unpack(Outcome, await handle)
+            except ActivityError as error:
+                outcome = _failure(error)
+            if scope:
+                scope.tally.add(Account(total=outcome.spend, fresh=outcome.spend, made=1))
+            return outcome
+
+        def stop() -> None:
+            nonlocal stopped
+            if not stopped and handle.cancel() and not workflow.unsafe.is_replaying():
+                host().abort(note.name)
+            stopped = True
+
+        return await self._run.open_work.follow(settle(), stop)
+
+
+def _value(outcome: Outcome) -> Json:
+    if error := outcome.error:
+        raise StepError(error.message, error.kind, transient=error.transient)
+    return outcome.value
+
+
+def _failure(error: ActivityError) -> Outcome:
+    match error.cause:
+        case ApplicationError(details=[outcome]):
+            try:
+                return Outcome.model_validate(outcome)
+            except ValidationError:
+                info = ErrorInfo(kind="error", message=error.cause.message)
+        case CancelledError():
+            info = ErrorInfo(kind="cancelled", message="the call was cancelled")
+        case TimeoutError():
+            info = ErrorInfo(
+                kind="connection",
+                message=f"{_REDELIVERY.maximum_attempts} times, the worker died or froze during "
+                "this call. Look for a crash, or for blocking code in an async step.",
+                transient=True,
+            )
+        case _:
+            info = ErrorInfo(kind="error", message=str(error.cause or error))
+    return Outcome(error=info)

@@ -1,0 +1,63 @@
+"""Gets what happened in workflow code into history, at nearly no cost.
+
+Entries ride on the next activity or on the run's result. Only when neither comes soon enough do
+they get an event of their own.
+"""
+
+import asyncio
+
+from pydantic import RootModel
+from temporalio import workflow
+
+from stretto.core.data.plain import Json
+from stretto.core.wire.calls import LogEntry
+from stretto.core.wire.payloads import pack
+from stretto.core.wire.runs import EVENT_LOG, WAITING
+from stretto.core.wire.search import BY_STATE, BY_STEP
+
+_PATIENCE = 1.0
+
+
+class EventLog:
+    def __init__(self) -> None:
+        self.now = asyncio.get_running_loop().time
+        """Workflow time. It works even while a stopped worker's runs are being collected."""
+        self._waiting: list[LogEntry] = []
+        self._memo: dict[str, Json] = {}
+        self._taken_at = self.now()
+
+    def add(self, type: str, path: str, span: str, data: dict[str, Json]) -> None:
+        self._waiting.append(LogEntry(type=type, path=path, span=span, at=self.now(), data=data))
+
+    def publish(self, field: str, value: Json) -> None:
+        """Set a memo field before this workflow task ends. The entries go with it."""
+        self._memo[field] = value
+
+    def take(self) -> list[LogEntry]:
+        taken, self._waiting, self._taken_at = self._waiting, [], self.now()
+        return taken
+
+    def flush(self) -> None:
+        """Does nothing if there is nothing to record."""
+        memo, self._memo = self._memo, {}
+        if self._waiting:
+            memo[EVENT_LOG] = pack(RootModel[list[LogEntry]](self.take()))
+        workflow.upsert_memo(memo)
+        if WAITING in memo:
+            _index("waiting" if memo[WAITING] else None)
+
+    async def keep_flushing(self) -> None:
+        while True:
+            await workflow.wait_condition(self._overdue)
+            self.flush()
+
+    def _overdue(self) -> bool:
+        return bool(self._memo or (self._waiting and self.now() - self._taken_at > _PATIENCE))
+
+
+def _index(state: str | None) -> None:
+    """A run that was started with search attributes is on a server that has them."""
+    indexed = workflow.info().typed_search_attributes
+    if indexed.get(BY_STEP) and indexed.get(BY_STATE) != state:
+        update = BY_STATE.value_set(state) if state else BY_STATE.value_unset()
+        workflow.upsert_search_attributes([update])

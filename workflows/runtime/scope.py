@@ -1,0 +1,220 @@
+"""What happens around every step: approval, timeout, budget, cost, events and its result."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import BaseModel
+
+from stretto.core.data.errors import StepError, cancelled, timed_out
+from stretto.core.data.failures import RunFailed, describe
+from stretto.core.data.plain import Json, digest
+from stretto.core.data.results import Result, StageResult
+from stretto.core.data.values import Value
+from stretto.core.wire.calls import Approval, CallKind, PriceCheck
+from stretto.core.wire.plans import AgentPlan, FunctionPlan, Options, Plan, PoolPlan, parts
+from stretto.core.wire.turns import PoolRoom
+from stretto.workflows.runtime.budgets import Tally
+from stretto.workflows.runtime.calls import Caller, Calls
+from stretto.workflows.runtime.host import host
+from stretto.workflows.runtime.run import Run
+
+MAX_NESTING = 64
+
+
+Shape = Callable[[Any, Value, "Scope"], Awaitable[Result[Any]]]
+
+
+@dataclass(kw_only=True)
+class Scope(Caller):
+    """One run of one step. Its shape calls it to run a part: `await scope(plan, value)`."""
+
+    run: Run
+    calls: Calls
+    shapes: Mapping[str, Shape]
+    result: Result[Any] = field(default_factory=Result)
+    """The draft that a shape adds its stages and attempts to, so that a failure has them too."""
+    level: int = 0
+    pool: PoolRoom | None = None
+    """Set for an agent that a pool runs."""
+
+    async def __call__(self, plan: Plan, value: Value, label: str | None = None) -> Result[Any]:
+        """Run a step under this one. Raises `RunFailed`."""
+        await self.calls.pace(spawns=plan.kind == "flow")
+        return await self.enter(plan, value, label).perform(plan, value)
+
+    def below(self, label: str) -> str:
+        return f"{self.path}/{label}" if self.path else label
+
+    def but(self, **ambient: Any) -> Scope:
+        """This scope, with something else for its parts to inherit."""
+        return replace(self, ambient=self.ambient.model_copy(update=ambient))
+
+    def apart(self) -> Scope:
+        """This scope, with an account of its own for what runs under it."""
+        return replace(self, tally=Tally(self.tally))
+
+    def redoing(self, part: str) -> Scope:
+        """This scope, with new keys for all under it if a resume asked to run `part` afresh."""
+        again = self.run.request.redo.get(self.below(part))
+        return self.but(salt=digest(self.ambient.salt, part, again)) if again else self
+
+    def enter(self, plan: Plan, value: Value, label: str | None = None) -> Scope:
+        label = label or plan.name
+        run, path, ambient = self.run, self.below(label), self.redoing(label).ambient
+        key = run.key(ambient.salt, path, value.key)
+        tally = Tally(self.tally, plan.budget, f'"{path}"')
+        shared: dict[str, Any] = {"run": run, "calls": self.calls, "shapes": self.shapes}
+        scope = Scope(
+            path, ambient, tally, key, result=Result(id=key), level=self.level + 1, **shared
+        )
+        scope.emit("step_started", kind=plan.kind, parent=self.span)
+        return scope
+
+    async def perform(self, plan: Plan, value: Value) -> Result[Any]:
+        result, started = self.result, self.run.log.now()
+        self.run.details.started(self.key, self.path, plan, result)
+        try:
+            if self.level > MAX_NESTING:
+                raise StepError(
+                    f"steps are nested {MAX_NESTING} deep. Look for a flow that runs itself.",
+                    "depth",
+                )
+            if plan.approval:
+                await self.approve(plan, value)
+            with host().span(self.run.id, self.path, plan):
+                answer = await self._within_limits(plan, value)
+            result.output, result.text, result.files = answer.output, answer.text, answer.files
+            result.tool_calls = result.tool_calls or answer.tool_calls
+            return result
+        except asyncio.CancelledError:
+            result.status = "cancelled"
+            result.error = describe(cancelled(), self.path)
+            raise
+        except Exception as error:
+            result.error = describe(error, self.path)
+            result.status = "cancelled" if result.error.kind == "cancelled" else "failed"
+            raise RunFailed(result) from None
+        finally:
+            result.usage = self.tally.spent.usage
+            self.run.details.ended(self.key)
+            if not isinstance(sys.exception(), GeneratorExit):  # its worker has stopped
+                self._finished(started)
+
+    async def call(
+        self, kind: CallKind, request: BaseModel, identity: Json, retries: int = 0
+    ) -> Json:
+        """Make one call, unless an earlier run did. `identity` is all that shapes its answer."""
+        return await self.calls.make(self, kind, request, identity, retries)
+
+    async def approve(self, plan: Options, value: Value, path: str | None = None) -> None:
+        """Wait for a person's yes. A no is a `StepError`."""
+        path = path or self.path
+        key = self.run.key("approval", self.ambient.salt, path, plan.fingerprint, value.key)
+        shown = {"text": value.text, "data": value.data} if value.text else value.data
+        answer = await self.run.approve(
+            Approval(id=key[:10], path=path, input=shown, step=plan.name)
+        )
+        if not answer.approved:
+            reason = f": {answer.reason}" if answer.reason else "."
+            raise StepError(f'the approval for "{plan.name}" was denied{reason}', "denied")
+
+    def recall(self, *topic: Json) -> Json:
+        """What an earlier run of this step decided on this topic, or None."""
+        decisions = self.run.journal.decisions
+        return decisions.get(digest(self.key, topic)) if decisions else None
+
+    def decide(self, decision: Json, *topic: Json) -> None:
+        """Record something that timing decided, for a resumed run to recall."""
+        data = {"key": digest(self.key, topic), "value": decision}
+        self.run.log.add("decision", self.path, self.span, data)
+
+    def emit(self, type: str, **data: Json) -> None:
+        """Add an event to the run's stream."""
+        if not self.ambient.quiet:
+            self.run.log.add(type, self.path, self.span, data)
+
+    @contextmanager
+    def stage(self, **about: Any) -> Iterator[tuple[Scope, dict[str, Any]]]:
+        """Times and counts one stage. What is put in the dict goes into its `StageResult`."""
+        scope, started, index = self.apart(), self.run.log.now(), len(self.result.stages)
+        self.emit("stage_started", index=index, stage=about["type"], name=about.get("name"))
+        yield scope, about
+        stage = StageResult(
+            duration_ms=round((self.run.log.now() - started) * 1000),
+            resumed=scope.tally.resumed,
+            usage=scope.tally.spent.usage,
+            **about,
+        )
+        self.result.stages.append(stage)
+        shown = stage.model_dump(exclude={"type", "attempts", "usage"}, exclude_defaults=True)
+        self.emit("stage_finished", index=index, stage=stage.type, **shown)
+
+    async def require_prices(self, plan: Plan) -> None:
+        """Under a budget in USD, refuse a model without a price before anything is spent."""
+        if not self.ambient.priced:
+            self.ambient = self.ambient.model_copy(update={"priced": True})
+            models = _models(plan, self.ambient.forced_model, self.ambient.model)
+            await self.calls.free_call("prices", PriceCheck(models=list(dict.fromkeys(models))))
+
+    async def _within_limits(self, plan: Plan, value: Value) -> Result[Any]:
+        if plan.budget and plan.budget.usd is not None:
+            await self.require_prices(plan)
+        inherited: dict[str, Any] = {}
+        if plan.retries is not None:
+            inherited["retries"] = plan.retries
+        if plan.model and plan.kind != "agent" and not self.ambient.forced_model:
+            inherited["forced_model"] = plan.model
+        timer = None if self.pool or _is_one_call(plan) else plan.timeout
+        if timer:
+            ends = self.run.log.now() + timer
+            inherited["deadline"] = min(ends, self.ambient.deadline or ends)
+        else:
+            self.call_timeout = plan.timeout
+        if inherited:
+            self.ambient = self.ambient.model_copy(update=inherited)
+        shape = self.shapes[plan.kind](plan, value, self)
+        if not timer:
+            return await shape
+        try:
+            async with asyncio.timeout(timer) as clock:
+                return await shape
+        except TimeoutError:
+            if not clock.expired():
+                raise
+            raise timed_out(timer) from None
+
+    def _finished(self, started: float) -> None:
+        result = self.result
+        data: dict[str, Json] = {"duration_ms": round((self.run.log.now() - started) * 1000)}
+        if result.error:
+            data |= {"status": result.status, "error": result.error.model_dump()}
+        if usage := result.usage.model_dump(exclude_defaults=True):
+            data["usage"] = usage
+        if self.tally.resumed:
+            data["resumed"] = True
+        if result.winner:
+            data["winner"] = result.winner
+        self.emit("step_finished", **data)
+
+
+def _is_one_call(plan: Plan) -> bool:
+    """Such a step is timed on the worker, so that waiting for a slot uses up none of it."""
+    if isinstance(plan, AgentPlan):
+        return not (plan.tools or plan.named_tools or plan.skills or plan.saga)
+    return isinstance(plan, FunctionPlan | PoolPlan)
+
+
+def _models(plan: Plan, forced: str | None, inherited: str | None) -> Iterator[str | None]:
+    if isinstance(plan, AgentPlan):
+        inherited, forced = forced or plan.model or inherited, None
+        yield inherited
+    else:
+        forced = forced or plan.model
+    for part in parts(plan):
+        yield from _models(part, forced, inherited)

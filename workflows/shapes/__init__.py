@@ -1,0 +1,1 @@
+"""What each kind of plan does, a file or folder for each."""

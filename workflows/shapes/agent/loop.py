@@ -1,0 +1,115 @@
+"""The agent loop: ask the model, run the tools it asks for, and go on until it answers."""
+
+from typing import Any
+
+from stretto.core.data.errors import StepError
+from stretto.core.data.files import File
+from stretto.core.data.results import Result
+from stretto.core.data.values import Value
+from stretto.core.wire.plans import AgentPlan
+from stretto.core.wire.turns import WRITE_FILE, Message, Reply, Setup, Turn
+from stretto.workflows.runtime.scope import Scope
+from stretto.workflows.shapes.agent.toolbox import Toolbox
+
+RETRIES = 4
+
+
+async def agent(plan: AgentPlan, value: Value, scope: Scope) -> Result[Any]:
+    model = scope.ambient.forced_model or plan.model or scope.ambient.model
+    async with Toolbox(plan, value, scope, model) as tools:
+        talk = _Conversation(plan, scope, model, tools)
+        messages = [Message(role="user", text=value.prompt, files=value.files)]
+        turns = 0
+        while True:
+            messages += await tools.background.news()
+            with tools.telling():
+                reply = await talk.say(messages)
+            if reply.tool_requests or tools.background.pending:
+                turns += 1
+                if turns >= plan.max_turns:
+                    raise StepError(
+                        f"there is no final answer after {plan.max_turns} turns. "
+                        "Raise max_turns, then resume.",
+                        "max_turns",
+                    )
+                messages = await tools.use(reply.tool_requests)
+            elif complaint := talk.complaint(reply):
+                messages = [Message(role="user", text=complaint)]
+            else:
+                output = reply.text if plan.output is None else reply.output
+                return Result(output=output, text=reply.text, files=list(talk.files.values()))
+
+
+class _Conversation:
+    def __init__(self, plan: AgentPlan, scope: Scope, model: str | None, tools: Toolbox) -> None:
+        self._plan, self._scope = plan, scope
+        self._setup: Setup | None = Setup(
+            model=model,
+            instructions=plan.instructions + tools.instructions,
+            tools=tools.specs,
+            output=plan.output,
+            outputs=plan.outputs,
+            temperature=plan.temperature,
+            options=plan.options,
+        )
+        self._followed = scope.run.request.conversation if scope.level == 1 else None
+        self._prior = self._followed.prior if self._followed else None
+        self._keep = self._followed is not None or tools.can_work_in_background
+        self._repairs = 0
+        self.files: dict[str, File] = {}
+
+    async def say(self, messages: list[Message]) -> Reply:
+        plan, scope = self._plan, self._scope
+        turn = Turn(
+            prior=self._prior,
+            setup=self._setup,
+            messages=messages,
+            max_tokens=plan.max_tokens,
+            output_type=plan.output_type,
+            keep=self._keep,
+            seat=scope.pool,
+            repairs=plan.repairs,
+        )
+        retries = RETRIES if scope.ambient.retries is None else scope.ambient.retries
+        reply = Reply.model_validate(await scope.call("model", turn, _identity(turn), retries))
+        self._prior, self._setup = reply.transcript, None
+        self.files.update((file.path, file) for file in reply.files)
+        scope.result.tool_calls += reply.tool_calls
+        if self._followed:
+            scope.run.transcript = reply.transcript
+        return reply
+
+    def complaint(self, reply: Reply) -> str | None:
+        """What the model must mend in this answer. Raises once it has had its chances."""
+        missing = [path for path in self._plan.outputs if path not in self.files]
+        if not (missing or reply.problems):
+            return None
+        self._repairs += 1
+        # A resumed run gets the same answers again, so it goes on where this one gave up.
+        if self._repairs > self._plan.repairs and not self._scope.recall("gave up", self._prior):
+            self._scope.decide(True, "gave up", self._prior)
+            if missing:
+                raise StepError(
+                    f"the agent didn't write {', '.join(missing)}. "
+                    "Ask for it in the instructions, or use a stronger model.",
+                    "missing_output",
+                )
+            raise StepError(
+                f"the answer breaks the output's schema: {'; '.join(reply.problems)}. "
+                "Resume to ask again, or use a stronger model.",
+                "invalid_output",
+            )
+        if missing:
+            return f"You have not written {', '.join(missing)}. Do so now with {WRITE_FILE}."
+        faults = "".join(f"\n- {problem}" for problem in reply.problems)
+        return f"Your answer doesn't fit the schema:{faults}\nAnswer again, with the JSON alone."
+
+
+def _identity(turn: Turn) -> Any:
+    """Without limits: an answer that came in full stays good when `max_tokens` is raised."""
+    setup = turn.setup and turn.setup.model_dump(exclude_defaults=True)
+    said = [
+        [m.text, m.tool_id, m.is_error, [(file.path, file.blob) for file in m.files]]
+        for m in turn.messages
+    ]
+    return [turn.prior, setup, said, turn.keep]

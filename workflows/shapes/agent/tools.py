@@ -1,0 +1,239 @@
+"""The kinds of tool: steps, MCP tools and skills."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from stretto.core.code.registry import version_of
+from stretto.core.code.skills import SkillRef
+from stretto.core.data.errors import DefinitionError, StepError, suggest
+from stretto.core.data.failures import RunFailed, describe
+from stretto.core.data.files import File
+from stretto.core.data.plain import Json, as_text
+from stretto.core.data.results import Result
+from stretto.core.data.values import Value
+from stretto.core.steps.step import Step
+from stretto.core.steps.tools import MODE_ARGUMENT, tool_name
+from stretto.core.wire.calls import McpCall, McpListing, McpTools, SkillRead
+from stretto.core.wire.plans import (
+    AgentPlan,
+    FunctionPlan,
+    NamedTool,
+    Options,
+    Plan,
+    SavedPlan,
+    ToolPlan,
+    changed,
+)
+from stretto.core.wire.turns import ToolSpec
+from stretto.workflows.runtime.children import in_child
+from stretto.workflows.runtime.host import host
+from stretto.workflows.runtime.scope import Scope
+from stretto.workflows.shapes.agent.background import Background
+from stretto.workflows.shapes.function import result_of
+
+_BEYOND_THE_MODEL = ("depth", "limit", "missing_blob")
+
+
+class Told(NamedTuple):
+    """What the model is told."""
+
+    text: str
+    failed: bool
+    files: list[File]
+
+
+@dataclass
+class Use:
+    """One request for a tool."""
+
+    key: str
+    arguments: dict[str, Json]
+    task: Value
+    """The agent's own input."""
+    scope: Scope
+    background: Background
+    untold: dict[str, tuple[Json, str]]
+    """Delegates' failures that no turn has carried yet: topic and message, by task id."""
+
+    @property
+    def task_id(self) -> str:
+        return f"task-{self.key[:10]}"
+
+    async def guarded(
+        self, version: str, work: Callable[[], Awaitable[Result[Any]]], *, resumable: bool = False
+    ) -> Told:
+        """A failure goes back to the model, and is remembered: the tool may have had effects.
+
+        Work that is `resumable` may be tried again, until the model has acted on its failure.
+        """
+        topic = "tool", self.key, version
+        if (message := self.scope.recall(*topic)) is not None:
+            return Told(message, True, [])
+        try:
+            result = await work()
+        except (RunFailed, StepError) as failure:
+            error = describe(failure, self.scope.path)
+            if error.kind in _BEYOND_THE_MODEL:
+                raise
+            if error.kind == "budget":  # the tool's own, or one that stops the agent too
+                await self.scope.run.afford(self.scope.tally)
+            if resumable:
+                self.untold[self.task_id] = topic, error.message
+            else:
+                self.scope.decide(error.message, *topic)
+            return Told(error.message, True, [])
+        return Told(result.text, False, result.files)
+
+
+class StepTool:
+    """A function runs as an activity. Anything else, and all background work, is a child."""
+
+    def __init__(self, plan: ToolPlan) -> None:
+        self.plan = plan
+        self.spec = ToolSpec(
+            name=plan.name, description=plan.description, parameters=plan.parameters
+        )
+        self._step: Plan = changed(plan.step, approval=False)
+
+    async def __call__(self, use: Use) -> Told:
+        arguments, mode = dict(use.arguments), self.plan.mode
+        if mode == "model_choice":
+            mode = arguments.pop(MODE_ARGUMENT, None) or "sync"
+            if mode not in ("sync", "background"):
+                return Told(f'{MODE_ARGUMENT} must be "sync" or "background".', True, [])
+        if isinstance(self._step, FunctionPlan):
+            value = Value(data=arguments, form="arguments")
+        elif unknown := sorted(arguments.keys() - {"input"}):
+            return Told(f'Unknown argument "{unknown[0]}". Put the task in "input".', True, [])
+        else:
+            given = arguments.get("input")
+            empty = given is None or (isinstance(given, str) and not given.strip())
+            value = use.task if empty else Value(data=given)
+        if self.plan.step.approval:
+            refusal = await use.guarded("approval", lambda: self._approve(use, value))
+            if refusal.failed:
+                return refusal
+        if mode == "background":
+            receipt = use.background.start(use.task_id, self._report(use, value, True))
+            return Told(receipt, False, [])
+        if isinstance(self._step, FunctionPlan):
+            return await use.guarded(self._step.fingerprint, lambda: self._run(use, value, False))
+        report = await self._report(use, value, False)
+        return Told(as_text(report), report["status"] != "completed", [])
+
+    async def _approve(self, use: Use, value: Value) -> Result[Any]:
+        await use.scope.approve(self._step, value, use.scope.below(self.plan.name))
+        return Result()
+
+    async def _report(self, use: Use, value: Value, background: bool) -> dict[str, Json]:
+        told = await use.guarded(
+            self._step.fingerprint,
+            lambda: self._run(use, value, background),
+            resumable=not isinstance(self._step, FunctionPlan),
+        )
+        return {"status": "failed" if told.failed else "completed", "text": told.text}
+
+    async def _run(self, use: Use, value: Value, background: bool) -> Result[Any]:
+        scope = use.scope if self.plan.stream_events else use.scope.but(quiet=True)
+        step, label = self._step, self.plan.name
+        if isinstance(step, FunctionPlan | SavedPlan) and not background:  # saved: a child anyway
+            return await scope(step, value, label)
+        return await in_child(scope, step, value, label, background=background)
+
+
+class McpTool:
+    def __init__(
+        self, server: str, spec: ToolSpec, name: str, options: NamedTool, gated: bool
+    ) -> None:
+        self._server, self._tool, self._options, self._gated = server, spec.name, options, gated
+        description = options.description or spec.description
+        self.spec = ToolSpec(name=name, description=description, parameters=spec.parameters)
+
+    async def __call__(self, use: Use) -> Told:
+        request = McpCall(server=self._server, tool=self._tool, arguments=use.arguments)
+        path = use.scope.below(self.spec.name)
+        scope = replace(use.scope, path=path, call_timeout=self._options.timeout)
+
+        async def work() -> Result[Any]:
+            if self._gated or self._options.approval:
+                named = Options(name=f"mcp:{self._server}/{self._tool}")
+                await scope.approve(named, Value(data=use.arguments))
+            return result_of(await scope.call("mcp", request, request.model_dump()))
+
+        return await use.guarded("mcp", work)
+
+
+class SkillTool:
+    """The model sees each skill's name and description, and loads one when it needs it."""
+
+    def __init__(self, skills: list[SkillRef]) -> None:
+        self._skills = {skill.name: skill for skill in skills}
+        listing = "".join(f"\n- {skill.name}: {skill.description}" for skill in skills)
+        self.spec = ToolSpec(
+            name="load_skill",
+            description=f"Read a skill's instructions before you do what it covers.{listing}",
+            parameters={
+                "type": "object",
+                "properties": {
+                    "name": {"type": "string", "enum": list(self._skills)},
+                    "file": {"type": "string", "description": "Another file of the skill."},
+                },
+                "required": ["name"],
+            },
+        )
+
+    async def __call__(self, use: Use) -> Told:
+        name, file = str(use.arguments.get("name")), use.arguments.get("file")
+        if name not in self._skills:
+            return Told(f'There is no skill "{name}".{suggest(name, self._skills)}', True, [])
+        request = SkillRead(code=self._skills[name].code, file=str(file) if file else None)
+        version = version_of(request.code)
+        scope = replace(use.scope, path=use.scope.below(self.spec.name))
+
+        async def work() -> Result[Any]:
+            return result_of(await scope.call("skill", request, [version, request.file]))
+
+        return await use.guarded(version, work)
+
+
+AnyTool = StepTool | McpTool | SkillTool
+
+
+async def gather_tools(plan: AgentPlan, scope: Scope) -> list[AnyTool]:
+    tools: list[AnyTool] = [StepTool(tool) for tool in plan.tools]
+    if plan.skills:
+        tools.append(SkillTool(plan.skills))
+    if plan.saga:
+        tools.append(StepTool(_delegate(plan)))
+    for named in plan.named_tools:
+        if named.step.startswith("mcp:"):
+            tools += await _mcp_tools(named, scope, {tool.spec.name for tool in tools})
+        else:
+            options = named.model_dump(exclude={"step"})
+            tools.append(StepTool(host().catalog[named.step].as_tool(**options).plan))
+    return tools
+
+
+def _delegate(saga: AgentPlan) -> ToolPlan:
+    """A copy that does one part: it answers in text, and the limits stay with the whole."""
+    own = dict.fromkeys(["output", "output_type", "budget", "timeout"])
+    part: Step[Any, Any] = Step(changed(saga, saga=False, approval=False, outputs=[], **own))
+    return part.as_tool(name="delegate", description="Hand one part of the job to a helper.").plan
+
+
+async def _mcp_tools(named: NamedTool, scope: Scope, taken: set[str]) -> list[McpTool]:
+    server, _, only = named.step.removeprefix("mcp:").partition("/")
+    listing = McpTools.model_validate(
+        await scope.call("mcp_tools", McpListing(server=server), server, retries=2)
+    )
+    specs = [spec for spec in listing.tools if only in ("", spec.name)]
+    if only and not specs:
+        known = [spec.name for spec in listing.tools]
+        raise DefinitionError(f'MCP server "{server}" has no tool "{only}".{suggest(only, known)}')
+    tools = []
+    for spec in specs:
+        name = tool_name((only and named.name) or spec.name)
+        name = tool_name(f"{server}_{name}") if name in taken else name
+        tools.append(McpTool(server, spec, name, named, spec.name in listing.gated))
+    return tools

@@ -1,0 +1,102 @@
+"""What failover, race and cascade share: trying one candidate, and keeping the score."""
+
+from typing import Any, Self
+
+from stretto.core.data.errors import ErrorInfo, StepError
+from stretto.core.data.failures import RunFailed
+from stretto.core.data.plain import digest
+from stretto.core.data.results import Attempt, Result
+from stretto.core.data.values import Value, essence, to_json
+from stretto.core.wire.plans import ContestPlan, Labels
+from stretto.workflows.runtime.scope import Scope
+from stretto.workflows.shapes.verdict import holds
+
+_OUT_OF_MEANS = ("budget", "limit")
+
+
+class Contest:
+    """Remembers failed tries, so that a resumed run passes over them, unless nobody won."""
+
+    def __init__(self, plan: ContestPlan, value: Value, scope: Scope) -> None:
+        self._plan, self._value = plan, value
+        # Keys of its own, since a resumed contest makes fewer calls than it first did.
+        self._scope = scope.but(salt=scope.key)
+        self._draft = scope.result
+        labels = Labels()
+        self.labels = [labels(candidate.step) for candidate in plan.candidates]
+        earlier = scope.recall(plan.fingerprint) or []
+        self.earlier = {each["index"]: Attempt.model_validate(each) for each in earlier}
+        self.results: dict[int, Result[Any]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, Exception):
+            self._scope.decide(None, self._plan.fingerprint)
+
+    async def attempt(self, index: int, **ambient: Any) -> Attempt:
+        """A candidate's own failure is part of the attempt. Its judge's failure is raised."""
+        if (earlier := self.earlier.get(index)) and earlier.outcome in ("failed", "cancelled"):
+            return self.note(earlier)
+        candidate, label = self._plan.candidates[index], self.labels[index]
+        scope = self._scope.but(**ambient).apart()
+        attempt = Attempt(step=label, index=index, outcome="cancelled")
+        # A loser's cost arrives after the contest has ended.
+        scope.tally.on_change = lambda: setattr(attempt, "usage", scope.tally.spent.usage)
+        self._draft.attempts.append(attempt)
+        try:
+            result = self.results[index] = await scope(candidate.step, self._value, label)
+        except RunFailed as failure:
+            self.results[index] = failure.result
+            attempt.outcome, attempt.error = "failed", failure.error
+            attempt.skipped = failure.error.transient and self._plan.kind != "race"
+            return self._scored(attempt)
+        if candidate.accept:
+            judging = self._scope.but(salt=f"{self._scope.key}/{index}")
+            if not await holds(candidate.accept, self._for_judge(result), judging):
+                attempt.outcome, attempt.text = "rejected", result.text
+                return self._scored(attempt)
+        if self._draft.winner is None:
+            attempt.outcome, self._draft.winner = "won", label
+        return self._scored(attempt)
+
+    def note(self, attempt: Attempt) -> Attempt:
+        self._draft.attempts.append(attempt)
+        return attempt
+
+    def hurried(self, index: int) -> dict[str, Any]:
+        """While another candidate is left, moving on beats retrying."""
+        return {"retries": 0} if index < len(self.labels) - 1 else {}
+
+    def failure(self, attempt: Attempt) -> Exception:
+        """The candidate's own error, as the contest's."""
+        return RunFailed(self.results.get(attempt.index) or Result(error=attempt.error))
+
+    def exhausted(self) -> StepError:
+        attempts = self._draft.attempts
+        errors: list[ErrorInfo] = [attempt.error for attempt in attempts if attempt.error]
+        for error in errors:
+            if error.kind in _OUT_OF_MEANS:
+                return StepError(error.message, error.kind)
+        told = "; ".join(f"{a.step}: {a.error.message if a.error else a.outcome}" for a in attempts)
+        transient = len(errors) == len(attempts) and all(error.transient for error in errors)
+        return StepError(f"no candidate won. {told}", "exhausted", transient=transient)
+
+    def _scored(self, attempt: Attempt) -> Attempt:
+        self._draft.attempts.sort(key=lambda each: each.index)
+        self._scope.emit("attempt_finished", step=attempt.step, outcome=attempt.outcome)
+        racing = self._plan.kind == "race"
+        if attempt.outcome == ("won" if racing else "failed"):
+            kept = [a.model_dump() for a in self._draft.attempts if racing or a.error]
+            self._scope.decide(kept, self._plan.fingerprint)
+        return attempt
+
+    def _for_judge(self, result: Result[Any]) -> Value:
+        return Value(
+            data=to_json(result),
+            text=f"Task:\n{self._value.prompt}\n\nAnswer:\n{result.text}",
+            files=result.files,
+            form="results",
+            identity=digest(self._value.key, essence(result)),
+        )

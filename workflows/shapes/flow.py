@@ -1,0 +1,87 @@
+"""A user's async function as workflow code."""
+
+import asyncio
+import contextlib
+import traceback
+from pathlib import Path
+from typing import Any
+
+from stretto.core.code import registry
+from stretto.core.code.context import Context
+from stretto.core.code.signatures import Signature
+from stretto.core.code.typed import restore
+from stretto.core.data.errors import DefinitionError, StepError
+from stretto.core.data.plain import digest
+from stretto.core.data.results import Result
+from stretto.core.data.values import Value, returned
+from stretto.core.steps import runner
+from stretto.core.steps.step import Step
+from stretto.core.wire.plans import FlowPlan
+from stretto.workflows.runtime.calls import MAX_IN_FLIGHT
+from stretto.workflows.runtime.scope import Scope
+
+
+async def flow(plan: FlowPlan, value: Value, scope: Scope) -> Result[Any]:
+    signature: Signature = registry.find(plan.code)
+    steps = _FlowRunner(scope)
+    context = _context(scope) if signature.contexts else None
+    entered = runner.in_flow.set(steps)
+    try:
+        given = Value.of(await signature.bind(value, context)())
+    except SystemExit as error:  # it would take the worker along
+        raise StepError(f"the flow called exit({error.code!r}). Return or raise instead.") from None
+    except NotImplementedError as error:
+        *_, last = frames = traceback.extract_tb(error.__traceback__)
+        if last.filename != asyncio.events.__file__:
+            raise
+        raise StepError(
+            "a flow can't use threads, sockets or subprocesses "
+            f"({Path(frames[1].filename).name}:{frames[1].lineno}). Do that in a @step."
+        ) from None
+    finally:
+        with contextlib.suppress(ValueError):  # garbage collection ends it in another context
+            runner.in_flow.reset(entered)
+        steps.stop()
+    restore(given.data, signature.output_type, "invalid_output")
+    return returned(given.data, given.text, given.files)
+
+
+def _context(scope: Scope) -> Context:
+    return Context(
+        run_id=scope.run.id,
+        path=scope.path,
+        idempotency_key=digest(scope.run.lineage, scope.key),
+        deadline=scope.ambient.deadline,
+        values=dict(scope.run.request.values),
+    )
+
+
+class _FlowRunner:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._running: dict[asyncio.Task[Any], None] = {}
+        self._stopped = False
+        # So that a very wide `gather` is spread over many workflow tasks.
+        self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
+
+    async def run(
+        self, step: Step[Any, Any], input: Any, /, *, id: str | None = None
+    ) -> Result[Any]:
+        if id is not None:
+            raise DefinitionError(f'in a flow, "{step.name}" is part of the run. Leave out `id=`.')
+        task = asyncio.current_task()
+        assert task
+        async with self._room:
+            if self._stopped:
+                raise asyncio.CancelledError
+            self._running[task] = None
+            try:
+                return step.typed(await self._scope(step.plan, Value.of(input)))
+            finally:
+                del self._running[task]
+
+    def stop(self) -> None:
+        """A failed `gather` leaves its other steps running, and paying."""
+        self._stopped = True
+        for task in list(self._running):
+            task.cancel()

@@ -1,0 +1,25 @@
+"""A user's function, in an activity."""
+
+from typing import Any
+
+from stretto.core.code.registry import version_of
+from stretto.core.data.plain import Json
+from stretto.core.data.results import Result
+from stretto.core.data.values import Value, returned
+from stretto.core.wire.calls import FunctionCall, Returned
+from stretto.core.wire.plans import FunctionPlan
+from stretto.workflows.runtime.scope import Scope
+
+
+async def function(plan: FunctionPlan, value: Value, scope: Scope) -> Result[Any]:
+    request = FunctionCall(
+        code=plan.code, metered=plan.metered, value=value, values=scope.run.request.values
+    )
+    # The fingerprint alone: an inline function's place moves when a stage is put before it.
+    identity = [version_of(plan.code).rpartition("@")[2], value.key]
+    return result_of(await scope.call("function", request, identity, plan.retries or 0))
+
+
+def result_of(answer: Json) -> Result[Any]:
+    given = Returned.model_validate(answer)
+    return returned(given.output, given.text, given.files)

@@ -1,0 +1,1 @@
+"""A step on each row of a list."""
