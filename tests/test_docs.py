@@ -11,6 +11,7 @@ import inspect
 import json
 import linecache
 import re
+import runpy
 import sys
 import textwrap
 import types
@@ -159,3 +160,9 @@ def test_relative_links_lead_to_files_and_headings(page):
         ):
             broken.append(link)
     assert not broken
+
+
+def test_the_reference_is_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "reference.py"))
+    current = script["PAGE"].read_text() == script["page"]()
+    assert current, "docs/reference.md is out of date. Run: python scripts/reference.py"
