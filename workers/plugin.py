@@ -33,7 +33,7 @@ from stretto.core.steps.catalog import Catalog, Steps
 from stretto.core.steps.step import Step
 from stretto.core.wire.payloads import pack, unpack
 from stretto.core.wire.plans import Plan
-from stretto.core.wire.runs import PLAN_ACTIVITY, RunRequest
+from stretto.core.wire.runs import FORMAT, PLAN_ACTIVITY, RunRequest
 from stretto.workers.storage import TOO_LARGE, enrol, open_blobs, with_blobs
 from stretto.workers.telemetry import Traced, traced_by
 from stretto.workflows.entry import NamedWorkflow, RunWorkflow
@@ -154,7 +154,7 @@ class WorkerHost(Interceptor):
         except DefinitionError as error:
             benign = ApplicationErrorCategory.BENIGN
             raise ApplicationError(str(error), non_retryable=True, category=benign) from None
-        return pack(RunRequest(stretto=1, name=request.name, plan=plan))
+        return pack(RunRequest(stretto=FORMAT, name=request.name, plan=plan))
 
 
 def _passing_through(runner: WorkflowRunner | None) -> WorkflowRunner:

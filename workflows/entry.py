@@ -19,6 +19,7 @@ from stretto.core.wire.payloads import FOREIGN, INLINE, LARGE, SMALL, content, p
 from stretto.core.wire.plans import Plan, changed
 from stretto.core.wire.runs import (
     CLOSING,
+    FORMAT,
     PLAN_ACTIVITY,
     RUN_WORKFLOW,
     STEP,
@@ -86,7 +87,7 @@ async def _result(run: Run) -> Result[Any]:
     try:
         await outside.calls.load_journal()
         run.listen()
-        plan = await _plan(request)
+        plan = await _plan(run)
         if request.model:
             plan = changed(plan, model=request.model)
         if request.value.form == "batch":
@@ -107,13 +108,14 @@ async def _result(run: Run) -> Result[Any]:
         return _refusal(error, outside.below(request.name))
 
 
-async def _plan(request: RunRequest) -> Plan:
+async def _plan(run: Run) -> Plan:
+    request = run.request
     if request.plan is not None:
         if workflow.info().parent is None and not workflow.unsafe.is_replaying():
             host().admit(request.plan)
         return request.plan
     # Recorded, so that a worker with newer definitions still replays this run.
-    lookup = RunRequest(stretto=1, name=request.name, ad_hoc=request.ad_hoc)
+    lookup = RunRequest(stretto=FORMAT, name=request.name, ad_hoc=request.ad_hoc)
     try:
         found = await workflow.execute_local_activity(
             PLAN_ACTIVITY,
@@ -126,9 +128,10 @@ async def _plan(request: RunRequest) -> Plan:
         if workflow.cancellation_reason() is not None:
             raise asyncio.CancelledError from None
         raise DefinitionError(getattr(error.cause or error, "message", str(error))) from None
-    plan = unpack(RunRequest, found).plan
-    assert plan
-    return plan
+    recorded = unpack(RunRequest, found)
+    run.format = min(run.format, recorded.stretto)  # a plain client's input names none
+    assert recorded.plan
+    return recorded.plan
 
 
 async def _close(run: Run, result: Result[Any]) -> RawValue:

@@ -13,14 +13,14 @@ from stretto.core.data.values import Value
 from stretto.core.steps.step import Step
 from stretto.core.wire.failure import failed_run
 from stretto.core.wire.payloads import pack, unpack
-from stretto.core.wire.runs import RUN_WORKFLOW, TASK_TIMEOUT, RunRequest
+from stretto.core.wire.runs import FORMAT, RUN_WORKFLOW, TASK_TIMEOUT, RunRequest
 
 
 class ForeignRunner:
     async def run(
         self, step: Step[Any, Any], input: Any, /, *, id: str | None = None
     ) -> Result[Any]:
-        request = RunRequest(stretto=1, name=step.name, value=Value.of(input), plan=step.plan)
+        request = RunRequest(stretto=FORMAT, name=step.name, value=Value.of(input), plan=step.plan)
         try:
             raw = await workflow.execute_child_workflow(
                 RUN_WORKFLOW,

@@ -33,7 +33,7 @@ from stretto.core.data.results import Result, Status
 from stretto.core.data.usage import Budget
 from stretto.core.data.values import Input, Value, to_json
 from stretto.core.steps.step import Step
-from stretto.core.wire.runs import Conversation, RunRequest
+from stretto.core.wire.runs import FORMAT, Conversation, RunRequest
 from stretto.workers.plugin import StrettoPlugin
 
 In = TypeVar("In")
@@ -260,7 +260,7 @@ class Client:
             except StepError as error:
                 raise UsageError(f'step "{name}": {error}') from None
         return RunRequest(
-            stretto=1,
+            stretto=FORMAT,
             name=name,
             value=value,
             plan=step.plan if step else None,

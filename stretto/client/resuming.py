@@ -3,11 +3,11 @@
 from stretto.activities.storage.blobs import Blobs
 from stretto.client.history.histories import Histories, records, start_of
 from stretto.client.history.journal import JournalWriter
-from stretto.client.history.records import Started
+from stretto.client.history.records import Planned, Started
 from stretto.core.data.errors import DefinitionError, StepError, UsageError, suggest
 from stretto.core.wire.calls import LogEntry
 from stretto.core.wire.plans import PipelinePlan, Plan, parts
-from stretto.core.wire.runs import RunRequest
+from stretto.core.wire.runs import FORMAT, RunRequest
 
 
 async def carry_on(
@@ -32,7 +32,18 @@ async def carry_on(
     except StepError as error:
         raise UsageError(f'run "{id}" can\'t be resumed: {error}') from None
     fields = {"plan": plan, "lineage": last.lineage, "journal": journal, "redo": redo}
-    return request.model_copy(update={**fields, "doubt": True})
+    old_keys = request.old_keys or await _began_in_format_1(source, id, run_ids[-1])
+    return request.model_copy(
+        update={**fields, "stretto": FORMAT, "old_keys": old_keys, "doubt": True}
+    )
+
+
+async def _began_in_format_1(source: Histories, id: str, run_id: str) -> bool:
+    async for record in records(source, id, run_id):
+        match record:
+            case Started(request) | Planned(request) if request.plan or request.stretto == 1:
+                return request.stretto == 1
+    return False
 
 
 def same_job(a: RunRequest, b: RunRequest) -> bool:

@@ -58,12 +58,13 @@ async def in_child(
     if run.open_work.closing:
         raise asyncio.CancelledError
     request = RunRequest(
-        stretto=1,
+        stretto=run.format,
         name=plan.name,
         value=value,
         plan=None if elsewhere else plan,
         values=run.request.values,
         lineage=run.lineage,
+        old_keys=run.request.old_keys,
         journal=journal,
         doubt=run.may_repeat,
         redo=run.request.redo,

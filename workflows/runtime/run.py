@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, Literal
 
 from temporalio import workflow
 
@@ -27,6 +27,8 @@ class Run:
     def __init__(self, request: RunRequest) -> None:
         info, parent = workflow.info(), request.parent
         self.request = request
+        self.format: Literal[1, 2] = request.stretto
+        """That of the release that began this workflow, whose commands a replay must repeat."""
         self.id = parent.root if parent else info.workflow_id
         self.lineage = request.lineage or info.original_execution_run_id
         self.journal = Journal(version=1)
@@ -66,6 +68,10 @@ class Run:
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+
+    @property
+    def old_keys(self) -> bool:
+        return self.format == 1 or self.request.old_keys
 
     @property
     def may_repeat(self) -> bool:

@@ -16,7 +16,7 @@ from stretto.core.data.results import Result
 from stretto.core.wire.approvals import APPROVE, DENY, read_answer
 from stretto.core.wire.calls import Answer, CallKind, CallNote, LogEntry, Outcome
 from stretto.core.wire.payloads import content, unpack
-from stretto.core.wire.runs import CLOSING, EVENT_LOG, Closing, RunRequest
+from stretto.core.wire.runs import CLOSING, EVENT_LOG, PLAN_ACTIVITY, Closing, RunRequest
 
 _marks = TypeAdapter(list[LogEntry])
 _ASTRAY = (
@@ -31,6 +31,13 @@ class Started:
     request: RunRequest
     lineage: str
     task_queue: str
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A run that was started by name has been told its plan, and so its format."""
+
+    request: RunRequest
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,7 @@ class Closed:
     transcript: str | None = None
 
 
-Record = Started | LogEntry | CallStarted | CallEnded | ChildStarted | Answer | Closed
+Record = Started | Planned | LogEntry | CallStarted | CallEnded | ChildStarted | Answer | Closed
 
 
 class Reader:
@@ -77,6 +84,10 @@ class Reader:
         match event.event_type:
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED:
                 return [await self._started(about)]
+            case EventType.EVENT_TYPE_MARKER_RECORDED if "result" in about.details:
+                if PLAN_ACTIVITY.encode() in about.details["data"].payloads[0].data:
+                    raw = await self._raw(about.details["result"].payloads[0])
+                    return [Planned(unpack(RunRequest, raw))]
             case EventType.EVENT_TYPE_ACTIVITY_TASK_SCHEDULED:
                 return await self._scheduled(event.event_id, about)
             case EventType.EVENT_TYPE_ACTIVITY_TASK_COMPLETED:

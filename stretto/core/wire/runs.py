@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Literal
+from typing import Final, Literal
 
 from pydantic import AliasChoices, Field, ValidationError
 
@@ -15,6 +15,7 @@ from stretto.core.data.values import Value
 from stretto.core.wire.calls import Answer, LogEntry, Outcome
 from stretto.core.wire.plans import Plan
 
+FORMAT: Final = 2
 RUN_WORKFLOW = "stretto.run"
 AD_HOC = ("failover", "race", "cascade")
 PLAN_ACTIVITY = "stretto.plan"
@@ -96,7 +97,7 @@ class _Order(Data):
 class RunRequest(Data):
     """The one argument of a run. Without a `plan`, the worker looks up `name`."""
 
-    stretto: Literal[1]
+    stretto: Literal[1, 2]
     """The format's version. It comes first, which tells a request from a plain input."""
     name: str
     value: Value = Value()
@@ -108,6 +109,8 @@ class RunRequest(Data):
     values: dict[str, Json] = {}
     conversation: Conversation | None = None
     lineage: str | None = None
+    old_keys: bool = False
+    """The lineage began in format 1, whose keys hold the definitions too."""
     journal: str | None = None
     """The blob that holds what earlier runs finished."""
     doubt: bool = False
@@ -119,7 +122,7 @@ class RunRequest(Data):
     def read(workflow_type: str, argument: bytes) -> RunRequest:
         """From Stretto's own client, or from a plain one in any language."""
         try:
-            if argument.startswith(b'{"stretto":1,'):
+            if argument.startswith((b'{"stretto":1,', b'{"stretto":2,')):
                 return RunRequest.model_validate_json(argument)
             given, ad_hoc = json.loads(argument or b"null"), None
             if too_deep(given):
@@ -141,7 +144,7 @@ class RunRequest(Data):
                 "Send one JSON argument, as the page on Temporal clients shows."
             ) from None
         return RunRequest(
-            stretto=1,
+            stretto=FORMAT,
             name=order.step,
             value=Value(data=order.input),
             ad_hoc=ad_hoc,
