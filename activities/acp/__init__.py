@@ -3,11 +3,11 @@
 import asyncio
 import importlib
 
-from stretto.activities.acp.catalog import command_for, reports_cost
+from stretto.activities.acp.catalog import command_for, in_real_workspace, reports_cost
 from stretto.activities.runtime.call import Call
 from stretto.core.wire.turns import Message, Reply, Setup, Turn
 
-__all__ = ["command_for", "converse", "reports_cost"]
+__all__ = ["command_for", "converse", "in_real_workspace", "reports_cost"]
 
 
 async def converse(

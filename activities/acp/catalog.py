@@ -147,3 +147,9 @@ def reports_cost(model: str, settings: Settings) -> bool:
     choice = choose(model, settings)
     declared = choice.settings.reports_cost
     return model in settings.prices or (choice.maker.reports_cost if declared is None else declared)
+
+
+def in_real_workspace(model: str, settings: Settings) -> bool:
+    """Whether a turn of this model is an effect: it works in a user's folder, and not in a copy."""
+    agent = settings.acp.get(model.removeprefix("acp:").partition("/")[0])
+    return model.startswith("acp:") and bool(agent and agent.workspace and not agent.isolate)

@@ -16,8 +16,7 @@ if TYPE_CHECKING:
 async def list_tools(request: McpListing, call: Call) -> McpTools:
     """Each of the server's tools, once."""
     server = await call.services.get(_Servers).get(request.server)
-    tools = await server.list_tools()
-    return McpTools(tools=tools, gated=[tool.name for tool in tools if server.settings.approval])
+    return await server.list_tools()
 
 
 async def call_tool(request: McpCall, call: Call) -> Returned:

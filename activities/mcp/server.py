@@ -7,7 +7,7 @@ from typing import TypeVar
 import anyio
 import httpx2
 from mcp import Client
-from mcp.types import CallToolResult
+from mcp.types import CallToolResult, Tool
 
 from stretto.activities.mcp.connection import Connection
 from stretto.activities.mcp.content import returned
@@ -15,7 +15,7 @@ from stretto.activities.mcp.transports import answers
 from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.services import Services
 from stretto.core.data.errors import StepError, TransientError
-from stretto.core.wire.calls import McpCall, Returned
+from stretto.core.wire.calls import McpCall, McpTools, Returned
 from stretto.core.wire.turns import ToolSpec
 
 _MAX_PAGES = 200
@@ -30,8 +30,8 @@ class Server:
         self._services = services
         self._connections: list[Connection] = []
 
-    async def list_tools(self) -> list[ToolSpec]:
-        async def ask(client: Client, connection: Connection) -> list[ToolSpec]:
+    async def list_tools(self) -> McpTools:
+        async def ask(client: Client, connection: Connection) -> list[Tool]:
             try:
                 async with asyncio.timeout(self.settings.connect_timeout):
                     return await self._pages(client)
@@ -39,17 +39,20 @@ class Server:
                 connection.usable = False
                 raise connection.too_slow() from None
 
-        return await self._request(ask)
+        tools = await self._request(ask)
+        return McpTools(
+            tools=[_spec(tool) for tool in tools],
+            gated=[tool.name for tool in tools if self.settings.approval],
+            read_only=[t.name for t in tools if t.annotations and t.annotations.read_only_hint],
+        )
 
-    async def _pages(self, client: Client) -> list[ToolSpec]:
-        tools: dict[str, ToolSpec] = {}
+    async def _pages(self, client: Client) -> list[Tool]:
+        tools: dict[str, Tool] = {}
         cursor = None
         for _ in range(_MAX_PAGES):
             page = await client.list_tools(cursor=cursor)
             for tool in page.tools:
-                about = tool.description or tool.title or ""
-                spec = ToolSpec(name=tool.name, description=about, parameters=tool.input_schema)
-                tools.setdefault(tool.name, spec)
+                tools.setdefault(tool.name, tool)
             if not (cursor := page.next_cursor):
                 return list(tools.values())
         raise StepError(
@@ -110,6 +113,11 @@ class Server:
             connection.close()
         if self._connections:
             await asyncio.wait([connection.task for connection in self._connections])
+
+
+def _spec(tool: Tool) -> ToolSpec:
+    about = tool.description or tool.title or ""
+    return ToolSpec(name=tool.name, description=about, parameters=tool.input_schema)
 
 
 def _session_is_gone(response: httpx2.Response) -> bool:

@@ -96,6 +96,8 @@ class McpTools(Data):
     tools: list[ToolSpec]
     gated: list[str] = []
     """The tools that need an approval, by the worker's settings."""
+    read_only: list[str] = []
+    """The tools that change nothing, by the server's word. Every other is an effect."""
 
 
 class McpCall(Data):

@@ -15,6 +15,11 @@ PAGES = {
 }
 
 
+def described(name):
+    hints = {"pid": {"readOnlyHint": True}, "echo": {"readOnlyHint": False}, "fail": {}}
+    return {"name": name, "inputSchema": SCHEMA, "annotations": hints.get(name)}
+
+
 def text(value):
     return {"content": [{"type": "text", "text": str(value)}]}
 
@@ -65,7 +70,7 @@ def answer(message, headers):
                 }
             case "tools/list":
                 names, cursor = PAGES[params.get("cursor")]
-                result = {"tools": [{"name": name, "inputSchema": SCHEMA} for name in names]}
+                result = {"tools": [described(name) for name in names]}
                 if cursor or "endless" in sys.argv:
                     result["nextCursor"] = "2"
             case "tools/call":

@@ -95,7 +95,7 @@ async def test_every_tool_of_two_pages_is_listed_once(tools):
     names = [tool.name for tool in listing.tools]
     assert names == ["echo", "fail", "pid", "die", "picture", "dotted.name"]
     assert listing.tools[0].parameters["properties"] == {"text": {"type": "string"}}
-    assert listing.gated == []
+    assert (listing.gated, listing.read_only) == ([], ["pid"])
 
 
 async def test_a_list_that_never_ends_is_an_error(configure):
