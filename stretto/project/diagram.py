@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any, NamedTuple, assert_never
+from typing import Any, NamedTuple
 
 from stretto.core.steps.step import Step
 from stretto.core.wire import plans
@@ -11,6 +11,7 @@ from stretto.core.wire.plans import Plan
 from stretto.project.flows import FlowSource
 
 _BOX, _ROUND, _CHOICE, _DOUBLE = '["{}"]', '(["{}"])', '{{"{}"}}', '[["{}"]]'
+_FORMS = {"agent": _ROUND, "flow": _DOUBLE, "saved": _DOUBLE}
 _MOVES_ON = {"failover": "unavailable", "cascade": "not accepted"}
 
 
@@ -36,41 +37,32 @@ class _Chart:
         self._indent = "  "
 
     def draw(self, plan: Plan) -> _Ends:
-        if isinstance(plan, plans.AgentPlan | plans.FunctionPlan | plans.FlowPlan):
+        holds_steps = any(plans.parts(plan))
+        if plan.kind in _FORMS or not (holds_steps or plan.kind in ("pipeline", "graph")):
             return self._leaf(plan)
-        if isinstance(plan, plans.SavedPlan):
-            return self._node(_DOUBLE, plan.name, f"on {plan.task_queue}", *_notes(plan))
         title = _escaped(", ".join([f"{plan.kind} {plan.name}", *_notes(plan)]))
         self.lines.append(f'{self._indent}subgraph n{len(self.lines)} ["{title}"]')
         self._indent += "  "
-        ends = self._shape(plan) if any(plans.parts(plan)) else self._node(_ROUND, "empty")
+        ends = self._shape(plan) if holds_steps else self._node(_ROUND, "empty")
         self._indent = self._indent[2:]
         self.lines.append(f"{self._indent}end")
         return ends
 
-    def _leaf(self, plan: plans.AgentPlan | plans.FunctionPlan | plans.FlowPlan) -> _Ends:
-        form = {"agent": _ROUND, "function": _BOX, "flow": _DOUBLE}[plan.kind]
-        node = self._node(form, plan.name, *_notes(plan))
+    def _leaf(self, plan: Plan) -> _Ends:
+        queue = [f"on {plan.task_queue}"] if plan.kind == "saved" else []
+        node = self._node(_FORMS.get(plan.kind, _BOX), plan.name, *queue, *_notes(plan))
         if isinstance(plan, plans.AgentPlan):
-            for tool in plan.tools:
-                self._link(node.last, self.draw(tool.step).first, _tool_label(tool.mode), "-.->")
-            for named in plan.named_tools:
-                target = self._node(_BOX, named.step)
-                self._link(node.last, target.first, _tool_label(named.mode), "-.->")
+            tools = [(self.draw(tool.step), tool.mode) for tool in plan.tools]
+            tools += [(self._node(_BOX, tool.step), tool.mode) for tool in plan.named_tools]
+            for drawn, mode in tools:
+                self._link(node.last, drawn.first, f"tool, {mode}".removesuffix(", sync"), "-.->")
         if isinstance(plan, plans.FlowPlan):
             for step in FlowSource(plan).steps:  # by name only, since a flow may run itself
                 self._link(node.last, self._node(_BOX, step.name).first, "runs", "-.->")
         return node
 
-    def _shape(
-        self,
-        plan: plans.PipelinePlan
-        | plans.GraphPlan
-        | plans.LoopPlan
-        | plans.MapPlan
-        | plans.ContestPlan
-        | plans.PoolPlan,
-    ) -> _Ends:
+    def _shape(self, plan: Plan) -> _Ends:
+        drawn = map(self.draw, plans.parts(plan))
         match plan:
             case plans.PipelinePlan():
                 return self._chain([self._stage(stage) for stage in plan.stages])
@@ -81,14 +73,12 @@ class _Chart:
                 self._link(until.last, body.first, f"no, up to {plan.max_iterations} rounds")
                 return self._chain([body, until])
             case plans.MapPlan():
-                return self._fan(f"each row, {plan.concurrency} at once", [self.draw(plan.step)])
+                return self._fan(f"each row, {plan.concurrency} at once", drawn)
             case plans.PoolPlan():
-                return self._fan(
-                    f"next in turn, {plan.capacity} at once", map(self.draw, plan.agents)
-                )
+                return self._fan(f"next in turn, {plan.capacity} at once", drawn)
             case plans.ContestPlan():
                 return self._contest(plan)
-        assert_never(plan)
+        return self._fan(plan.kind, drawn)
 
     def _stage(self, stage: plans.StagePlan) -> _Ends:
         if isinstance(stage, plans.SerialStage):
@@ -159,10 +149,6 @@ class _Chart:
 
 def _node_name(node: plans.GraphNode) -> str:
     return node.name if node.name == node.step.name else f"{node.name} ({node.step.name})"[:200]
-
-
-def _tool_label(mode: str) -> str:
-    return "tool" if mode == "sync" else f"tool, {mode}"
 
 
 def _notes(plan: Plan) -> list[str]:

@@ -1,39 +1,34 @@
 """The grammar of a workflow file: an entry is a name, or a map with one kind and its fields."""
 
+import re
 from typing import Any
 
 from stretto.core.data.errors import suggest
-from stretto.core.wire.plans import (
-    BranchStage,
-    ContestPlan,
-    Feed,
-    GraphPlan,
-    LoopPlan,
-    MapPlan,
-    Options,
-    ParallelStage,
-    SavedPlan,
-)
+from stretto.core.wire.plans import Feed, Options
 from stretto.project.fields import Fields, names_in
 from stretto.project.sources import Place
+from stretto.workflows.shapes.table import BUILT
 
 OPTIONS = names_in(Options)
 FEED = names_in(Feed)
 
+
+def step_fields(plan: type[Options]) -> list[str]:
+    return [name for name, kind in plan.__annotations__.items() if re.search(r"\bPlan\b", kind)]
+
+
 KINDS = {
     "step": ["step"],
     "stages": ["stages"],
-    "parallel": ["steps", *names_in(ParallelStage, "type", "steps")],
-    "branch": names_in(BranchStage, "type"),
+    "parallel": ["steps", "accumulate"],
+    "branch": ["select", "cases", "default"],
     "failover": ["steps"],
-    "race": ["steps", "accept", *names_in(ContestPlan, "candidates")],
+    "race": ["steps", "accept", "stagger"],
     "cascade": ["steps"],
-    "map": ["step", *names_in(MapPlan)],
-    "loop": ["step", *names_in(LoopPlan)],
-    "graph": ["nodes", *names_in(GraphPlan)],
-    "saved": ["name", *names_in(SavedPlan)],
-}
+    "graph": ["nodes", "edges"],
+} | {kind: [*step_fields(plan), *names_in(plan)] for kind, (plan, *_) in BUILT.items()}
 """Each kind's own fields. The first is what its short form gives, as in `race: [a, b]`."""
+_AROUND_A_STEP = {kind for kind in BUILT if KINDS[kind][0] == "step"}
 
 
 class Entry(Fields):
@@ -56,7 +51,7 @@ class Entry(Fields):
 
     def _kind(self) -> str:
         kinds = [key for key in self.table if key in KINDS]
-        if len(kinds) > 1 and "step" in kinds and {"map", "loop"} & {*kinds}:
+        if len(kinds) > 1 and "step" in kinds and _AROUND_A_STEP & {*kinds}:
             kinds.remove("step")
         if len(kinds) > 1:
             raise self.place.at(kinds[1]).which(
@@ -77,7 +72,7 @@ class Entry(Fields):
         if not isinstance(inside, dict):
             inside = {KINDS[self.kind][0]: inside} if inside != "" else {}
         inner = Fields(inside, self.place)
-        if self.kind in ("map", "loop"):
+        if self.kind in _AROUND_A_STEP:
             self.inner_feed = inner.split(FEED)
         for key in (key for key in inner.table if key in self.table):
             raise self.place.at(key).which(

@@ -1,33 +1,26 @@
 """`workflows/*.md`: entries become steps, through the same builders that Python code uses."""
 
+import inspect
 import re
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 from stretto.core.data.errors import suggest
 from stretto.core.steps import contests
 from stretto.core.steps.graph import graph
-from stretto.core.steps.loop import loop
-from stretto.core.steps.pipeline import pipeline
-from stretto.core.steps.step import Step, saved
-from stretto.core.wire.plans import (
-    AgentPlan,
-    ContestPlan,
-    Feed,
-    LoopPlan,
-    MapPlan,
-    Options,
-    SavedPlan,
-)
-from stretto.project.entries import FEED, OPTIONS, Entry
-from stretto.project.fields import Fields
+from stretto.core.steps.pipeline import Pipeline, pipeline
+from stretto.core.steps.step import Step
+from stretto.core.wire.plans import AgentPlan, ContestPlan, Feed, Options
+from stretto.project.entries import FEED, OPTIONS, Entry, step_fields
+from stretto.project.fields import Fields, names_in
 from stretto.project.markdown import Document
 from stretto.project.namespace import Namespace
 from stretto.project.sizes import check_width
 from stretto.project.sources import Place
+from stretto.workflows.shapes.table import BUILT
 
 AnyStep = Step[Any, Any]
+Row = Pipeline[Any, Any]
 
 _EARLIER = re.compile(r"(?<!\{)\{(initial|results)[.\[}]")
 
@@ -39,7 +32,8 @@ def build_workflow(name: str, document: Document, names: Namespace) -> AnyStep:
         entry.table["description"] = document.body
     if entry.kind in ("step", "saved"):  # these have names of their own
         about = entry.split(["description", *(["name"] if "name" in document.fields else [])])
-        return _Builder(name, names).alias(name, entry, about.text("description") or "")
+        alias = pipeline(name, description=about.text("description") or "")
+        return alias.step(_Builder(name, names).fed(entry, whole_file=True))
     entry.table["name"] = name
     return _Builder(name, names).fed(entry, whole_file=True)
 
@@ -48,9 +42,6 @@ class _Builder:
     def __init__(self, workflow: str, names: Namespace) -> None:
         self._workflow, self._names = workflow, names
         self._unnamed: Counter[str] = Counter()
-
-    def alias(self, name: str, entry: Entry, description: str) -> AnyStep:
-        return pipeline(name, description=description).step(self.fed(entry, whole_file=True))
 
     def part(self, given: Any, place: Place, role: str) -> AnyStep:
         return self.fed(Entry(given, place.at(given, role)))
@@ -65,18 +56,11 @@ class _Builder:
         return _behind(feed, self._step(entry))
 
     def _step(self, entry: Entry) -> AnyStep:
-        build: Callable[[Entry], AnyStep] = {
-            "step": self._named,
-            "stages": self._pipeline,
-            "parallel": self._lone_stage,
-            "branch": self._lone_stage,
-            "map": self._map,
-            "loop": self._loop,
-            "graph": self._graph,
-            "saved": self._saved,
-        }.get(entry.kind, self._contest)
+        build = {"step": self._named, "stages": self._pipeline, "graph": self._graph}
+        build |= dict.fromkeys(["parallel", "branch"], self._lone_stage)
+        build |= dict.fromkeys(["failover", "race", "cascade"], self._contest)
         with entry.place.blamed():
-            step = build(entry)
+            step = build.get(entry.kind, self._from_plan)(entry)
             options = entry.values(Options, OPTIONS) | self._names.output(entry)
             return self._names.sized(step.using(**options) if options else step, entry.place)
 
@@ -117,36 +101,26 @@ class _Builder:
         assert row
         return row
 
-    def _then(self, row: Any, name: str, stage: Entry) -> AnyStep:
+    def _then(self, row: Row | None, name: str, stage: Entry) -> Row:
         limits = stage.values(Options, [option for option in OPTIONS if option != "name"])
         if stage.kind == "branch":  # only one case runs, so its limits are those of the stage
-            return self._branch(row, name, stage, limits | self._names.output(stage))
+            return self._branch(row or pipeline(name), stage, limits | self._names.output(stage))
         if stage.kind == "parallel" and not limits and stage.get("output") is None:
-            return self._parallel(row, name, stage)
+            return self._parallel(row or pipeline(name), stage)
         feed = _feed(stage.split(FEED))
         step = self._step(stage)
-        longer: AnyStep = (row or pipeline(name, step.input_type if not feed else Any)).step(
-            step, **feed
-        )
-        return longer
+        return (row or pipeline(name, step.input_type if not feed else Any)).step(step, **feed)
 
     def _lone_stage(self, entry: Entry) -> AnyStep:
-        if entry.kind == "branch":
-            return self._branch(None, self._name(entry), entry, {})
-        return self._parallel(None, self._name(entry), entry)
+        row, branches = pipeline(self._name(entry)), entry.kind == "branch"
+        return self._branch(row, entry, {}) if branches else self._parallel(row, entry)
 
-    def _parallel(self, row: Any, name: str, stage: Entry) -> AnyStep:
+    def _parallel(self, row: Row, stage: Entry) -> Row:
         steps = [self.fed(part) for part in self._entries(stage, "steps", "step")]
-        row = row or pipeline(name)
-        longer: AnyStep = row.parallel(
-            steps,
-            accumulate=self._optional(stage, "accumulate"),
-            name=stage.text("name"),
-            **_feed(stage),
-        )
-        return longer
+        given = _feed(stage) | {"accumulate": self._optional(stage, "accumulate")}
+        return row.parallel(steps, **given | {"name": stage.text("name")})
 
-    def _branch(self, row: Any, name: str, stage: Entry, limits: dict[str, Any]) -> AnyStep:
+    def _branch(self, row: Row, stage: Entry, limits: dict[str, Any]) -> Row:
         select = stage.need("select")
         if isinstance(select, str) and select not in self._names:
             self._check_field(select, row, stage.place.at(select, "select"))
@@ -156,20 +130,13 @@ class _Builder:
             str(case): self.part(given, stage.place, f'case "{case}"').using(**limits)
             for case, given in stage.mapped("cases").items()
         }
-        default = self._optional(stage, "default")
-        longer: AnyStep = (row or pipeline(name)).branch(
-            select,
-            cases,
-            default and default.using(**limits),
-            name=stage.text("name"),
-            **_feed(stage),
-        )
-        return longer
+        default = (other := self._optional(stage, "default")) and other.using(**limits)
+        return row.branch(select, cases, default, name=stage.text("name"), **_feed(stage))
 
     def _check_field(self, field: str, row: Any, place: Place) -> None:
         """After an agent, a misspelt step needn't pass for a field until the run is half paid."""
         self._names.taken_as_fields[field] = place
-        before = row and getattr(row.plan.stages[-1], "step", None)
+        before = row.plan.stages and getattr(row.plan.stages[-1], "step", None)
         if not isinstance(before, AgentPlan):
             return
         known = {} if before.output is None else before.output.get("properties")
@@ -186,31 +153,33 @@ class _Builder:
             for candidate in self._entries(entry, "steps", "candidate", "accept")
         ]
         if entry.kind == "race":
-            accept, stagger = (
-                self._optional(entry, "accept"),
-                entry.values(ContestPlan, ["stagger"]),
-            )
+            accept = self._optional(entry, "accept")
+            stagger = entry.values(ContestPlan, ["stagger"])
             return contests.race(name, candidates, accept=accept, **stagger)
-        return (contests.failover if entry.kind == "failover" else contests.cascade)(
-            name, candidates
-        )
+        build = contests.failover if entry.kind == "failover" else contests.cascade
+        return build(name, candidates)
 
-    def _repeated(self, entry: Entry) -> AnyStep:
-        return _behind(entry.inner_feed, self.part(entry.need("step"), entry.place, entry.kind))
-
-    def _map(self, entry: Entry) -> AnyStep:
-        options = entry.values(MapPlan, ["concurrency", "on_error"])
-        mapped: AnyStep = self._repeated(entry).map(key=entry.text("key"), **options)
-        return mapped
-
-    def _loop(self, entry: Entry) -> AnyStep:
-        until = self.part(entry.need("until"), entry.place, "until")
-        options = entry.values(LoopPlan, ["max_iterations"])
-        return loop(self._repeated(entry), until=until, **options)
-
-    def _saved(self, entry: Entry) -> AnyStep:
-        entry.need("name"), entry.need("task_queue")
-        return saved(**entry.values(SavedPlan, ["name", "task_queue"]))
+    def _from_plan(self, entry: Entry) -> AnyStep:
+        """Reads each field as the plan declares it, and gives it to the builder."""
+        plan, build, _ = BUILT[entry.kind]
+        steps, takes = step_fields(plan), inspect.signature(build).parameters
+        if steps and takes["name"].default is not None:  # else it is called after its step
+            entry.table["name"] = self._name(entry)
+        for name in names_in(plan):
+            if name in takes and takes[name].default is inspect.Parameter.empty:
+                entry.need(name)
+            if plan.__annotations__.get(name, "").startswith("str |"):
+                entry.text(name)
+        given = entry.values(plan, [n for n in names_in(plan, *steps) if n in takes])
+        for name in reversed(steps):  # the order in which stored runs numbered unnamed shapes
+            if plan.__annotations__[name].startswith("list"):
+                given[name] = [self.fed(part) for part in self._entries(entry, name, "step")]
+            elif name == "step":
+                step = self.part(entry.need(name), entry.place, entry.kind)
+                given[name] = _behind(entry.inner_feed, step)
+            else:
+                given[name] = self._optional(entry, name)
+        return build(given.pop("step"), **given) if "step" in given else build(**given)
 
     def _graph(self, entry: Entry) -> AnyStep:
         built, edges = graph(self._name(entry)), len(entry.listed("edges"))
@@ -245,8 +214,7 @@ def _behind(fields: Fields, step: AnyStep) -> AnyStep:
     if not (feed := _feed(fields)):
         return step
     with fields.place.blamed():
-        fed: AnyStep = pipeline(step.name, description=step.plan.description).step(step, **feed)
-    return fed
+        return pipeline(step.name, description=step.plan.description).step(step, **feed)
 
 
 def _check_alone(fields: Fields, whole_file: bool) -> None:

@@ -1,5 +1,10 @@
 """Which code runs which kind of plan."""
 
+from collections.abc import Callable
+from typing import Any
+
+from stretto.core.steps import loop as loops, step as steps
+from stretto.core.wire.plans import LoopPlan, MapPlan, Options, SavedPlan
 from stretto.workflows.runtime.children import saved
 from stretto.workflows.runtime.scope import Shape
 from stretto.workflows.shapes.agent.loop import agent
@@ -14,17 +19,22 @@ from stretto.workflows.shapes.pipeline import pipeline
 from stretto.workflows.shapes.pool import pool
 from stretto.workflows.shapes.race import race
 
+BUILT: dict[str, tuple[type[Options], Callable[..., steps.Step[Any, Any]], Shape]] = {
+    "loop": (LoopPlan, loops.loop, loop),
+    "map": (MapPlan, steps.Step.map, map),
+    "saved": (SavedPlan, steps.saved, saved),
+}
+"""Shapes whose builders take their plans' fields by name. Their markdown form follows."""
+
 SHAPES: dict[str, Shape] = {
+    **{kind: run for kind, (*_, run) in BUILT.items()},
     "agent": agent,
     "cascade": cascade,
     "failover": failover,
     "flow": flow,
     "function": function,
     "graph": graph,
-    "loop": loop,
-    "map": map,
     "pipeline": pipeline,
     "pool": pool,
     "race": race,
-    "saved": saved,
 }
