@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stretto.activities.runtime.processes import child_env, expanded, find_program, note_credentials
+from stretto.activities.runtime.processes import child_env, expanded, find_program
 from stretto.core.data.errors import StepError, suggest
 from stretto.core.data.secrets import Secrets
 from stretto.core.data.settings import McpServer, Settings
@@ -37,7 +37,7 @@ def command_of(
 
 def url_of(server: McpServer, secrets: Secrets, place: str) -> str:
     url = expanded(server.url or "", secrets, f"{place}: url")
-    note_credentials("url", url, secrets)
+    secrets.note("url", url)
     if not url.lower().startswith(("http://", "https://")):
         raise StepError(f"{place}: url must start with http:// or https://.", "config")
     return url
@@ -47,7 +47,7 @@ def headers_of(server: McpServer, secrets: Secrets, place: str) -> dict[str, str
     headers = {}
     for name, value in server.headers.items():
         text = expanded(value.get_secret_value(), secrets, f"{place}: headers.{name}").strip()
-        secrets.add(text)
+        secrets.note(name, text)
         if not (text.isascii() and text.isprintable()):
             raise StepError(f"{place}: headers.{name} must be one line of ASCII.", "config")
         headers[name] = text

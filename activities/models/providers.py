@@ -11,6 +11,7 @@ from stretto.activities.models.api import ModelApi
 from stretto.activities.models.chat import ChatCompletions
 from stretto.activities.models.responses import Responses
 from stretto.core.data.errors import StepError, suggest
+from stretto.core.data.secrets import credentials_in
 from stretto.core.data.settings import Provider, Settings
 
 _APIS: dict[str, type[ModelApi]] = {
@@ -24,7 +25,6 @@ _MAKERS = {"openai": "openai", "openai-responses": "openai", "anthropic": "anthr
 _URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 _NO_ENTRY = Provider()
 _LOOPBACK = re.compile(r"https?://(localhost|127\.[\d.]+|\[::1\])([:/]|$)")
-_PUBLIC_HEADER = re.compile(r"referer|title|user-agent|beta|version|^accept|^content-")
 
 
 def register_api(name: str, api: type[ModelApi]) -> None:
@@ -79,8 +79,8 @@ def provider_for(model: str, settings: Settings) -> Endpoint:
             f"the key or a header of provider {name} has a line break or a character that is "
             "not ASCII. Copy it again."
         )
-    secret = [value for header, value in extra.items() if not _PUBLIC_HEADER.search(header)]
-    secret += re.findall(r"(?:key|token|sig|code)=([^&]+)", base.query, re.IGNORECASE)
+    given = [*extra.items(), ("query", f"?{base.query}")]
+    secret = [found for pair in given for found in credentials_in(*pair)]
     address = f"{base.scheme}://{base.netloc}{api.path(base.path.rstrip('/'))}"
     return Endpoint(
         name=name,

@@ -21,19 +21,6 @@ _BASE = (
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
 )
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
-_CREDENTIAL = (
-    r"(?:key|token|secret|password|passwd|passphrase|credential|auth|authorization|cookie)s?"
-    r"|(?<![a-z])(?:pat|pass|pwd)"
-)
-_CREDENTIAL_NAME = re.compile(rf"(?:{_CREDENTIAL})(?![a-z])", re.I)
-_ABOUT_ONE = re.compile(r"(?:^|_)max_|_(?:file|path|dir|url|mode|type|method|name|limit)$", re.I)
-_EMBEDDED = re.compile(
-    r"://[^/@:\s]*:([^/@\s]+)@"  # a URL's password
-    rf"|(?:{_CREDENTIAL})\"\s*:\s*\"([^\"]+)\""  # a field of JSON
-    rf"|(?:{_CREDENTIAL})=([^&;\s]+)",  # a field of a query or a connection string
-    re.I,
-)
-_RANDOM_RUN = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16,}", re.I)
 
 
 def find_program(name: str, folder: Path, env: Mapping[str, str]) -> str | None:
@@ -73,7 +60,7 @@ def child_env(
     for name, value in env.items():
         made[name] = expanded(value.get_secret_value(), secrets, f"{place}: env.{name}")
     for name, text in made.items():
-        note_credentials(name, text, secrets)
+        secrets.note(name, text)
     return made
 
 
@@ -86,24 +73,7 @@ def expanded(text: str, secrets: Secrets, place: str) -> str:
             return match[0][1:]
         if name not in os.environ:
             raise StepError(f"{place} uses ${{{name}}}. Set {name} for the worker.", "config")
-        note_credentials(name, os.environ[name], secrets)
+        secrets.note(name, os.environ[name])
         return os.environ[name]
 
     return _VARIABLE.sub(value_of, text)
-
-
-def note_credentials(name: str, value: str, secrets: Secrets) -> None:
-    """Adds what is a credential by its name, its place or its look.
-
-    Hiding every value would cut URLs, paths and model names out of answers.
-    """
-    for found in _EMBEDDED.finditer(value):
-        secrets.add(found[found.lastindex or 0])
-    if value.startswith(("/", "~/", "./")) and os.path.exists(value.partition(":")[0]):
-        return
-    if _CREDENTIAL_NAME.search(name) and not _ABOUT_ONE.search(name):
-        secrets.add(value)
-    elif not value.startswith("/"):
-        for word in re.findall(r"[\w+=-]+", value):
-            if _RANDOM_RUN.search(word):
-                secrets.add(word)

@@ -17,7 +17,6 @@ from stretto.core.data.errors import DefinitionError
 from stretto.core.data.secrets import Secrets
 
 _PROVIDERS = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE", "abfs": "AZURE", "abfss": "AZURE"}
-_CREDENTIAL = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS|PROXY_URL)")
 # The stock limit of 30 s for a whole request would cut off a large download.
 _TIMEOUTS = {"connect_timeout": "5s", "read_timeout": "30s", "timeout": "15m"}
 _CLIENT_OPTIONS = (*_TIMEOUTS, "allow_http", "proxy_url", "proxy_ca_certificate", "proxy_excludes")
@@ -42,10 +41,6 @@ class Bucket:
                 "gs://bucket/folder or az://container/folder."
             )
         self.location = url
-        self._secrets = Secrets()
-        for name, value in os.environ.items():
-            if _CREDENTIAL.match(name):
-                self._secrets.add(value)
         # Once it is given any client option, obstore reads none from the environment.
         options: Any = dict(_TIMEOUTS)
         for option in _CLIENT_OPTIONS:
@@ -88,7 +83,7 @@ class Bucket:
             said = re.sub(r"\?\S+", "", str(error).partition("\n\nDebug source")[0])
             code = re.search(r"<Code>(\w+)</Code>", str(error))
             cause = " ".join(said.partition("<")[0].split()) + (f" {code[1]}" if code else "")
-            cause = self._secrets.scrub_error(cause)[:500]
+            cause = Secrets().scrub_error(cause)[:500]
             if "BadScheme" in str(error):
                 cause = "its endpoint is plain HTTP, which needs AWS_ALLOW_HTTP=true or the like"
             passing = not isinstance(error, _REFUSALS) and "BadScheme" not in str(error)
