@@ -24,8 +24,7 @@ from stretto.client.launcher import Launcher
 from stretto.client.listing import RunInfo, list_runs
 from stretto.client.liveness import has_worker
 from stretto.client.replay import Replay, replay_run
-from stretto.client.resuming import same_job
-from stretto.client.takeover import Changes, Takeover
+from stretto.client.resuming import Changes, Takeover, same_job
 from stretto.core.code.typed import restore
 from stretto.core.data.errors import StepError, UsageError
 from stretto.core.data.limits import check_size, checked_budget

@@ -10,8 +10,8 @@ from stretto.client import waiting
 from stretto.client.approvals import OnApproval, answer_each, once_settled, open_approvals
 from stretto.client.connection import Connection
 from stretto.client.events.reading import read_events
-from stretto.client.history.artifacts import artifacts
 from stretto.client.history.histories import LiveHistories, known
+from stretto.client.history.progress import progress
 from stretto.client.liveness import has_worker
 from stretto.core.data.errors import RunNotFound, UsageError, suggest
 from stretto.core.data.failures import RunFailed
@@ -88,7 +88,7 @@ class Handle(Generic[Out]):
 
     async def files(self) -> list[File]:
         """Every file that a step has made so far, oldest first. `source` is that step's path."""
-        return await artifacts(self._source, self.connection.blobs, self.id, self.run_id)
+        return (await progress(self.connection, self.id, self.run_id)).files
 
     async def status(self) -> Status:
         run = await self._source.describe(self.id, self.run_id)

@@ -14,8 +14,8 @@ from temporalio.exceptions import ApplicationError
 from stretto.activities.storage.blobs import Blobs
 from stretto.client.archive.export_file import reading
 from stretto.client.connection import quiet_runtime
+from stretto.client.history.family import Workflow, family
 from stretto.client.history.histories import Histories, records
-from stretto.client.history.reach import Workflow, family
 from stretto.client.history.records import CallStarted, ChildStarted, Closed, Started
 from stretto.core.data.errors import DefinitionError
 from stretto.core.data.plain import Data

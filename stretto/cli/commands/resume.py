@@ -65,8 +65,6 @@ async def resume(
         raise UsageError("--out and --concurrency are for a run with --each. Leave them out.")
     if latest and new_id:
         raise UsageError("--as names a run that comes from a file. Leave it out.")
-    if cap and request.budget:  # raising one cap must not lift the other
-        cap = request.budget.model_copy(update=cap.model_dump(exclude_none=True))
     loaded, queue = (None, task_queue) if task_queue else await _place(latest, request, project)
     if detach:
         queue = queue or standing_queue(project)

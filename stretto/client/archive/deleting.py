@@ -13,8 +13,9 @@ from temporalio.client import WorkflowExecutionDescription
 from stretto.activities.storage.blobs import receipts_folder
 from stretto.client.archive.sweep import Sweep
 from stretto.client.connection import Connection
+from stretto.client.history.family import family
 from stretto.client.history.histories import LiveHistories, known, start_of
-from stretto.client.history.reach import Reach, family
+from stretto.client.history.reach import Reach
 from stretto.client.listing import is_strettos
 from stretto.core.data.errors import DefinitionError, RunNotFound, StepError, UsageError
 from stretto.core.data.plain import Data

@@ -8,8 +8,9 @@ from pathlib import Path
 from stretto.activities.storage.blobs import receipt_key, receipts_folder
 from stretto.client.archive.export_file import Export, Listed, Manifest, reading, writing
 from stretto.client.connection import Connection
+from stretto.client.history.family import family
 from stretto.client.history.histories import Histories, LiveHistories, start_of
-from stretto.client.history.reach import Reach, family
+from stretto.client.history.reach import Reach
 from stretto.client.history.records import Started
 from stretto.core.data.errors import RunNotFound, StepError, UsageError
 

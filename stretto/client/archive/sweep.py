@@ -9,8 +9,9 @@ from temporalio.service import RPCError
 
 from stretto.activities.storage.blobs import blob_key, receipts_folder
 from stretto.client.connection import Connection
+from stretto.client.history.family import Workflow, workflow_of
 from stretto.client.history.histories import LiveHistories
-from stretto.client.history.reach import Reach, Workflow, workflow_of
+from stretto.client.history.reach import Reach
 from stretto.core.data.errors import ServerError
 from stretto.workers.storage import NAMESPACES, namespace_key
 

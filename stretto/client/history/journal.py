@@ -1,76 +1,52 @@
 """Reads what earlier runs finished into the journal that a resumed run starts from."""
 
-import asyncio
-
 from stretto.activities.storage.blobs import Blobs
-from stretto.client.history.histories import Histories, records
-from stretto.client.history.records import CallEnded, ChildStarted, Closed, Record, Started
-from stretto.core.data.errors import RunNotFound
-from stretto.core.data.usage import NOTHING, Spend
+from stretto.client.history.family import walk
+from stretto.client.history.histories import Histories
+from stretto.client.history.records import CallEnded, Record, Started
+from stretto.core.data.usage import NOTHING
 from stretto.core.wire.calls import FREE_KINDS, Answer, LogEntry
-from stretto.core.wire.runs import Journal
-
-_AT_ONCE = 8
+from stretto.core.wire.runs import Journal, RunRequest
 
 
-class JournalWriter:
-    """Each run starts from the journal of those before it, so the latest one knows them all."""
+async def write_journal(source: Histories, blobs: Blobs, id: str, run_ids: list[str]) -> str:
+    """The journal's blob. Whatever of these runs is still open is stopped first.
 
-    def __init__(self, source: Histories, blobs: Blobs) -> None:
-        self._source = source
-        self._blobs = blobs
-
-    async def write(self, id: str, run_ids: list[str]) -> str:
-        """The journal's blob. Whatever of these runs is still open is stopped first."""
-        blob = None
-        for run_id in run_ids:
-            _, blob, _ = await self._add(id, run_id, blob)
-        assert blob
-        return blob
-
-    async def _add(self, id: str, run_id: str, earlier: str | None) -> tuple[str, str, Spend]:
-        """The workflow's key in its parent, its journal's blob, and what it added to the bill."""
-        read = await self._closed(id, run_id)
-        assert isinstance(read[0], Started)
-        request = read[0].request
-        journal = Journal(version=1)
-        if start := request.journal or earlier:
-            journal = Journal.model_validate_json(await self._blobs.get(start))
-        spent = _take_in(journal, read)
-        children = list({r.id: r for r in read if isinstance(r, ChildStarted)}.values())
-        for first in range(0, len(children), _AT_ONCE):
-            batch = children[first : first + _AT_ONCE]
-            for added in await asyncio.gather(*map(self._add_child, batch)):
-                if added:
-                    journal.children[added[0]] = added[1]
-                    spent += added[2]
-        journal = journal.model_copy(update={"spent": journal.spent + spent})
-        blob = await self._blobs.put(journal.model_dump_json(exclude_defaults=True).encode())
-        return request.parent.key if request.parent else "", blob, spent
-
-    async def _add_child(self, child: ChildStarted) -> tuple[str, str, Spend] | None:
-        if child.run_id is None:  # it may have started without its parent hearing of it
-            await self._source.stop(child.id, None)
-            return None
-        try:
-            return await self._add(child.id, child.run_id, None)
-        except RunNotFound:  # past the server's retention
-            return None
-
-    async def _closed(self, id: str, run_id: str) -> list[Record]:
-        read = [record async for record in records(self._source, id, run_id)]
-        if isinstance(read[-1], Closed):
-            return read
-        await self._source.stop(id, run_id)
-        return [record async for record in records(self._source, id, run_id)]
+    Each run starts from the journal of those before it, so the latest one knows them all.
+    """
+    blob, drafts = None, []
+    for run_id in run_ids:
+        async for record in walk(source, id, run_id, stop=True):
+            if isinstance(record, Started):
+                start = record.request.journal or (None if drafts else blob)
+                drafts.append(_Draft(record.request, start and await blobs.get(start)))
+            elif record:
+                drafts[-1].take_in(record)
+            else:
+                draft = drafts.pop()
+                blob = await blobs.put(draft.encoded())
+                if drafts and draft.request.parent:
+                    drafts[-1].journal.children[draft.request.parent.key] = blob
+                if drafts:
+                    drafts[-1].spent += draft.spent
+    assert blob
+    return blob
 
 
-def _take_in(journal: Journal, read: list[Record]) -> Spend:
-    spent = NOTHING
-    for record in read:
+class _Draft:
+    def __init__(self, request: RunRequest, earlier: bytes | str | None) -> None:
+        self.request, self.spent = request, NOTHING
+        self.journal = Journal.model_validate_json(earlier) if earlier else Journal(version=1)
+
+    def encoded(self) -> bytes:
+        journal = self.journal.model_copy(update={"spent": self.journal.spent + self.spent})
+        return journal.model_dump_json(exclude_defaults=True).encode()
+
+    def take_in(self, record: Record) -> None:
+        journal = self.journal
         match record:
             case CallEnded(kind, note, outcome) if kind not in FREE_KINDS:
-                spent += outcome.spend
+                self.spent += outcome.spend
                 if outcome.error is None:
                     journal.calls[note.key] = outcome
                 elif outcome.spend != NOTHING:
@@ -84,4 +60,3 @@ def _take_in(journal: Journal, read: list[Record]) -> Spend:
                 journal.answers.pop(answer["id"], None)
                 if answer["approved"]:
                     journal.answers[answer["id"]] = Answer.model_validate(answer)
-    return spent

@@ -1,13 +1,16 @@
-"""How far a run has got, with its children and the runs that it resumed. Changes nothing."""
+"""What a run has done so far, with its children and the runs that it resumed. Changes nothing."""
 
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from stretto.activities.storage.blobs import Blobs
 from stretto.client.connection import Connection
-from stretto.client.history.histories import LiveHistories, records
-from stretto.client.history.records import CallEnded, ChildStarted, Started
-from stretto.core.data.errors import RunNotFound
+from stretto.client.history.family import walk
+from stretto.client.history.histories import LiveHistories
+from stretto.client.history.records import CallEnded, ChildLost, Started
+from stretto.core.data.files import File
 from stretto.core.data.usage import UNKNOWN, Usage
-from stretto.core.wire.calls import FREE_KINDS
+from stretto.core.wire.calls import FREE_KINDS, Outcome
 from stretto.core.wire.runs import Journal
 
 
@@ -16,37 +19,41 @@ class Progress:
     calls: int
     """The finished calls that a resume can reuse."""
     usage: Usage
+    files: list[File]
+    """Those that its calls made, oldest first."""
 
 
 async def progress(connection: Connection, id: str, run_id: str | None) -> Progress:
-    source = LiveHistories(connection.temporal)
-    finished: set[tuple[str, str]] = set()
+    finished: set[str] = set()
+    files: dict[tuple[str | None, str, str], File] = {}
+    usage = Usage()
 
-    async def recall(blob: str, owner: str) -> Usage:
-        journal = Journal.model_validate_json(await connection.blobs.get(blob))
-        finished.update((owner, key) for key in journal.calls)
-        for key, child in journal.children.items():
-            await recall(child, f"{owner}/{key}")
-        return journal.spent.usage
+    def take(key: str, outcome: Outcome) -> None:
+        finished.add(key)
+        if isinstance(outcome.value, dict):
+            for file in map(File.model_validate, outcome.value.get("files", ())):
+                if file.source:  # the others are inputs that a step handed on
+                    files.setdefault((file.source, file.path, file.blob), file)
 
-    async def read(id: str, run_id: str | None, owner: str) -> Usage:
-        usage = Usage()
-        async for record in records(source, id, run_id):
-            match record:
-                case Started(request) if request.parent:
-                    owner += f"/{request.parent.key}"
-                case Started(request) if request.journal:
-                    usage += await recall(request.journal, owner)
-                case CallEnded(kind, note, outcome) if kind not in FREE_KINDS:
-                    usage += outcome.spend.usage
-                    if outcome.error is None:
-                        finished.add((owner, note.key))
-                case ChildStarted(child, str(child_run)):
-                    try:
-                        usage += await read(child, child_run, owner)
-                    except RunNotFound:  # past the server's retention
-                        usage += UNKNOWN
-        return usage
+    async for record in walk(LiveHistories(connection.temporal), id, run_id):
+        match record:
+            case Started(request) if request.journal and not request.parent:
+                async for journal, is_root in _journals(connection.blobs, request.journal, True):
+                    usage += journal.spent.usage if is_root else Usage()
+                    for key, outcome in journal.calls.items():
+                        take(key, outcome)
+            case CallEnded(kind, note, outcome) if kind not in FREE_KINDS:
+                usage += outcome.spend.usage
+                if outcome.error is None:
+                    take(note.key, outcome)
+            case ChildLost():
+                usage += UNKNOWN
+    return Progress(len(finished), usage, list(files.values()))
 
-    usage = await read(id, run_id, "")
-    return Progress(len(finished), usage)
+
+async def _journals(blobs: Blobs, blob: str, is_root: bool) -> AsyncIterator[tuple[Journal, bool]]:
+    journal = Journal.model_validate_json(await blobs.get(blob))
+    yield journal, is_root
+    for child in journal.children.values():
+        async for each in _journals(blobs, child, False):
+            yield each

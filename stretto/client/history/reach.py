@@ -1,79 +1,22 @@
-"""What a run reaches: its child workflows, and the blobs that they name, however indirectly."""
+"""The blobs that a run's workflows name, however indirectly."""
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import AsyncIterator, Iterator, Mapping
 
 from google.protobuf.message import Message
 from temporalio.api.common.v1 import Payload
-from temporalio.api.history.v1 import History, HistoryEvent
 from temporalio.common import RawValue
 from temporalio.converter import DataConverter
 
 from stretto.activities.storage.blobs import Blobs
-from stretto.activities.storage.stores import StoreFailed
-from stretto.client.history.histories import Histories
-from stretto.client.history.records import Reader, Started
-from stretto.core.data.errors import RunNotFound, StepError
+from stretto.client.history.family import Workflow
 from stretto.workers.storage import with_blobs
 
 _NAME = re.compile(rb"sha256:[0-9a-f]{64}")
 # Any text may hold such a name, as of a container image. In these fields it is one of ours.
 _NEEDED = re.compile(rb'"(?:blob|journal|prior|transcript)": ?"(sha256:[0-9a-f]{64})"')
 _AT_ONCE = 4
-
-
-@dataclass(frozen=True)
-class Workflow:
-    id: str
-    run_id: str
-    events: list[HistoryEvent]
-
-    @cached_property
-    def encoded(self) -> bytes:
-        return History(events=self.events).SerializeToString()
-
-    @property
-    def task_queue(self) -> str:
-        return self.events[0].workflow_execution_started_event_attributes.task_queue.name
-
-    async def lineage(self, converter: DataConverter) -> str | None:
-        """None if its input can't be read, in which case it has made no call."""
-        try:
-            [started] = await Reader(self.id, converter).read(self.events[0])
-        except StoreFailed:
-            raise
-        except (StepError, ValueError):
-            return None
-        assert isinstance(started, Started)
-        return started.lineage
-
-    def children(self) -> Iterator[tuple[str, str]]:
-        for event in self.events:
-            if event.HasField("child_workflow_execution_started_event_attributes"):
-                child = event.child_workflow_execution_started_event_attributes.workflow_execution
-                yield child.workflow_id, child.run_id
-
-
-async def workflow_of(source: Histories, id: str, run_id: str) -> Workflow | None:
-    """None if it is past the server's retention."""
-    try:
-        return Workflow(id, run_id, [event async for event in source.events(id, run_id)])
-    except RunNotFound:
-        return None
-
-
-async def family(source: Histories, id: str, run_ids: Iterable[str]) -> AsyncIterator[Workflow]:
-    """These runs and all workflows under them, each once, and each after its parent."""
-    waiting = [(id, run_id) for run_id in run_ids]
-    seen = set(waiting)
-    for each in waiting:
-        if workflow := await workflow_of(source, *each):
-            yield workflow
-            waiting += [child for child in workflow.children() if child not in seen]
-            seen.update(workflow.children())
 
 
 class Reach:

@@ -60,13 +60,27 @@ class ChildStarted:
     """None while it is only asked for."""
 
 
+class ChildLost:
+    """Stands for the records of a child that is past the server's retention."""
+
+
 @dataclass(frozen=True)
 class Closed:
     result: Result[Any]
     transcript: str | None = None
 
 
-Record = Started | Planned | LogEntry | CallStarted | CallEnded | ChildStarted | Answer | Closed
+Record = (
+    Started
+    | Planned
+    | LogEntry
+    | CallStarted
+    | CallEnded
+    | ChildStarted
+    | ChildLost
+    | Answer
+    | Closed
+)
 
 
 class Reader:
