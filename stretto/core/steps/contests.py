@@ -9,7 +9,7 @@ from stretto.core.code.signatures import Predicate
 from stretto.core.data.errors import DefinitionError, defining, listed
 from stretto.core.data.results import Result, StageResult
 from stretto.core.steps.agent import Agent
-from stretto.core.steps.functions import as_step
+from stretto.core.steps.functions import as_step, in_role
 from stretto.core.steps.output_types import any_of, winner_of
 from stretto.core.steps.prompts import result_type
 from stretto.core.steps.step import In, Limits, Out, Step, Variant
@@ -53,7 +53,7 @@ class Contest(Step[In, Out]):
             step = agent_for(stage.step, f"{name}/{index}/step-{index + 1}").using(**stage.options)
             test = stage.accept or accept
             takes = result_type(step.output_type)
-            judge = test and as_step(test, f"{name}/{index}/accept", takes, Predicate)
+            judge = test and in_role(test, f"{name}/{index}/accept", takes, Predicate)
             plans.append(Candidate(step=step.plan, accept=judge.plan if judge else None))
             judges.append(judge)
             self._stages.append((step, test))

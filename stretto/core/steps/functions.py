@@ -32,9 +32,10 @@ Rest = ParamSpec("Rest")
 class FunctionOptions(Limits, total=False):
     name: str
     version: str
-    """Change it to run the step again on resume, when only code that it calls has changed."""
+    """Change it when something that a resume can't see has changed, such as a package or a file."""
     title: str
     read_only: bool
+    """It changes nothing outside itself, so a resume may run it again after an edit."""
 
 
 class Function(Step[In, Out], Generic[In, Out, Rest, Raw]):
@@ -56,6 +57,8 @@ class Function(Step[In, Out], Generic[In, Out, Rest, Raw]):
             if kind == "flow":
                 raise DefinitionError(f'flow "{name}" takes a Meter. Pay for things in a @step.')
             limits["metered"] = True
+        if read_only and kind == "function":
+            limits["read_only"] = True
         code = registered(place or name, signature, version)
         with defining(name):
             plan = (FlowPlan if kind == "flow" else FunctionPlan).model_validate(
@@ -138,3 +141,11 @@ def as_step(
         raise DefinitionError(f"{place}: expected a step or a function, not {given!r}.")
     name = name_of(given) or place.rpartition("/")[2]
     return Function("function", reading(given, place, takes), name=name, place=place)
+
+
+def in_role(
+    given: object, place: str, takes: Any = Any, reading: type[Signature] = Signature
+) -> Step[Any, Any]:
+    """Like `as_step`, for one that only chooses, tests or joins: a function there is read-only."""
+    made = as_step(given, place, takes, reading)
+    return made._with(read_only=True) if isinstance(made.plan, FunctionPlan) else made

@@ -8,7 +8,7 @@ from typing import Any, Unpack, cast
 
 from stretto.core.code.signatures import Predicate
 from stretto.core.data.errors import DefinitionError, defining, suggest
-from stretto.core.steps.functions import as_step
+from stretto.core.steps.functions import as_step, in_role
 from stretto.core.steps.prompts import Prompt, check_template, prompt_step
 from stretto.core.steps.step import Limits, Step
 from stretto.core.wire.plans import Edge, GraphNode, GraphPlan, Handoff, grown
@@ -61,7 +61,7 @@ class Graph(Step[Any, Any]):
         condition = None
         if when is not None:
             place = f"{self.name}/{source}/{target}/when"
-            condition = as_step(when, place, self._types.get(source, Any), Predicate)
+            condition = in_role(when, place, self._types.get(source, Any), Predicate)
         edge = Edge(source=source, target=target, when=condition.plan if condition else None)
         larger = self._following(grown(self._plan, "edges", edge), condition)
         if any(each.source == target for each in larger._graph.edges):  # else it closes no cycle

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, Unpack
 
 from stretto.core.code.signatures import Predicate
 from stretto.core.data.errors import defining
-from stretto.core.steps.functions import as_step
+from stretto.core.steps.functions import as_step, in_role
 from stretto.core.steps.step import Limits, Repeated, Step
 from stretto.core.wire.plans import LoopPlan
 
@@ -27,7 +27,7 @@ def loop(
     """
     body = as_step(step, f"{name or 'loop'}/step")
     name = name or f"{body.name}-loop"
-    done = as_step(until, f"{name}/until", body.output_type, Predicate)
+    done = in_role(until, f"{name}/until", body.output_type, Predicate)
     fields = {"step": body.plan, "until": done.plan, "max_iterations": max_iterations}
     with defining(name):
         plan = LoopPlan.model_validate({"kind": "loop", "name": name, **fields, **limits})

@@ -9,7 +9,7 @@ from stretto.core.data.errors import DefinitionError, defining, listed
 from stretto.core.data.plain import as_text
 from stretto.core.data.results import Result, StageResult
 from stretto.core.data.values import to_json
-from stretto.core.steps.functions import as_step
+from stretto.core.steps.functions import as_step, in_role
 from stretto.core.steps.output_types import all_of, any_of
 from stretto.core.steps.prompts import Prompt, check_template, prompt_step
 from stretto.core.steps.step import Limits, Step
@@ -113,7 +113,7 @@ class Pipeline(Step[In, Out]):
         steps = listed(steps, f'pipeline "{self.name}": the steps of parallel()')
         made = [self._part(step, f"step-{n}", prompt) for n, step in enumerate(steps, 1)]
         outputs = all_of(made)
-        join = None if accumulate is None else as_step(accumulate, self._at("accumulate"), outputs)
+        join = None if accumulate is None else in_role(accumulate, self._at("accumulate"), outputs)
         return self._then(
             ParallelStage,
             join.output_type if join else outputs,
@@ -143,7 +143,8 @@ class Pipeline(Step[In, Out]):
         if not isinstance(cases, Mapping):
             raise DefinitionError(f'pipeline "{self.name}": `cases` must be a dict of steps.')
         cases = {as_text(to_json(key)): step for key, step in cases.items()}
-        chooser = select if isinstance(select, str) else self._part(select, "select", None)
+        place, takes = self._at("select"), self.output_type
+        chooser = select if isinstance(select, str) else in_role(select, place, takes)
         made = {key: self._part(step, f"case-{key}", prompt) for key, step in cases.items()}
         other = None if default is None else self._part(default, "default", prompt)
         ends: dict[str | None, Step[Any, Any]] = {None: other} if other else {}

@@ -11,7 +11,7 @@ from stretto.core.data.errors import DefinitionError, StepError, suggest
 from stretto.core.data.plain import Json, as_text, digest
 from stretto.core.data.results import Result
 from stretto.core.data.values import Value, essence, to_json
-from stretto.core.steps.functions import as_step
+from stretto.core.steps.functions import in_role
 from stretto.core.steps.step import Step
 
 NAMES = ("initial", "previous", "upstream", "results", "step")
@@ -133,7 +133,7 @@ def prompt_step(
             return {names[0]: context}
 
     function = getattr(prompt, "__wrapped__", prompt) if isinstance(prompt, Step) else prompt
-    return as_step(function, place, reading=PromptSignature)
+    return in_role(function, place, reading=PromptSignature)
 
 
 def result_type(output_type: Any) -> Any:

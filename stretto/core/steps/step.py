@@ -255,11 +255,12 @@ def _map(
 
 def _key_function(key: object, map: str, takes: Any) -> tuple[Plan, object]:
     if isinstance(key, Step) and isinstance(key.plan, FunctionPlan):
-        return key.plan, key
+        return changed(key.plan, read_only=True), key
     if isinstance(key, Step) or not callable(key):
         raise DefinitionError(f'step "{map}": `key` is a field\'s name or a plain function.')
     code = registered(f"{map}/key", Signature(key, f"{map}/key", takes))
-    return FunctionPlan(kind="function", name=name_of(key) or "key", code=code.name), code
+    name = name_of(key) or "key"
+    return FunctionPlan(kind="function", name=name, code=code.name, read_only=True), code
 
 
 def registered(label: str, signature: Signature, version: str | None = None) -> registry.Code:

@@ -43,6 +43,8 @@ class Tool:
             description += " Returns a taskId at once; the result comes in a later message."
         gated = _is_workflow(plan.kind) if options.approval is None else options.approval
         timeout = options.timeout or plan.timeout
+        if plan.kind == "function" and options.read_only:
+            plan = changed(plan, read_only=True)
         return Tool(
             ToolPlan(
                 name=tool_name(options.name or plan.name),

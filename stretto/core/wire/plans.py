@@ -46,6 +46,8 @@ class FunctionPlan(Options):
     code: str
     metered: bool = False
     """It takes a `Meter`, so budgets are checked before it."""
+    read_only: bool = False
+    """It says so, or its role does. The worker may also see from its code that it can't act."""
 
 
 class FlowPlan(Options):
@@ -259,6 +261,7 @@ def _substance(part: Any) -> Json:
                 name: version_of(value) if name == "code" else _substance(value)
                 for name, field in type(part).model_fields.items()
                 if name not in _LIMITS
+                and not (name == "read_only" and isinstance(part, FunctionPlan))
                 and (value := getattr(part, name)) != field.get_default(call_default_factory=True)
             }
         case list():
