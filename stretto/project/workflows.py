@@ -117,8 +117,9 @@ class _Builder:
 
     def _parallel(self, row: Row, stage: Entry) -> Row:
         steps = [self.fed(part) for part in self._entries(stage, "steps", "step")]
-        given = _feed(stage) | {"accumulate": self._optional(stage, "accumulate")}
-        return row.parallel(steps, **given | {"name": stage.text("name")})
+        named: dict[str, Any] = {"name": stage.text("name"), **_feed(stage)}
+        named["accumulate"] = self._optional(stage, "accumulate")
+        return row.parallel(steps, **named)
 
     def _branch(self, row: Row, stage: Entry, limits: dict[str, Any]) -> Row:
         select = stage.need("select")
