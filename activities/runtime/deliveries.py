@@ -5,6 +5,7 @@ the activity again, it joins that task.
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -16,8 +17,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
 from stretto.activities.runtime.call import Call
-from stretto.activities.runtime.convoys import Convoys
-from stretto.activities.runtime.heartbeats import Heart
+from stretto.activities.runtime.grouping import Groups
 from stretto.activities.runtime.running_call import PUTTING_AWAY, RunningCall
 from stretto.activities.runtime.services import Services
 from stretto.core.wire.calls import CallKind, CallNote
@@ -38,7 +38,7 @@ class Deliveries:
         self._services = services
         self._running: dict[str, RunningCall] = {}
         self._deliveries: set[asyncio.Task[Any]] = set()
-        self._convoys = Convoys()
+        self._groups = Groups()
         self._closing = False
         self._orphans: set[asyncio.Task[None]] = set()
 
@@ -55,28 +55,22 @@ class Deliveries:
         running = self._running.get(note.name)
         if running is None or running.failed:
             call = Call(note, self._services)
-
-            async def work() -> Any:
-                await self._convoys.outward.gather()
-                return await handler(unpack(schema, request), call)
-
-            running = RunningCall(kind, call, work)
+            running = RunningCall(kind, call, lambda: handler(unpack(schema, request), call))
             self._running[note.name] = running
             running.task.add_done_callback(lambda _: self._forget(running))
         running.holders += 1
-        heart = Heart(running.call, lambda: self._heartbeat_interval(kind, note))
+        heart = asyncio.create_task(self._beat(kind, running.call))
         delivery = asyncio.current_task()
         assert delivery
         self._deliveries.add(delivery)
         try:
-            with self._convoys.joined(activity.info().workflow_run_id) as convoy:
+            async with self._groups.leaving_together(activity.info().workflow_run_id):
                 await running.ended.wait()
-                await convoy.gather()
         except asyncio.CancelledError as cancellation:
             if not running.outcome:
                 self._let_go(running, cancellation)
         finally:
-            heart.stop()
+            heart.cancel()
             running.holders -= 1
             self._deliveries.discard(delivery)
         await running.ended.wait()
@@ -133,10 +127,15 @@ class Deliveries:
     def _wanted(self) -> list[asyncio.Task[None]]:
         return [running.task for running in self._running.values() if not running.failed]
 
-    def _heartbeat_interval(self, kind: CallKind, note: CallNote) -> float:
+    async def _beat(self, kind: CallKind, call: Call) -> None:
         """Heartbeats carry text to other hosts. Quick ones are affordable while calls are few."""
-        brisk = kind == "model" and not note.quiet and len(self._running) <= _FEW
-        return min(note.pulse, _BRISK_INTERVAL) if brisk else note.pulse
+        note, beaten_at = call.note, time.monotonic()
+        while True:
+            brisk = kind == "model" and not note.quiet and len(self._running) <= _FEW
+            await asyncio.sleep(min(note.pulse, _BRISK_INTERVAL) if brisk else note.pulse)
+            if call.stream.fresh or time.monotonic() - beaten_at > 0.9 * note.pulse:
+                activity.heartbeat(*call.stream.details())
+                beaten_at = time.monotonic()
 
     def _forget(self, running: RunningCall) -> None:
         if self._running.get(running.call.note.name) is running:

@@ -4,25 +4,26 @@ import random
 import pytest
 
 from stretto import Agent, flow
-from stretto.activities.runtime.convoys import Convoy
+from stretto.activities.runtime.grouping import Groups
 from stretto.testing import Gate, Say
 
 
-@pytest.mark.parametrize("seed", range(5))
-async def test_all_that_join_a_convoy_go_on_in_their_order_whoever_is_cancelled(seed):
-    dice, convoy, gone = random.Random(seed), Convoy(lambda: 0.001, patience=0.005), []
+@pytest.mark.parametrize("seed", range(20))
+async def test_all_that_join_a_group_go_on_in_their_order_whoever_is_cancelled(seed):
+    dice, groups, gone = random.Random(seed), Groups(), []
+    ends = [asyncio.Event() for _ in range(200)]
 
-    async def travel(number):
-        await convoy.gather()
+    async def report(number):
+        async with groups.leaving_together("one workflow"):
+            await ends[number].wait()
         gone.append(number)
 
-    tasks = []
-    for number in range(200):
-        convoy.calls = dice.choice([1, 20, 100, 500])
-        tasks.append(asyncio.create_task(travel(number)))
+    tasks = [asyncio.create_task(report(number)) for number in range(200)]
+    for number, end in enumerate(ends):
+        end.set()
         await asyncio.sleep(dice.choice([0] * 20 + [0.002]))
         if dice.random() < 0.1:
-            dice.choice(tasks[-5:]).cancel()
+            dice.choice(tasks[max(0, number - 5) : number + 1]).cancel()
     await asyncio.wait(tasks)
     assert gone == [number for number, task in enumerate(tasks) if not task.cancelled()]
 
