@@ -23,13 +23,13 @@ from stretto.core.data.files import File, FoundFiles
 from stretto.core.data.limits import check_depth
 from stretto.core.data.plain import blob_id, digest
 from stretto.core.data.values import Value
+from stretto.core.wire.outages import Outage
 
 _T = TypeVar("_T")
 
 COMMAND_PATIENCE = 10.0
 WORKER_PATIENCE = 600.0
 """Seconds of an outage that are waited out. A worker may be holding answers that were paid for."""
-_SAME_OUTAGE = 60.0
 
 log = logging.getLogger("stretto")
 
@@ -41,7 +41,7 @@ class Blobs:
         self.patience = COMMAND_PATIENCE
         self.namespaces: set[str] = set()
         """Those that this process has entered in the store's list of its users."""
-        self._outage = (0.0, -_SAME_OUTAGE)
+        self._outage, self._quiet_until = Outage(), 0.0
         files.readers.pop(self.location, None)  # the latest to be opened is asked first
         files.readers[self.location] = self.read
 
@@ -110,25 +110,22 @@ class Blobs:
 
     async def patiently(self, operation: Callable[..., _T], *arguments: Any, **options: Any) -> _T:
         """Carries out a blocking operation of the store, and waits out an outage."""
-        work, pause = functools.partial(operation, *arguments, **options), 0.05
-        began = time.monotonic()
+        work, began = functools.partial(operation, *arguments, **options), time.monotonic()
+        # Temporal repeats a workflow task that waits, so those share the outage's clock.
+        outage = Outage() if activity.in_activity() else self._outage
         while True:
             try:
                 done = await asyncio.get_running_loop().run_in_executor(_threads(), work)
             except StoreFailed as failure:
-                now, (since, last) = time.monotonic(), self._outage
-                if now - last > _SAME_OUTAGE:
-                    since = began
+                if not (failure.passing or activity.in_activity()):
+                    raise
+                if not outage.ongoing and time.monotonic() > self._quiet_until:
+                    self._quiet_until = time.monotonic() + 60
                     if failure.passing and self.patience > COMMAND_PATIENCE:
                         log.warning("waiting up to %g s: %s", self.patience, failure)
-                self._outage = since, now
-                # Temporal repeats a workflow task that waits, so those share the outage's clock.
-                waited = now - (began if activity.in_activity() else since)
-                if waited > self.patience or not (failure.passing or activity.in_activity()):
-                    raise
-                await asyncio.sleep(pause := min(2 * pause, 2))
+                await outage.wait(failure, self.patience, began)
             else:
-                self._outage = (0.0, -_SAME_OUTAGE)
+                self._outage.end()
                 return done
 
 

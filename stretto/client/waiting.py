@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
@@ -11,10 +10,11 @@ from temporalio.client import WorkflowExecutionStatus, WorkflowHistoryEventFilte
 from temporalio.service import RPCError
 
 from stretto.client.connection import Connection
-from stretto.client.history.histories import MAX_OUTAGE, PASSING, LiveHistories, end_of, known
+from stretto.client.history.histories import LiveHistories, end_of, known
 from stretto.client.history.records import Closed, Reader
 from stretto.client.liveness import has_worker
 from stretto.core.data.errors import RunNotFound, ServerError, UsageError
+from stretto.core.wire.outages import MAX_OUTAGE, Outage
 from stretto.workers.private_queue import is_private
 
 _CHECK_EVERY = 3
@@ -53,6 +53,7 @@ async def closed(connection: Connection, id: str, run_id: str | None) -> Closed:
 async def _close_event(connection: Connection, id: str, run_id: str | None) -> HistoryEvent:
     handle = connection.temporal.get_workflow_handle(id, run_id=run_id)
     only_close = WorkflowHistoryEventFilterType.CLOSE_EVENT
+    outage = Outage()
     while True:
         try:
             with known(id):
@@ -61,9 +62,13 @@ async def _close_event(connection: Connection, id: str, run_id: str | None) -> H
                 ):
                     return event
         except RPCError as error:
-            if error.status not in PASSING:
-                raise
-            await asyncio.sleep(0.5)
+            try:
+                await outage.wait(error)
+            except RPCError:
+                raise ServerError(
+                    f"Temporal gave no answer about this run ({error}), and a client waits "
+                    f"{MAX_OUTAGE} s at most. When it is back: stretto resume {id}"
+                ) from None
 
 
 class _Watch:
@@ -72,20 +77,12 @@ class _Watch:
     def __init__(self, connection: Connection, id: str, run_id: str | None) -> None:
         self._connection, self._id, self._run_id = connection, id, run_id
         self._source = LiveHistories(connection.temporal)
-        self._reached_at = time.monotonic()
         self._warned: set[str] = set()
         self.stuck = False
 
     async def check(self) -> None:
-        try:
+        with contextlib.suppress(RPCError):  # the wait for its close deals with an outage
             await self._check(self._id, self._run_id)
-            self._reached_at = time.monotonic()
-        except RPCError as error:
-            if time.monotonic() - self._reached_at > MAX_OUTAGE:
-                raise ServerError(
-                    f"Temporal has not answered for {MAX_OUTAGE} s ({error}). "
-                    f"When it is back: stretto resume {self._id}"
-                ) from None
 
     async def _check(self, id: str, run_id: str | None) -> None:
         run = await self._source.describe(id, run_id)

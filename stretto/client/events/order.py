@@ -13,9 +13,10 @@ from typing import NamedTuple
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.service import RPCError
 
-from stretto.client.history.histories import PASSING, TENTATIVE, LiveHistories
+from stretto.client.history.histories import TENTATIVE, LiveHistories
 from stretto.client.history.records import ChildStarted, Closed, Reader, Record
 from stretto.core.data.errors import RunNotFound
+from stretto.core.wire.outages import Outage
 
 _READ_AHEAD = 200
 _SETTLE = 0.05
@@ -55,7 +56,7 @@ class Merge:
     def __init__(
         self, source: LiveHistories, root: WorkflowExecutionDescription, bell: asyncio.Event
     ) -> None:
-        self._source, self._bell = source, bell
+        self._source, self._bell, self._outage = source, bell, Outage()
         self._feeds: list[Feed] = []
         self._opened = 0
         self._tasks: set[asyncio.Task[None]] = set()
@@ -154,7 +155,5 @@ class Merge:
             described = await self._source.describe(feed.id, feed.run_id)
             feed.length, feed.complete_until = described.history_length, seen
         except RPCError as error:
-            if error.status not in PASSING:
-                raise
             feed.length = feed.length or 0
-            await asyncio.sleep(0.5)  # the readers of history give up if the outage lasts
+            await self._outage.wait(error)

@@ -1,6 +1,5 @@
 """Where the histories of a run come from."""
 
-import asyncio
 import contextlib
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
@@ -15,18 +14,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from stretto.client.history.records import Closed, Reader, Record, Started
 from stretto.core.data.errors import RunNotFound
-
-MAX_OUTAGE = 300
-"""Seconds for which a client waits for a server that is down."""
-
-PASSING = (
-    RPCStatusCode.UNAVAILABLE,
-    RPCStatusCode.DEADLINE_EXCEEDED,
-    RPCStatusCode.CANCELLED,
-    RPCStatusCode.RESOURCE_EXHAUSTED,
-    RPCStatusCode.UNKNOWN,
-    RPCStatusCode.INTERNAL,
-)
+from stretto.core.wire.outages import Outage
 
 TENTATIVE = (
     EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED,
@@ -61,21 +49,20 @@ class LiveHistories:
     ) -> AsyncIterator[HistoryEvent]:
         """With `follow` it goes on to the workflow's close, and waits out a server's outage."""
         handle = self._temporal.get_workflow_handle(id, run_id=run_id)
-        seen, failures = 0, 0
+        seen, outage = 0, Outage()
         while True:
             try:
                 with known(id):
                     async for event in handle.fetch_history_events(wait_new_event=follow):
                         if event.event_id > seen:
-                            failures = 0
+                            outage.end()
                             seen = seen if event.event_type in TENTATIVE else event.event_id
                             yield event
                 return
             except RPCError as error:
-                failures += 1
-                if not follow or error.status not in PASSING or failures > MAX_OUTAGE:
+                if not follow:
                     raise
-                await asyncio.sleep(1)
+                await outage.wait(error)
 
     async def followed(self, id: str, run_id: str | None) -> AsyncGenerator[Record, None]:
         """A workflow's records as they come, up to its close."""
