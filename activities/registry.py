@@ -1,7 +1,5 @@
 """Which code carries out which kind of call."""
 
-import functools
-import importlib
 import json
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +8,7 @@ from pydantic import BaseModel
 from temporalio import activity
 from temporalio.common import RawValue
 
+from stretto.activities import mcp
 from stretto.activities.functions.function import call_function
 from stretto.activities.functions.pools import next_member
 from stretto.activities.functions.skills import read_skill
@@ -18,18 +17,16 @@ from stretto.activities.runtime.deliveries import Deliveries, Handler
 from stretto.activities.runtime.services import Services
 from stretto.core.data.plain import Json
 from stretto.core.wire import calls
-from stretto.core.wire.turns import Turn
+from stretto.core.wire.turns import Reply, Turn
 
 
-def _from(module: str, name: str) -> Handler:
-    """Imported on first use, since commands that call no model must start quickly."""
+async def _turn(request: Turn | calls.PriceCheck, call: Call) -> Reply | None:
+    from stretto.activities.turns import turn  # commands that call no model must start quickly
 
-    @functools.cache
-    def load() -> Handler:
-        handler: Handler = getattr(importlib.import_module(f"stretto.activities.{module}"), name)
-        return handler
-
-    return lambda request, call: load()(request, call)
+    if isinstance(request, Turn):
+        return await turn.take_turn(request, call)
+    await turn.check_prices(request, call)
+    return None
 
 
 async def _load(request: calls.BlobLoad, call: Call) -> Json:
@@ -37,11 +34,11 @@ async def _load(request: calls.BlobLoad, call: Call) -> Json:
 
 
 HANDLERS: dict[calls.CallKind, tuple[type[BaseModel], Handler]] = {
-    "model": (Turn, _from("turns.turn", "take_turn")),
-    "prices": (calls.PriceCheck, _from("turns.turn", "check_prices")),
+    "model": (Turn, _turn),
+    "prices": (calls.PriceCheck, _turn),
     "function": (calls.FunctionCall, call_function),
-    "mcp_tools": (calls.McpListing, _from("mcp", "list_tools")),
-    "mcp": (calls.McpCall, _from("mcp", "call_tool")),
+    "mcp_tools": (calls.McpListing, mcp.list_tools),
+    "mcp": (calls.McpCall, mcp.call_tool),
     "skill": (calls.SkillRead, read_skill),
     "seat": (calls.MemberRequest, next_member),
     "load": (calls.BlobLoad, _load),

@@ -1,7 +1,6 @@
 """A standing worker, from its start to a signal that stops it."""
 
 import asyncio
-import importlib
 import logging
 import signal
 from collections.abc import Callable
@@ -20,11 +19,6 @@ GRACE = 25.0
 _LAST_WORDS = 3.0
 """Seconds to tell Temporal of the calls that were cut off, so that it hands them on at once."""
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_SLOW_IMPORTS = (
-    "stretto.activities.turns.turn",
-    "stretto.activities.models.connections",
-    "genai_prices",
-)
 
 log = logging.getLogger("stretto")
 
@@ -44,8 +38,10 @@ async def serve(
     """
     if not 0 <= grace <= 86_400:
         raise UsageError(f"the grace is {grace:g} s. Give 0 to 86400 seconds.")
-    for module in _SLOW_IMPORTS:
-        importlib.import_module(module)
+    import genai_prices  # noqa: F401 (these are slow, and the first call shouldn't wait for them)
+
+    from stretto.activities.models import ask, connections  # noqa: F401
+
     await enrol(plugin.services.blobs, temporal)
     patience = timedelta(seconds=grace)
     worker = make_worker(temporal, plugin, task_queue, graceful_shutdown_timeout=patience)

@@ -1,7 +1,6 @@
 """Coding agents that speak the Agent Client Protocol, as the models `acp:<id>[/<model>]`."""
 
 import asyncio
-import importlib
 
 from stretto.activities.acp.catalog import command_for, in_real_workspace, reports_cost
 from stretto.activities.runtime.call import Call
@@ -15,7 +14,11 @@ async def converse(
 ) -> Reply:
     """The agent's checked answer to the conversation, from a session of its own."""
     # The protocol's library takes a second to import, which would hold up every heartbeat.
-    await asyncio.to_thread(importlib.import_module, "acp")
+    await asyncio.to_thread(_import_library)
     from stretto.activities.acp import conversation
 
     return await conversation.converse(model, setup, messages, turn, call)
+
+
+def _import_library() -> None:
+    import acp  # noqa: F401

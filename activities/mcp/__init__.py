@@ -1,7 +1,6 @@
 """The tools of MCP servers."""
 
 import asyncio
-import importlib
 from typing import TYPE_CHECKING
 
 from stretto.activities.mcp.entries import server_named
@@ -34,9 +33,15 @@ class _Servers:
         if name not in self._servers:
             server_named(name, self._services.settings)
             # The library takes a second to import, which would hold up every other call.
-            module = await asyncio.to_thread(importlib.import_module, f"{__name__}.server")
-            self._servers.setdefault(name, module.Server(name, self._services))
+            server = await asyncio.to_thread(_server_class)
+            self._servers.setdefault(name, server(name, self._services))
         return self._servers[name]
 
     async def aclose(self) -> None:
         await asyncio.gather(*(server.aclose() for server in self._servers.values()))
+
+
+def _server_class() -> "type[Server]":
+    from stretto.activities.mcp.server import Server
+
+    return Server

@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 from collections.abc import Set
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 import pydantic_core
@@ -48,8 +47,7 @@ class Servers:
             self._credentials.add(credential)
         async with self._importing:  # so that the first calls keep their order
             if not hasattr(self, "_connections"):
-                module = await asyncio.to_thread(import_module, f"{__package__}.connections")
-                self._connections = self._services.get(module.Connections)
+                self._connections = self._services.get(await asyncio.to_thread(_connections_class))
 
     async def send(
         self,
@@ -81,6 +79,12 @@ class Servers:
         if without and for_good:
             self._refused[case] = without
         return answer
+
+
+def _connections_class() -> "type[Connections]":
+    from stretto.activities.models.connections import Connections  # slow, so in a thread
+
+    return Connections
 
 
 async def ask(

@@ -1,8 +1,8 @@
 """One turn of a conversation: one request to a model. Retries and tools are the workflow's."""
 
 import asyncio
-from importlib import import_module
 
+from stretto.activities import acp
 from stretto.activities.models.ask import ask
 from stretto.activities.models.prices import has_price, unpriced
 from stretto.activities.models.providers import provider_for
@@ -68,7 +68,6 @@ async def _model_api(
 async def _coding_agent(
     model: str, setup: Setup, messages: list[Message], turn: Turn, call: Call
 ) -> tuple[Message, Reply]:
-    acp = import_module("stretto.activities.acp")
     reply = await acp.converse(model, setup, messages, turn, call)
     return Message(role="assistant", text=reply.text, model=model), reply
 
@@ -85,7 +84,7 @@ def _model(named: str | None, settings: Settings) -> str:
 
 async def _require_price(model: str, settings: Settings) -> None:
     if model.startswith("acp:"):
-        if not import_module("stretto.activities.acp").reports_cost(model, settings):
+        if not acp.reports_cost(model, settings):
             raise unpriced(model)
     elif not await has_price(model, settings):
         provider_for(model, settings)  # a misspelt provider is the better thing to report

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +17,7 @@ import temporalio.client
 
 from stretto.client.client import Client
 from stretto.client.connection import Connection, open_connection
+from stretto.core.data.errors import UsageError
 from stretto.core.data.settings import Settings
 from stretto.core.steps import runner
 from stretto.core.steps.catalog import Steps
@@ -19,8 +25,19 @@ from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.telemetry import with_tracing
 
 Opening = AbstractAsyncContextManager[tuple[Connection, StrettoPlugin]]
-stand_in: Callable[[Steps, Settings | None], Opening] | None = None
-"""Set by an open `stretto.testing.Sandbox`, which then decides where each client goes."""
+_diverted: list[Callable[[Steps, Settings | None], Opening]] = []
+
+
+@contextmanager
+def diverted(opener: Callable[[Steps, Settings | None], Opening]) -> Iterator[None]:
+    """Inside the block, `opener` decides where each client of this process goes."""
+    if _diverted:
+        raise UsageError("a Sandbox is already open in this process. Use that one.")
+    _diverted.append(opener)
+    try:
+        yield
+    finally:
+        _diverted.clear()
 
 
 @asynccontextmanager
@@ -55,8 +72,8 @@ async def connect(
 
         settings = load_settings(Path.cwd())
     async with AsyncExitStack() as stack:
-        if stand_in:
-            connection, plugin = await stack.enter_async_context(stand_in(steps, settings))
+        if _diverted:
+            connection, plugin = await stack.enter_async_context(_diverted[0](steps, settings))
         else:
             folder = Path(home).resolve() if home else None
             connection = await open_connection(temporal, folder, blobs, metrics)

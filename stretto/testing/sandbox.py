@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from temporalio.client import Client
 
-from stretto.client import opening
 from stretto.client.connection import Connection, open_connection
+from stretto.client.opening import diverted
 from stretto.core.data.errors import UsageError
 from stretto.core.data.settings import Settings
 from stretto.core.steps import runner
@@ -41,21 +41,19 @@ class Sandbox(Models):
         self._served: dict[str, Step[Any, Any]] = {}
 
     def __enter__(self) -> Self:
-        if opening.stand_in:
-            raise UsageError("a Sandbox is already open in this process. Use that one.")
-        if runner.current.get():
-            raise UsageError("this client would call real models. Open the Sandbox before it.")
-        self._home, self._address = temporary_home(), temporary_server().address
-        self._namespace = new_namespace()
-        super().__enter__()
-        self._leaving = ExitStack()
-        self._leaving.enter_context(_environment(self.env))
-        opening.stand_in = self._open
+        with ExitStack() as leaving:
+            leaving.enter_context(diverted(self._open))
+            if runner.current.get():
+                raise UsageError("this client would call real models. Open the Sandbox before it.")
+            self._home, self._address = temporary_home(), temporary_server().address
+            self._namespace = new_namespace()
+            super().__enter__()
+            leaving.enter_context(_environment(self.env))
+            self._leaving = leaving.pop_all()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         __tracebackhide__ = True
-        opening.stand_in = None
         self._leaving.close()
         super().__exit__(kind, error, trace)
 
