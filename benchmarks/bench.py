@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 from compare import ENTRANTS, WORKLOADS, compare
 from features import FEATURES, sweep
+from gate import gate_cost
 from lab import HERE, Lab
 from races import races
 from startup import startup
@@ -25,7 +26,11 @@ def main() -> None:
     parts, targets = given.parts or USUAL, []
     with Lab() as lab:
         print(_machine())
-        if workloads := [part for part in parts if part in WORKLOADS]:
+        workloads = [part for part in parts if part in WORKLOADS]
+        if given.gate:
+            gate_cost(lab, workloads, given.rounds)
+            return
+        if workloads:
             entrants = given.entrant or list(ENTRANTS)
             targets += compare(lab, workloads, entrants, given.rounds, given.eager_peers)
         if "startup" in parts:
@@ -48,6 +53,7 @@ def _arguments() -> argparse.Namespace:
     add("--feature", "-f", action="append", choices=FEATURES, help="only these; can be repeated")
     add("--rounds", type=int, help="instead of each part's own number")
     add("--eager-peers", action="store_true", help="give the peers eager start on our server")
+    add("--gate", action="store_true", help="time Stretto with and without its server's gate")
     given = parser.parse_args()
     for unknown in sorted(set(given.parts) - {*USUAL, "features"}):
         parser.error(f'there is no part "{unknown}". Choose from {known}.')

@@ -72,7 +72,7 @@ def compare(
         process.ask(job="review", runs=8, at_once=4)  # imports, connections and caches
     figures: Figures = {}
     for name in workloads:
-        figures |= _measure(lab, name, processes, rounds or WORKLOADS[name].rounds)
+        figures |= measure(lab, name, processes, rounds or WORKLOADS[name].rounds)
     for process in processes.values():
         process.close()
     _show("Each on its own default set-up", figures, ["stretto", *STOCK_PEERS, "langgraph"])
@@ -92,7 +92,7 @@ def _start(lab: Lab, entrant: Entrant, eager: bool) -> Process:
     )
 
 
-def _measure(lab: Lab, name: str, processes: dict[str, Process], rounds: int) -> Figures:
+def measure(lab: Lab, name: str, processes: dict[str, Process], rounds: int) -> Figures:
     work, order = WORKLOADS[name], list(processes)
     calls = work.calls * work.runs
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))

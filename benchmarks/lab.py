@@ -63,6 +63,7 @@ class Lab(ExitStack):
             self.models = self.converse([sys.executable, HERE / "model_server.py"])
             self.env |= self.models.read()
             self.callback(stop_server, self.home)
+            os.environ["STRETTO_ALLOW_OPEN"] = self.env["STRETTO_ALLOW_OPEN"] = "1"
             self.server = ensure_server(self.home)
             undo.pop_all()
         return self

@@ -25,6 +25,7 @@ def no_outside_settings():
         ):
             del os.environ[name]
     os.environ["TEMPORAL_CONFIG_FILE"] = os.devnull
+    os.environ["STRETTO_ALLOW_OPEN"] = "1"  # matters only on a system without namespaces
 
 
 @pytest.fixture(scope="session")

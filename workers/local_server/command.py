@@ -1,12 +1,16 @@
-"""How the local Temporal server is tuned: its command line and its environment."""
+"""How the local server is started and tuned: its command lines and their environments."""
 
 import json
 import os
+import sys
 from pathlib import Path
 
 from stretto.core.wire.search import SEARCH_ATTRIBUTES
+from stretto.workers.local_server.access import Access
 
 _UNLIMITED = 100_000
+_CODEC_MODULE = "stretto.workers.codec_endpoint"
+CODEC_SOCKET = "codec.socket"
 
 DYNAMIC_CONFIG: dict[str, object] = {
     # At the stock 20 polls a second, each hop of a workflow waits up to 50 ms.
@@ -36,29 +40,64 @@ DYNAMIC_CONFIG: dict[str, object] = {
     "matching.rps": _UNLIMITED,
     "matching.persistenceMaxQPS": _UNLIMITED,
     "frontend.enableServerVersionCheck": False,
+    # Temporal's second HTTP API can't be turned off, and would take any site's POST. So it answers
+    # only to a name that doesn't exist. The UI's port has the same API.
+    "frontend.httpAllowedHosts": ["closed.invalid"],
 }
 
 
-def command(binary: Path, database: str, *, grpc: int, ui: int, http: int) -> list[str]:
-    """The arguments that start a persistent server, with every port on loopback."""
-    return [
+def command(binary: Path, database: str, access: Access, ports: list[int], lock: int) -> list[str]:
+    """The arguments that start the gate, and a persistent Temporal server behind it.
+
+    `ports` are for gRPC and the UI: the gate's two, then Temporal's. Both hold the file `lock`.
+    """
+    grpc, ui, inner_grpc, inner_ui = ports
+    temporal = [
         str(binary),
         "server",
         "start-dev",
         f"--env-file={os.devnull}",  # the user's presets for `temporal` could change any flag
         "--ip=127.0.0.1",
-        f"--port={grpc}",
-        f"--ui-port={ui}",
-        f"--http-port={http}",
+        f"--port={inner_grpc}",
+        f"--ui-port={inner_ui}",
+        "--ui-codec-endpoint=/codec",
         f"--db-filename={database}",
         "--sqlite-pragma=journal_mode=WAL",
         "--sqlite-pragma=synchronous=FULL",  # NORMAL can lose commits in a power cut
         *(f"--search-attribute={name}=Keyword" for name in SEARCH_ATTRIBUTES),
         *(f"--dynamic-config-value={k}={json.dumps(v)}" for k, v in DYNAMIC_CONFIG.items()),
     ]
+    module = [sys.executable, "-P", "-m"]
+    gate = {
+        "access": access,
+        "grpc": (grpc, inner_grpc),
+        "ui": (ui, inner_ui),
+        "lock": lock,
+        "temporal": temporal,
+        "environment": _temporal_environment(),
+        "codec": [*module, _CODEC_MODULE],
+        "codec_socket": CODEC_SOCKET,  # relative to the home, as a socket's path must be short
+    }
+    return [*module, "stretto.workers.local_server.gate", json.dumps(gate)]
 
 
 def environment() -> dict[str, str]:
-    """No keys and no TEMPORAL_* settings: only what a version manager's shim needs."""
+    """The gate's: no model's key, only what Python needs and what opens the blob store."""
+    wanted = ("PATH", "HOME", "TMPDIR", "PYTHONHOME", "LD_LIBRARY_PATH", "STRETTO_", "AWS_")
+    kept = {name: value for name, value in os.environ.items() if name.startswith(wanted)}
+    if "://" not in (blobs := kept.get("STRETTO_BLOBS", "://")) and blobs:
+        kept["STRETTO_BLOBS"] = os.path.abspath(os.path.expanduser(blobs))
+    # The gate runs in the home, and must find this same Stretto from there.
+    return kept | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, _library_folders()))}
+
+
+def _library_folders() -> list[str]:
+    return [folder for folder in sys.path if os.path.isdir(os.path.join(folder, "stretto"))]
+
+
+def _temporal_environment() -> dict[str, str]:
+    # No keys and no TEMPORAL_* settings: only what a version manager's shim needs. Without a
+    # passwd entry, Temporal wants both HOME and USER.
     kept = {name: os.environ[name] for name in ("PATH", "HOME", "TMPDIR") if name in os.environ}
-    return kept | {"GOGC": "400", "TEMPORAL_VERSION_CHECK_DISABLED": "1"}
+    stand_ins = {"HOME": "/", "USER": "stretto"}
+    return stand_ins | kept | {"GOGC": "400", "TEMPORAL_VERSION_CHECK_DISABLED": "1"}

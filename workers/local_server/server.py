@@ -16,16 +16,18 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, urlencode
 
 from stretto.core.data.errors import ServerError
 from stretto.workers.home import private_home, reported
+from stretto.workers.local_server.access import CONSENT, Access, tightest_access
 from stretto.workers.local_server.binary import temporal_binary
-from stretto.workers.local_server.command import command, environment
+from stretto.workers.local_server.command import CODEC_SOCKET, command, environment
 
 _HOST = "127.0.0.1"
 _NAMESPACE = "default"
@@ -34,44 +36,64 @@ _RETENTION = f"{365 * 86400}s"
 _PATIENCE = 60
 
 _DATABASE, _LOG, _PID, _RECORD = "temporal", "server.log", "server.pid", "server.json"
+_ACCESS = "server.access"
+"""Not in the record, since an earlier release kills a server whose record has a new field."""
 
 
 @dataclass(frozen=True)
 class ServerInfo:
-    """A running server. `address` is its gRPC `host:port`, and `ui` the web UI's base URL."""
+    """A running server. `address` is its gRPC `host:port`, and `ui` the web UI's base URL.
+
+    `access` is `owner` if only its owner's processes get in, or `open` if any account's do.
+    """
 
     address: str
     namespace: str
     ui: str
     pid: int
+    access: Access = "open"
 
 
-def ensure_server(home: Path) -> ServerInfo:
+def ensure_server(home: Path, *, open: bool = False) -> ServerInfo:
     """This home's server, ready for use. Starts it if it is not up, and says so on stderr.
 
     Any number of processes may call this at once. A home keeps its ports while they are free.
+    With `open`, it lets in every account of this machine, and is restarted if it didn't.
     """
     home = private_home(home)
     with reported(home):
-        if info := _answering(home):
+        if open:
+            (home / CONSENT).touch()
+        elif (info := _answering(home)) and _gate_access(home, info):
             return info
         binary = temporal_binary()
         with _exclusive(home):
-            if info := _answering(home):
+            info = _answering(home)
+            if info and _gate_access(home, info) in (("open",) if open else ("owner", "open")):
                 return info
-            info = _start(home, binary)
-    print(
-        f"Started a local Temporal server (web UI: {info.ui}). To stop it: stretto server stop",
-        file=sys.stderr,
-    )
-    return info
+            try:
+                access = "open" if open else tightest_access(home)
+                if info and not open and _has_calls_in_progress(info):
+                    raise ServerError("it will be replaced once no call is in progress.")
+            except ServerError as error:
+                if info is None:
+                    raise
+                _say(f"An earlier release's server is up, and open to every account: {error}")
+                return info
+            _end(home, signal.SIGTERM if info else signal.SIGKILL)
+            started = _start(home, binary, access)
+    verb = "Restarted the" if info else "Started a"
+    _say(f"{verb} local Temporal server (web UI: {started.ui}). To stop it: stretto server stop")
+    return started
 
 
 def server_status(home: Path) -> ServerInfo | None:
     """This home's server, if it is up. Starts and creates nothing."""
     with reported(home):
         info = _recorded(home)
-        return info if info and info.pid == _live_pid(home) else None
+        if info is None or info.pid != _live_pid(home):
+            return None
+        return replace(info, access=_gate_access(home, info) or "open")
 
 
 def stop_server(home: Path) -> bool:
@@ -81,6 +103,10 @@ def stop_server(home: Path) -> bool:
             return False
         with _exclusive(home):
             return _end(home, signal.SIGTERM)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)
 
 
 @contextmanager
@@ -121,6 +147,27 @@ def _recorded(home: Path) -> ServerInfo | None:
         return None
 
 
+def _gate_access(home: Path, info: ServerInfo) -> Access | None:
+    """None for the server of an earlier release, which has no gate."""
+    with suppress(FileNotFoundError, ValueError):
+        pid, access = (home / _ACCESS).read_text().split()
+        if int(pid) == info.pid:
+            return "owner" if access == "owner" else "open"
+    return None
+
+
+def _has_calls_in_progress(info: ServerInfo) -> bool:
+    ui, query = _port(info.ui), urlencode({"query": "ExecutionStatus = 'Running'"})
+    runs = _request(ui, f"/workflows?{query}").get("executions", ())
+    return any(
+        call.get("state") == "PENDING_ACTIVITY_STATE_STARTED"
+        for run in runs
+        for call in _request(ui, f"/workflows/{quote(run['execution']['workflowId'], '')}").get(
+            "pendingActivities", ()
+        )
+    )
+
+
 def _answering(home: Path) -> ServerInfo | None:
     # A server that was just killed holds its lock a moment longer, so ask it something.
     info = server_status(home)
@@ -134,44 +181,45 @@ def _answering(home: Path) -> ServerInfo | None:
     return server_status(home)
 
 
-def _start(home: Path, binary: Path) -> ServerInfo:
-    _end(home, signal.SIGKILL)  # one whose start was interrupted was never handed to anyone
-    grpc, ui, http = _free_ports(*_wanted_ports(home), None)
+def _start(home: Path, binary: Path, access: Access) -> ServerInfo:
+    grpc, ui, *_ = ports = list(_free_ports(*_wanted_ports(home), None, None))
 
     def launch(folder: str) -> None:
         # Relative, because Temporal reads the path as a URL, in which # ? and % mean other things.
-        _launch(home, command(binary, f"{folder}/temporal.db", grpc=grpc, ui=ui, http=http), ui)
+        _launch(home, partial(command, binary, f"{folder}/temporal.db", access, ports), ui)
 
     try:
         if not (home / _DATABASE).exists():
-            _create_database(home, launch, http)
+            _create_database(home, launch, ui)
         launch(_DATABASE)
         if (pid := _live_pid(home)) is None:
             raise _failure(home, "stopped while starting")
     except BaseException:
         _end(home, signal.SIGKILL)
         raise
-    info = ServerInfo(f"{_HOST}:{grpc}", _NAMESPACE, f"http://{_HOST}:{ui}", pid)
+    info = ServerInfo(f"{_HOST}:{grpc}", _NAMESPACE, f"http://{_HOST}:{ui}", pid, access)
+    record = asdict(info)
+    (home / _ACCESS).write_text(f"{pid} {record.pop('access')}\n")
     draft = home / f"{_RECORD}.new"
-    draft.write_text(json.dumps(asdict(info)))
+    draft.write_text(json.dumps(record))
     draft.replace(home / _RECORD)
     return info
 
 
-def _create_database(home: Path, launch: Callable[[str], None], http: int) -> None:
+def _create_database(home: Path, launch: Callable[[str], None], ui: int) -> None:
     # A server of its own makes it, off to one side. Temporal can't open a half-made database,
     # and it caches retention for seconds, so the first runs would be kept for only a day.
     draft = home / f"{_DATABASE}.new"
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     launch(draft.name)
-    if not _request(http, "/update", {"config": {"workflowExecutionRetentionTtl": _RETENTION}}):
+    if not _request(ui, "/update", {"config": {"workflowExecutionRetentionTtl": _RETENTION}}):
         raise _failure(home, "refused to keep runs for a year")
     _end(home, signal.SIGKILL)
     draft.rename(home / _DATABASE)
 
 
-def _launch(home: Path, arguments: list[str], ui: int) -> None:
+def _launch(home: Path, arguments: Callable[[int], list[str]], ui: int) -> None:
     with suppress(FileNotFoundError):
         (home / _LOG).replace(home / f"{_LOG}.1")
     with (home / _PID).open("w") as pid_file, (home / _LOG).open("w") as log:
@@ -179,7 +227,7 @@ def _launch(home: Path, arguments: list[str], ui: int) -> None:
         # The shell exits at once, so the server is nobody's child, and its pid is on disk even
         # if this process is killed now.
         subprocess.run(
-            ["/bin/sh", "-c", '"$@" >&2 & echo $!', "sh", *arguments],
+            ["/bin/sh", "-c", '"$@" >&2 & echo $!', "sh", *arguments(pid_file.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=pid_file,
             stderr=log,
@@ -191,7 +239,7 @@ def _launch(home: Path, arguments: list[str], ui: int) -> None:
     if not _wait(lambda: not _alive(home) or _request(ui), _PATIENCE):
         raise _failure(home, f"was not ready after {_PATIENCE} s")
     if not _alive(home):
-        raise _failure(home, f"({arguments[0]}) stopped while starting")
+        raise _failure(home, "stopped while starting")
 
 
 def _failure(home: Path, what: str) -> ServerError:
@@ -212,6 +260,7 @@ def _end(home: Path, first: signal.Signals) -> bool:
         with suppress(ProcessLookupError):
             os.killpg(os.getpgid(pid), how)  # the group, as `temporal` may be a wrapper script
         if _wait(lambda: not _alive(home), seconds):
+            (home / CODEC_SOCKET).unlink(missing_ok=True)  # some tools can't copy a socket
             return True
     raise ServerError(f"the local Temporal server (pid {pid}) won't stop. End it by hand.")
 
@@ -221,8 +270,9 @@ def _wanted_ports(home: Path) -> tuple[int | None, int | None]:
 
     if last := _recorded(home):
         return _port(last.address), _port(last.ui)
-    if home == platformdirs.user_data_path("stretto").resolve():
-        return 7233, 8233  # where Temporal's own tools look
+    with suppress(RuntimeError):  # an account with no HOME and no passwd entry has no such folder
+        if home == platformdirs.user_data_path("stretto").resolve():
+            return 7233, 8233  # where Temporal's own tools look
     return None, None
 
 
@@ -253,13 +303,15 @@ def _port(address: str) -> int:
 
 
 def _request(port: int, action: str = "", body: object = None) -> dict[str, Any]:
-    """The namespace as the HTTP API describes it, or nothing if the server does not answer."""
+    """The HTTP API's answer about the namespace, or nothing if the server gives none."""
     method, data = ("POST", json.dumps(body)) if body else ("GET", None)
     with (
         suppress(OSError, HTTPException, ValueError),
         closing(HTTPConnection(_HOST, port, timeout=10)) as connection,
     ):
-        connection.request(method, _NAMESPACE_PATH + action, data)
+        # The UI's check against forgery wants any token, twice.
+        headers = {"Cookie": "_csrf=stretto", "X-CSRF-Token": "stretto"}
+        connection.request(method, _NAMESPACE_PATH + action, data, headers)
         if (response := connection.getresponse()).status == 200:
             return dict(json.load(response))
     return {}

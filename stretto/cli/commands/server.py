@@ -1,8 +1,9 @@
 """`stretto server`."""
 
 from dataclasses import asdict, fields
+from typing import Annotated
 
-from cyclopts import App
+from cyclopts import App, Parameter
 
 from stretto.cli.failures import FAILED
 from stretto.cli.options import JsonFlag
@@ -15,18 +16,20 @@ from stretto.workers.local_server.server import (
     stop_server,
 )
 
+OpenFlag = Annotated[bool, Parameter(help="Let in every account of this machine.")]
+
 server = App(name="server", help="The local Temporal server. Its data is in STRETTO_HOME.")
 
 
 @server.command(sort_key=0)
-def start(*, json: JsonFlag = False) -> None:
+def start(*, open: OpenFlag = False, json: JsonFlag = False) -> None:
     """Start it, unless it is up. Any command that needs it does so too."""
-    _show(ensure_server(default_home()), json)
+    _show(ensure_server(default_home(), open=open), json)
 
 
 @server.command(sort_key=1)
 def status(*, json: JsonFlag = False) -> int:
-    """Print its address and web UI. Exits with 1 if it is not up."""
+    """Print its address, its web UI and who gets in. Exits with 1 if it is not up."""
     if info := server_status(default_home()):
         _show(info, json)
         return 0

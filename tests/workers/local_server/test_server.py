@@ -1,4 +1,5 @@
 import asyncio
+import fcntl
 import json
 import os
 import signal
@@ -6,7 +7,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import datetime, timedelta
 
 import httpx
@@ -20,6 +21,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from stretto.core.data.errors import ServerError
 from stretto.workers.home import private_home
+from stretto.workers.local_server.access import tightest_access
 from stretto.workers.local_server.binary import temporal_binary
 from stretto.workers.local_server.command import DYNAMIC_CONFIG
 from stretto.workers.local_server.server import ensure_server, server_status, stop_server
@@ -43,7 +45,17 @@ def starter(home, **env):
 
 
 def servers_in(home):
-    return [p.pid for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(home)]
+    """The sessions of the processes that work in `home`. Each server is one."""
+    found = set()
+    for process in psutil.process_iter(["cwd"]):
+        if process.info["cwd"] == str(home):
+            with suppress(ProcessLookupError):
+                found.add(os.getsid(process.pid))
+    return found
+
+
+def temporal_of(info):
+    return next(p for p in psutil.Process(info.pid).children() if "start-dev" in p.cmdline())
 
 
 @pytest.fixture
@@ -88,7 +100,7 @@ class FanOut:
         return sum(await asyncio.gather(*calls))
 
 
-def worker(client):
+def worker(client, echo=echo):
     return Worker(
         client,
         task_queue="server-test",
@@ -128,8 +140,8 @@ def test_every_port_is_on_loopback(running):
 
 
 def test_the_server_gets_no_keys_or_temporal_settings(running):
-    env = psutil.Process(running.pid).environ()
-    assert not {"OPENAI_API_KEY", "TEMPORAL_NAMESPACE"} & set(env)
+    for process in (psutil.Process(running.pid), temporal_of(running)):
+        assert not {"OPENAI_API_KEY", "TEMPORAL_NAMESPACE"} & set(process.environ())
 
 
 def test_the_web_ui_is_served(running):
@@ -191,6 +203,98 @@ async def test_the_very_first_run_survives_a_kill_and_is_kept_for_a_year(home):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("victim", ["gate", "temporal"])
+async def test_the_gate_and_temporal_end_together(home, victim, eventually):
+    first = ensure_server(home)
+    os.kill(first.pid if victim == "gate" else temporal_of(first).pid, signal.SIGKILL)
+
+    async def nothing_is_left():
+        return not servers_in(home) and server_status(home) is None
+
+    await eventually(nothing_is_left)
+    assert ensure_server(home).address == first.address
+
+
+def start_without_a_gate(home):
+    """Starts a server as releases before the gate did."""
+    before = ensure_server(home)
+    stop_server(home)
+    (home / "server.access").unlink()
+    grpc, ui = (address.rpartition(":")[2] for address in (before.address, before.ui))
+    flags = [f"--port={grpc}", f"--ui-port={ui}", "--db-filename=temporal/temporal.db"]
+    with (home / "server.pid").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.run(
+            [
+                "sh",
+                "-c",
+                '"$@" >&2 & echo $!',
+                "sh",
+                temporal_binary(),
+                "server",
+                "start-dev",
+                "--ip=127.0.0.1",
+                *flags,
+            ],
+            stdout=lock,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[lock.fileno()],
+            cwd=home,
+            env={"HOME": str(home), "TEMPORAL_VERSION_CHECK_DISABLED": "1"},
+            start_new_session=True,
+        )
+    record = json.loads((home / "server.json").read_text())
+    # Those releases replace a server whose record has any other field.
+    assert set(record) == {"address", "namespace", "ui", "pid"}
+    record["pid"] = int((home / "server.pid").read_text())
+    (home / "server.json").write_text(json.dumps(record))
+    return server_status(home)
+
+
+@pytest.mark.slow
+async def test_an_earlier_releases_server_is_replaced_once_no_call_is_in_progress(
+    home, capsys, eventually
+):
+    old = start_without_a_gate(home)
+    assert old.access == "open"
+    began, finish = asyncio.Event(), asyncio.Event()
+
+    @activity.defn(name="echo")
+    async def slow_echo(number: int) -> int:
+        began.set()
+        await finish.wait()
+        return 7
+
+    async def connected():
+        with suppress(RuntimeError, httpx.HTTPError):
+            httpx.get(old.ui, trust_env=False)
+            return await Client.connect(old.address)
+
+    client = await eventually(connected)
+    waiting = await client.start_workflow("any", id="waiting", task_queue="nobody")
+    async with worker(client, slow_echo):
+        busy = await client.start_workflow(FanOut.run, 1, id="a/b", task_queue="server-test")
+        await began.wait()
+
+        async def listed():
+            return (await client.count_workflows()).count == 2
+
+        await eventually(listed)
+        assert ensure_server(home) == old
+        assert "open to every account" in capsys.readouterr().err
+        finish.set()
+        assert await busy.result() == 7
+
+    new = ensure_server(home)
+
+    assert (new.address, new.ui) == (old.address, old.ui)
+    assert servers_in(home) == {os.getsid(new.pid)} and new.pid != old.pid
+    assert new.access == tightest_access(home)
+    assert await busy.result() == 7
+    assert (await waiting.describe()).status.name == "RUNNING"
+
+
+@pytest.mark.slow
 def test_homes_run_side_by_side_and_give_up_a_port_that_was_taken(home, running):
     first = ensure_server(home)
     assert first.address != running.address
@@ -215,7 +319,7 @@ def test_an_interrupted_start_leaves_a_home_that_works(home, how):
 
     info = ensure_server(home)
 
-    assert servers_in(home) == [info.pid]
+    assert servers_in(home) == {os.getsid(info.pid)}
 
 
 @pytest.mark.slow
@@ -224,7 +328,7 @@ def test_a_home_whose_record_was_damaged_ends_up_with_one_server(home):
     (home / "server.json").write_text("")
     second = ensure_server(home)
     assert second.pid != first.pid
-    assert servers_in(home) == [second.pid]
+    assert servers_in(home) == {os.getsid(second.pid)}
 
 
 def test_a_reused_pid_is_neither_believed_nor_killed(home, models):
