@@ -17,16 +17,15 @@ from stretto.activities.runtime.deliveries import Deliveries, Handler
 from stretto.activities.runtime.services import Services
 from stretto.core.data.plain import Json
 from stretto.core.wire import calls
-from stretto.core.wire.turns import Reply, Turn
+from stretto.core.wire.turns import Turn
 
 
-async def _turn(request: Turn | calls.PriceCheck, call: Call) -> Reply | None:
+async def _turn(request: Turn | calls.PriceCheck, call: Call) -> Json:
     from stretto.activities.turns import turn  # commands that call no model must start quickly
 
     if isinstance(request, Turn):
         return await turn.take_turn(request, call)
-    await turn.check_prices(request, call)
-    return None
+    return await turn.check_prices(request, call)
 
 
 async def _load(request: calls.BlobLoad, call: Call) -> Json:

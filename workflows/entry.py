@@ -27,9 +27,10 @@ from stretto.core.wire.runs import (
     Closing,
     RunRequest,
 )
-from stretto.workflows.runtime.budgets import Allowance
+from stretto.workflows.runtime.budgets.tallies import Allowance, amounts
 from stretto.workflows.runtime.calls import Calls
 from stretto.workflows.runtime.host import host
+from stretto.workflows.runtime.messaging import parent_id
 from stretto.workflows.runtime.open_work import until_done
 from stretto.workflows.runtime.run import Run
 from stretto.workflows.runtime.scope import Scope
@@ -92,13 +93,15 @@ async def _result(run: Run) -> Result[Any]:
             plan = changed(plan, model=request.model)
         if request.value.form == "batch":
             plan = over_batch(plan, request.value)
-        if parent is None and (budget := request.budget or plan.budget):
-            # The root's account holds it, since that counts earlier runs too.
-            run.tally.budget, run.tally.owner = budget, "the run"
-            plan = changed(plan, budget=None)
-            if budget.usd is not None:
-                await outside.require_prices(plan)
+        budget = request.budget
+        if parent is None and run.format == 1:  # there, the run's budget replaced the step's
+            budget, plan = budget or plan.budget, changed(plan, budget=None)
+        if parent is None:
+            run.tally.caps, run.tally.owner = amounts(budget), "the run"
+        if budget and budget.usd is not None:
+            await outside.require_prices(plan)
         scope = outside.enter(plan, request.value, parent.label if parent else None)
+        scope.tally.earlier = run.tally.earlier
         return await scope.perform(plan, request.value)
     except RunFailed as failure:
         return failure.result
@@ -135,8 +138,9 @@ async def _plan(run: Run) -> Plan:
 
 
 async def _close(run: Run, result: Result[Any]) -> RawValue:
+    closing = run.budgets.close()
     await run.open_work.tie_up()
-    closing: dict[str, Any] = {"transcript": run.transcript}
+    closing["transcript"] = run.transcript
     if isinstance(run.tally, Allowance):
         closing["account"] = run.tally.report()
     else:
@@ -144,7 +148,7 @@ async def _close(run: Run, result: Result[Any]) -> RawValue:
     if result.status == "cancelled" and workflow.cancellation_reason() is not None:
         # Temporal keeps no details of a cancelled workflow, so they go ahead of the close.
         if run.request.parent:
-            await run.messaging.tell(run.parent_id, "spent", closing["account"].model_dump())
+            await run.messaging.tell(parent_id(), "spent", closing["account"].model_dump())
         else:
             run.log.add("run_cancelled", "", "", result.model_dump(mode="json"))
         run.log.flush()

@@ -4,7 +4,7 @@ import asyncio
 
 from stretto.activities import acp
 from stretto.activities.models.ask import ask
-from stretto.activities.models.prices import has_price, unpriced
+from stretto.activities.models.prices import has_price, spend_of, unpriced
 from stretto.activities.models.providers import provider_for
 from stretto.activities.models.structured import check_answer
 from stretto.activities.runtime.call import Call
@@ -14,6 +14,7 @@ from stretto.activities.turns.write_file import save_files, write_file_tool
 from stretto.core.data.errors import StepError
 from stretto.core.data.plain import as_text
 from stretto.core.data.settings import Settings
+from stretto.core.wire.budgets import Rate
 from stretto.core.wire.calls import PriceCheck
 from stretto.core.wire.turns import Message, Reply, Setup, Turn
 
@@ -37,11 +38,16 @@ async def take_turn(turn: Turn, call: Call) -> Reply:
     return reply
 
 
-async def check_prices(request: PriceCheck, call: Call) -> None:
-    """Refuses the first model whose cost could not be counted."""
-    settings = call.services.settings
-    for model in request.models:
-        await _require_price(_model(model, settings), settings)
+async def check_prices(request: PriceCheck, call: Call) -> list[Rate | None]:
+    """Each model's rate, if it has one. Refuses the first whose cost could not be counted."""
+    settings, rates = call.services.settings, list[Rate | None]()
+    for model in (_model(named, settings) for named in request.models):
+        await _require_price(model, settings)
+        read, written = (
+            spend_of(model, settings, *n).usage.cost_usd for n in [(1000, 0), (0, 1000)]
+        )
+        rates.append(None if read is None or written is None else (read / 1000, written / 1000))
+    return rates
 
 
 async def _model_api(

@@ -1,40 +1,108 @@
-"""Every approval of a run is asked for and answered here, in its root."""
+"""Every approval of a run is asked for and answered in its root."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 
 from temporalio import workflow
 from temporalio.common import RawValue
 
-from stretto.core.data.plain import Json
+from stretto.core.data.errors import StepError
+from stretto.core.data.plain import Json, digest
+from stretto.core.data.values import Value
 from stretto.core.wire.approvals import APPROVE, ASK, DENY, read_answer
 from stretto.core.wire.calls import Answer, Approval
 from stretto.core.wire.payloads import pack, unpack
-from stretto.core.wire.runs import WAITING
+from stretto.core.wire.plans import Options
+from stretto.core.wire.runs import WAITING, Journal, RunRequest
 from stretto.workflows.runtime.details import Details
 from stretto.workflows.runtime.event_log import EventLog
+from stretto.workflows.runtime.messaging import Messaging, parent_id
 from stretto.workflows.runtime.signals import on_signal
+
+_ALWAYS = "always"
 
 
 class Approvals:
-    def __init__(self, log: EventLog, details: Details, earlier: dict[str, Answer]) -> None:
+    def __init__(
+        self,
+        request: RunRequest,
+        journal: Journal,
+        messaging: Messaging,
+        log: EventLog,
+        details: Details,
+        key: Callable[..., str],
+    ) -> None:
+        self._request, self._messaging, self._key = request, messaging, key
         self._log, self._details = log, details
-        self._answers = dict(earlier)
-        self._always: set[str] = set()
+        self._context = digest(request.values)
+        # Format 1's ids don't hold the context.
+        stale = request.old_keys and journal.context not in (None, self._context)
+        self._answers = {} if stale else dict(journal.answers)
         self._open: dict[str, tuple[Approval, asyncio.Future[Answer]]] = {}
+        parent = request.parent
+        self.always = list(parent.always if parent else journal.decisions.get(_ALWAYS, []))
+        messaging.handlers.update(approval=self._child_asks, always=self._learn)
+        if parent:
+            return
 
         async def ask(approval: RawValue) -> RawValue:
-            return pack(await self.decide(unpack(Approval, approval)))
+            return pack(await self._decide(unpack(Approval, approval)))
 
         on_signal(APPROVE, partial(self._receive, APPROVE))
         on_signal(DENY, partial(self._receive, DENY))
         workflow.set_update_handler(ASK, ask)
 
-    async def decide(self, approval: Approval) -> Answer:
+    async def require(self, plan: Options, value: Value, salt: str, path: str, format: int) -> None:
+        """A yes is for this step, input, files and context, so it outlasts a mended function.
+
+        "Always" is for the step as it is defined, which is all that tells it from a namesake.
+        """
+        if format == 1 or self._request.old_keys:
+            id = self._key("approval", salt, path, plan.fingerprint, value.key)
+        else:
+            id = self._key("approval", salt, path, plan.name, value.key, self._context)
+        code = getattr(plan, "code", "").partition("#flow-")[0]
+        approval = Approval(
+            id=id[:10],
+            path=path,
+            input={"text": value.text, "data": value.data} if value.text else value.data,
+            step=plan.name,
+            files=value.files,
+            covers=digest(plan.fingerprint, code, self._context)[:10] if format > 1 else "",
+        )
+        answer = await self._answer(approval)
+        if not answer.approved:
+            reason = f": {answer.reason}" if answer.reason else "."
+            raise StepError(f'the approval for "{plan.name}" was denied{reason}', "denied")
+
+    async def _answer(self, approval: Approval) -> Answer:
+        parent = self._request.parent
+        if parent is None:
+            return await self._decide(approval)
+        if approval.covers in self.always:
+            return Answer(id=approval.id, approved=True)
+        given = await self._messaging.ask(parent.root, "approval", approval.model_dump())
+        answer = Answer.model_validate(given)
+        if answer.approved and answer.always and approval.covers:
+            await self._learn("", approval.covers)
+        return answer
+
+    async def _learn(self, child: str, covers: Json) -> None:
+        """Of an "always". The workflows above this one hand it to their next children."""
+        if covers not in self.always and (parent := self._request.parent):
+            self.always.append(covers)
+            if parent_id() != parent.root:
+                self._messaging.tell(parent_id(), "always", covers)
+
+    async def _child_asks(self, child: str, approval: Json) -> Json:
+        return (await self._decide(Approval.model_validate(approval))).model_dump()
+
+    async def _decide(self, approval: Approval) -> Answer:
         """Waits for as long as it takes, with no timer and no worker."""
         answer = self._answers.get(approval.id)
-        if answer is None and approval.step in self._always:
-            answer = Answer(id=approval.id, approved=True)
+        if answer is None and _covers(approval) in self.always:
+            answer = Answer(id=approval.id, approved=True, always=True)
         if answer is not None:
             self._resolved(approval, answer)
             return answer
@@ -65,8 +133,14 @@ class Approvals:
         self._log.add("approval_resolved", approval.path, "", answer.model_dump())
         if (waiting := self._open.pop(approval.id, None)) and not waiting[1].done():
             waiting[1].set_result(answer)
-        if answer.approved and answer.always and approval.step not in self._always:
-            self._always.add(approval.step)
+        if answer.approved and answer.always and _covers(approval) not in self.always:
+            self.always.append(_covers(approval))
+            if approval.covers:  # for a resume: what it covers in a child leaves no answer
+                self._log.add("decision", "", "", {"key": _ALWAYS, "value": [*self.always]})
             for other, _ in list(self._open.values()):
-                if other.step == approval.step:
-                    self._resolved(other, Answer(id=other.id, approved=True))
+                if _covers(other) == _covers(approval):
+                    self._resolved(other, Answer(id=other.id, approved=True, always=True))
+
+
+def _covers(approval: Approval) -> str:
+    return approval.covers or approval.step

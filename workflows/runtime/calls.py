@@ -15,10 +15,11 @@ from temporalio.exceptions import ActivityError, ApplicationError, CancelledErro
 from stretto.core.data.errors import ErrorInfo, StepError
 from stretto.core.data.plain import Json
 from stretto.core.data.usage import Account
-from stretto.core.wire.calls import ELSEWHERE, BlobLoad, CallKind, CallNote, FunctionCall, Outcome
+from stretto.core.wire.calls import ELSEWHERE, BlobLoad, CallKind, CallNote, Outcome
 from stretto.core.wire.payloads import pack, unpack
 from stretto.core.wire.runs import PRIVATE_QUEUE, Ambient, Journal
-from stretto.workflows.runtime.budgets import Tally
+from stretto.workflows.runtime.budgets.reservations import Release
+from stretto.workflows.runtime.budgets.tallies import Tally
 from stretto.workflows.runtime.host import host
 from stretto.workflows.runtime.recall import Recall
 from stretto.workflows.runtime.run import Run
@@ -122,8 +123,9 @@ class Calls:
         while True:
             async with self._room:
                 await self.check_history()
-                if kind == "model" or (isinstance(request, FunctionCall) and request.metered):
-                    await run.afford(scope.tally)
+                release = await run.budgets.reserve(
+                    scope.path, scope.tally, request, self.free_call
+                )
                 note = CallNote(
                     run=run.id,
                     lineage=run.lineage,
@@ -136,11 +138,12 @@ class Calls:
                     deadline=ambient.deadline,
                     doubt=run.may_repeat,
                     priced=ambient.priced,
+                    budgets=ambient.budgets,
                     quiet=ambient.quiet,
                     roomy=self._has_room(),
                     marks=run.log.take(),
                 )
-                outcome = await self._activity(kind, request, note, scope)
+                outcome = await self._activity(kind, request, note, scope, release)
             if outcome.origin == ELSEWHERE and (detours := detours + 1) < _MAX_DETOURS:
                 continue  # the worker that runs this line has the function
             # A worker may have aborted it for a workflow task that then didn't count.
@@ -180,7 +183,12 @@ class Calls:
         return usual * (_SLOWER_PRIVATE if private else _SLOWER_SHARED)
 
     async def _activity(
-        self, kind: CallKind, request: BaseModel, note: CallNote, scope: Caller | None
+        self,
+        kind: CallKind,
+        request: BaseModel,
+        note: CallNote,
+        scope: Caller | None,
+        release: Release | None = None,
     ) -> Outcome:
         if self._run.open_work.closing:
             raise asyncio.CancelledError
@@ -204,6 +212,8 @@ class Calls:
                 outcome = _failure(error)
             if scope:
                 scope.tally.add(Account(total=outcome.spend, fresh=outcome.spend, made=1))
+            if release:  # only now, since a cancelled call spends until it has ended
+                release(outcome)
             return outcome
 
         def stop() -> None:

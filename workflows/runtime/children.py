@@ -54,9 +54,10 @@ async def in_child(
     await scope.calls.check_history()
     journal = run.journal.children.get(key, journal)
     if not journal:  # one that has run before may need nothing new
-        await run.afford(scope.tally)
+        await run.budgets.afford(scope.tally)
     if run.open_work.closing:
         raise asyncio.CancelledError
+    id = f"{run.id}/{label[:100]}-{key[:10]}"
     request = RunRequest(
         stretto=run.format,
         name=plan.name,
@@ -75,10 +76,10 @@ async def in_child(
             span=scope.span,
             label=label,
             ambient=ambient.model_copy(update={"salt": key, "depth": depth}),
-            allowance=scope.tally.share(),
+            always=run.approvals.always,
+            **run.budgets.lend(id, scope.tally),
         ),
     )
-    id = f"{run.id}/{label[:100]}-{key[:10]}"
     child = _Child(scope, request, id, elsewhere, background, on_start)
     run.details.started(id, path, plan, None)
     return await run.open_work.follow(child.result(), child.stop, background=background)
@@ -115,12 +116,14 @@ class _Child:
     async def result(self) -> Result[Any]:
         run = self._scope.run
         run.children[self._id] = self._scope.tally
+        closing = Closing()
         try:
             result, closing = await self._end()
         finally:
+            self._scope.tally.add(closing.account)
+            run.budgets.ended(self._id, closing)
             del run.children[self._id]
             run.details.ended(self._id)
-        self._scope.tally.add(closing.account)
         if result.error:
             raise RunFailed(result)
         return result
@@ -142,6 +145,7 @@ class _Child:
             parent_close_policy=policies.ABANDON if self._background else policies.REQUEST_CANCEL,
         )
         self._cancel = handle.cancel
+        self._scope.run.budgets.started(self._id)
         if self._on_start:
             self._on_start(self._id)
         if self._stopped:

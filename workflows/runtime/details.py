@@ -14,7 +14,7 @@ from stretto.core.data.results import Result
 from stretto.core.data.usage import Usage
 from stretto.core.wire.calls import Approval
 from stretto.core.wire.plans import PipelinePlan, Plan
-from stretto.workflows.runtime.budgets import Tally
+from stretto.workflows.runtime.budgets.tallies import Tally
 
 _MOST = 12
 _LONGEST = 300

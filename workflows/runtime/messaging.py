@@ -25,6 +25,12 @@ class _Message(Data):
     error: ErrorInfo | None = None
 
 
+def parent_id() -> str:
+    parent = workflow.info().parent
+    assert parent
+    return parent.workflow_id
+
+
 class Messaging:
     def __init__(self, open_work: OpenWork) -> None:
         self.handlers: dict[str, Callable[[str, Json], Awaitable[Json]]] = {}
@@ -39,8 +45,8 @@ class Messaging:
         number = next(self._numbers)
         reply = self._asked[number] = asyncio.get_running_loop().create_future()
         try:
-            if not await asyncio.shield(self.tell(to, topic, data, number)):
-                raise StepError(f"workflow {to} has ended. Resume the run.", "cancelled")
+            if failure := await asyncio.shield(self.tell(to, topic, data, number)):
+                raise failure
             message = await reply
         except asyncio.CancelledError:
             self.tell(to, "withdraw", None, number)
@@ -53,19 +59,25 @@ class Messaging:
 
     def tell(
         self, to: str, topic: str, data: Json, number: int = 0, error: ErrorInfo | None = None
-    ) -> asyncio.Task[bool]:
-        """Send without waiting. The task says whether the other workflow was still there."""
+    ) -> asyncio.Task[StepError | None]:
+        """Send without waiting. The task gives the reason if it didn't arrive."""
         sender = workflow.info().workflow_id
         message = _Message(topic=topic, sender=sender, number=number, data=data, error=error)
         return self.signal(to, _SIGNAL, pack(message))
 
-    def signal(self, to: str, name: str, argument: object) -> asyncio.Task[bool]:
-        async def send() -> bool:
+    def signal(self, to: str, name: str, argument: object) -> asyncio.Task[StepError | None]:
+        async def send() -> StepError | None:
             try:
                 await workflow.get_external_workflow_handle(to).signal(name, argument)
-            except FailureError:
-                return False
-            return True
+            except FailureError as error:
+                if "limit" not in str(error).lower():
+                    return StepError(f"workflow {to} has ended. Resume the run.", "cancelled")
+                return StepError(
+                    f"workflow {to} has had as many signals as Temporal allows "
+                    "(history.maximumSignalsPerExecution). Resume the run to carry on.",
+                    "limit",
+                )
+            return None
 
         return self._open_work.start(send())
 

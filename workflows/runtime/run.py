@@ -5,17 +5,18 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Coroutine
+from functools import cached_property
 from typing import Any, Literal
 
 from temporalio import workflow
 
-from stretto.core.data.errors import ErrorKind, StepError
 from stretto.core.data.plain import Json, digest
-from stretto.core.data.usage import Account, Budget
-from stretto.core.wire.calls import Answer, Approval
+from stretto.core.data.usage import Account
 from stretto.core.wire.runs import Journal, RunRequest
 from stretto.workflows.runtime.approvals import Approvals
-from stretto.workflows.runtime.budgets import Allowance, RunTally, Tally
+from stretto.workflows.runtime.budgets.allowances import Allowances
+from stretto.workflows.runtime.budgets.reservations import Reservations
+from stretto.workflows.runtime.budgets.tallies import Allowance, RunTally, Tally
 from stretto.workflows.runtime.details import Details
 from stretto.workflows.runtime.event_log import EventLog
 from stretto.workflows.runtime.messaging import Messaging
@@ -35,7 +36,7 @@ class Run:
         self.log = EventLog()
         self.open_work = OpenWork()
         self.races = RaceOrders()
-        self.tally: Tally = Allowance(None, parent.allowance) if parent else RunTally(None)
+        self.tally: Tally = Allowance(None) if parent else RunTally(None)
         self.details = Details(self.tally)
         self.children: dict[str, Tally] = {}
         """The open child workflows by id, each with the account it spends from."""
@@ -43,12 +44,8 @@ class Run:
         self.rows = 0
         """How many rows of maps have run in this workflow itself."""
         self.messaging = Messaging(self.open_work)
-        self.messaging.handlers.update(
-            approval=self._child_asks, allowance=self._child_wants_more, spent=self._child_spent
-        )
+        self.messaging.handlers["spent"] = self._child_spent
         self._occurrences: Counter[str] = Counter()
-        self._asking = asyncio.Lock()
-        self._refusal: tuple[str, ErrorKind] | None = None
         self._tasks = [
             asyncio.create_task(self.log.keep_flushing()),
             asyncio.create_task(self.details.keep_current()),
@@ -62,7 +59,11 @@ class Run:
         """Call it once the journal is loaded."""
         if isinstance(self.tally, RunTally):
             self.tally.earlier = self.journal.spent
-            self._approvals = Approvals(self.log, self.details, self.journal.answers)
+        else:
+            _ = self.budgets  # its parent may recall a loan that it never uses
+        self.approvals = Approvals(
+            self.request, self.journal, self.messaging, self.log, self.details, self.key
+        )
         on_signal(CANCEL_RACE, self._cancel_race)
 
     def close(self) -> None:
@@ -86,47 +87,17 @@ class Run:
         self._occurrences[stem] += 1
         return digest(stem, earlier) if earlier else stem
 
-    async def approve(self, approval: Approval) -> Answer:
-        if self.request.parent is None:
-            return await self._approvals.decide(approval)
-        answer = await self.messaging.ask(self.id, "approval", approval.model_dump())
-        return Answer.model_validate(answer)
-
-    async def afford(self, tally: Tally) -> None:
-        """Raises unless every budget around this account has something left."""
-        if isinstance(self.tally, Allowance) and self.tally.used_up():
-            async with self._asking:
-                if self._refusal:  # budgets don't grow within a run
-                    raise StepError(*self._refusal)
-                if self.tally.used_up():
-                    spent = self.tally.report().model_dump()
-                    self.tally.budget = Budget(usd=0, tokens=0)  # until the parent says more
-                    try:
-                        more = await self.messaging.ask(self.parent_id, "allowance", spent)
-                    except StepError as error:
-                        self._refusal = str(error), error.kind
-                        raise
-                    self.tally.budget = Budget.model_validate(more)
-        for each in tally.chain():
-            each.check()
-
-    @property
-    def parent_id(self) -> str:
-        parent = workflow.info().parent
-        assert parent
-        return parent.workflow_id
-
-    async def _child_asks(self, child: str, approval: Json) -> Json:
-        return (await self._approvals.decide(Approval.model_validate(approval))).model_dump()
+    @cached_property
+    def budgets(self) -> Reservations | Allowances:
+        """Ask for it only once the plan, and with it the format, is known."""
+        if self.format == 1:
+            return Allowances(self.tally, self.messaging, self.request.parent)
+        budgets = Reservations(self.tally, self.messaging, self.request.parent)
+        self.keep_running(budgets.keep_reviewing())
+        return budgets
 
     async def _child_spent(self, child: str, account: Json) -> None:
         self.children.get(child, self.tally).add(Account.model_validate(account))
-
-    async def _child_wants_more(self, child: str, account: Json) -> Json:
-        await self._child_spent(child, account)
-        tally = self.children.get(child, self.tally)
-        await self.afford(tally)
-        return (tally.share() or Budget()).model_dump()
 
     def _cancel_race(self, order: Json) -> None:
         self.races.receive(order)

@@ -16,10 +16,10 @@ from stretto.core.data.failures import RunFailed, describe
 from stretto.core.data.plain import Json, digest
 from stretto.core.data.results import Result, StageResult
 from stretto.core.data.values import Value
-from stretto.core.wire.calls import Approval, CallKind, PriceCheck
+from stretto.core.wire.calls import CallKind
 from stretto.core.wire.plans import AgentPlan, FunctionPlan, Options, Plan, PoolPlan, parts
 from stretto.core.wire.turns import PoolRoom
-from stretto.workflows.runtime.budgets import Tally
+from stretto.workflows.runtime.budgets.tallies import Tally
 from stretto.workflows.runtime.calls import Caller, Calls
 from stretto.workflows.runtime.host import host
 from stretto.workflows.runtime.run import Run
@@ -114,15 +114,8 @@ class Scope(Caller):
 
     async def approve(self, plan: Options, value: Value, path: str | None = None) -> None:
         """Wait for a person's yes. A no is a `StepError`."""
-        path = path or self.path
-        key = self.run.key("approval", self.ambient.salt, path, plan.fingerprint, value.key)
-        shown = {"text": value.text, "data": value.data} if value.text else value.data
-        answer = await self.run.approve(
-            Approval(id=key[:10], path=path, input=shown, step=plan.name)
-        )
-        if not answer.approved:
-            reason = f": {answer.reason}" if answer.reason else "."
-            raise StepError(f'the approval for "{plan.name}" was denied{reason}', "denied")
+        place = self.ambient.salt, path or self.path
+        await self.run.approvals.require(plan, value, *place, self.run.format)
 
     def recall(self, *topic: Json) -> Json:
         """What an earlier run of this step decided on this topic, or None."""
@@ -160,12 +153,18 @@ class Scope(Caller):
         if not self.ambient.priced:
             self.ambient = self.ambient.model_copy(update={"priced": True})
             models = _models(plan, self.ambient.forced_model, self.ambient.model)
-            await self.calls.free_call("prices", PriceCheck(models=list(dict.fromkeys(models))))
+            await self.run.budgets.price(list(dict.fromkeys(models)), self.calls.free_call)
 
     async def _within_limits(self, plan: Plan, value: Value) -> Result[Any]:
         if plan.budget and plan.budget.usd is not None:
             await self.require_prices(plan)
         inherited: dict[str, Any] = {}
+        if plan.budget:
+            name = digest(self.key, plan.fingerprint)[:10]
+            self.tally.earlier = self.run.journal.charged.get(name, self.tally.earlier)
+            inherited["budgets"] = [*self.ambient.budgets, name]
+        if plan.kind == "agent":
+            self.tally.model = self.ambient.forced_model or plan.model or self.ambient.model
         if plan.retries is not None:
             inherited["retries"] = plan.retries
         if plan.model and plan.kind != "agent" and not self.ambient.forced_model:

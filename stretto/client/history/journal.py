@@ -4,7 +4,8 @@ from stretto.activities.storage.blobs import Blobs
 from stretto.client.history.family import walk
 from stretto.client.history.histories import Histories
 from stretto.client.history.records import CallEnded, Record, Started
-from stretto.core.data.usage import NOTHING
+from stretto.core.data.plain import digest
+from stretto.core.data.usage import NOTHING, Spend
 from stretto.core.wire.calls import FREE_KINDS, Answer, LogEntry
 from stretto.core.wire.runs import Journal, RunRequest
 
@@ -14,7 +15,7 @@ async def write_journal(source: Histories, blobs: Blobs, id: str, run_ids: list[
 
     Each run starts from the journal of those before it, so the latest one knows them all.
     """
-    blob, drafts = None, []
+    blob, drafts = None, list[_Draft]()
     for run_id in run_ids:
         async for record in walk(source, id, run_id, stop=True):
             if isinstance(record, Started):
@@ -28,25 +29,38 @@ async def write_journal(source: Histories, blobs: Blobs, id: str, run_ids: list[
                 if drafts and draft.request.parent:
                     drafts[-1].journal.children[draft.request.parent.key] = blob
                 if drafts:
-                    drafts[-1].spent += draft.spent
+                    for budget, spend in draft.spent.items():
+                        drafts[-1].charge([budget], spend)
     assert blob
     return blob
 
 
 class _Draft:
     def __init__(self, request: RunRequest, earlier: bytes | str | None) -> None:
-        self.request, self.spent = request, NOTHING
+        self.request = request
+        self.spent: dict[str, Spend] = {}
+        """In this run: by each step's budget, and under the empty name in all."""
         self.journal = Journal.model_validate_json(earlier) if earlier else Journal(version=1)
+        if request.old_keys and self.journal.context not in (None, digest(request.values)):
+            self.journal.answers.clear()
+
+    def charge(self, budgets: list[str], spend: Spend) -> None:
+        for budget in budgets:
+            self.spent[budget] = self.spent.get(budget, NOTHING) + spend
+            if budget:
+                self.journal.charged[budget] = self.journal.charged.get(budget, NOTHING) + spend
 
     def encoded(self) -> bytes:
-        journal = self.journal.model_copy(update={"spent": self.journal.spent + self.spent})
+        spent = self.journal.spent + self.spent.get("", NOTHING)
+        context = digest(self.request.values) if self.journal.answers else None
+        journal = self.journal.model_copy(update={"spent": spent, "context": context})
         return journal.model_dump_json(exclude_defaults=True).encode()
 
     def take_in(self, record: Record) -> None:
         journal = self.journal
         match record:
             case CallEnded(kind, note, outcome) if kind not in FREE_KINDS:
-                self.spent += outcome.spend
+                self.charge(["", *note.budgets], outcome.spend)
                 if outcome.error is None:
                     journal.calls[note.key] = outcome
                 elif outcome.spend != NOTHING:

@@ -49,6 +49,8 @@ class CallNote(Data):
     """An earlier run may have made this call without recording it."""
     priced: bool = False
     """A budget in USD applies, so a model without a price must be refused."""
+    budgets: list[str] = []
+    """The steps' budgets that it counts against, in later runs too."""
     quiet: bool = False
     """Kept out of the run's events."""
     roomy: bool = False
@@ -133,7 +135,10 @@ class Approval(Data):
     path: str
     input: Json = None
     step: str = ""
-    """What "always" covers: later requests of this run with the same `step`."""
+    """The step's name."""
+    files: list[File] = []
+    covers: str = ""
+    """What "always" covers: this run's requests for that same step, and not for a namesake."""
 
 
 class Answer(Data):

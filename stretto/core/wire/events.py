@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field
 
 from stretto.core.data.errors import ErrorInfo
+from stretto.core.data.files import File
 from stretto.core.data.plain import Json
 from stretto.core.data.results import Result, Status
 from stretto.core.data.usage import Usage
@@ -172,10 +173,12 @@ class ApprovalRequested(_Event):
     id: str
     input: Json = None
     step: str = ""
+    files: list[File] = []
+    covers: str = ""
 
     @property
     def approval(self) -> Approval:
-        return Approval(id=self.id, path=self.path, input=self.input, step=self.step)
+        return Approval(**{name: getattr(self, name) for name in Approval.model_fields})
 
 
 class ApprovalResolved(_Event):

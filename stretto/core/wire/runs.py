@@ -12,6 +12,7 @@ from stretto.core.data.limits import MAX_DEPTH, too_deep
 from stretto.core.data.plain import Data, Json
 from stretto.core.data.usage import NOTHING, Account, Budget, Spend
 from stretto.core.data.values import Value
+from stretto.core.wire.budgets import Answers, Grant
 from stretto.core.wire.calls import Answer, LogEntry, Outcome
 from stretto.core.wire.plans import Plan
 
@@ -48,6 +49,8 @@ class Ambient(Data):
     retries: int | None = None
     pulse: float = 1.0
     priced: bool = False
+    budgets: list[str] = []
+    """Names the steps around this one that have budgets."""
     quiet: bool = False
     depth: int = 0
 
@@ -62,7 +65,11 @@ class Parent(Data):
     label: str
     ambient: Ambient
     allowance: Budget | None = None
-    """What the child may spend before it asks for more. None where no budget applies."""
+    """Format 1's `grant`."""
+    grant: Grant | None = None
+    """None where no budget applies."""
+    always: list[str] = []
+    """The steps whose every request a person has approved."""
 
 
 class Entrant(Data):
@@ -171,6 +178,10 @@ class Journal(Data):
     """The blob of each child workflow's own journal."""
     spent: Spend = NOTHING
     """By this workflow and all under it."""
+    charged: dict[str, Spend] = {}
+    """The part of that under each step that has a budget."""
+    context: str | None = None
+    """A digest of the `context=` under which the answers were given."""
 
 
 class Closing(Data):
@@ -179,4 +190,5 @@ class Closing(Data):
     marks: list[LogEntry] = []
     account: Account = Account()
     """What its parent hasn't been told yet."""
+    answers: Answers = {}
     transcript: str | None = None

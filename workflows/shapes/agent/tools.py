@@ -77,7 +77,7 @@ class Use:
             if error.kind in _BEYOND_THE_MODEL:
                 raise
             if error.kind == "budget":  # the tool's own, or one that stops the agent too
-                await self.scope.run.afford(self.scope.tally)
+                await self.scope.run.budgets.afford(self.scope.tally)
             if resumable:
                 self.untold[self.task_id] = topic, error.message
             else:

@@ -132,6 +132,6 @@ class Rows:
             self.halt(error)
         elif error.kind == "budget" and not self.halted:
             try:
-                await self._scope.run.afford(self._scope.tally)
+                await self._scope.run.budgets.afford(self._scope.tally)
             except StepError as spent:  # the map's budget, rather than that row's own
                 self.halt(describe(spent, self._scope.path))

@@ -16,6 +16,7 @@ from stretto.core.wire.calls import BlobLoad
 from stretto.core.wire.plans import MapPlan, changed
 from stretto.core.wire.shards import SHARD_SLOTS, Order, Report, Shard
 from stretto.workflows.runtime.children import in_child
+from stretto.workflows.runtime.messaging import parent_id
 from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.map.rows import Rows
 
@@ -166,7 +167,7 @@ async def work_on_shard(plan: MapPlan, value: Value, scope: Scope) -> Result[Any
         if idle and (rows.halted or idle >= order.thrift * rows.busy):
             slots -= idle
             notice = {"slots": idle, "halt": rows.halted and rows.halted.model_dump()}
-            run.messaging.tell(run.parent_id, f"idle {workflow.info().workflow_id}", notice)
+            run.messaging.tell(parent_id(), f"idle {workflow.info().workflow_id}", notice)
 
     run.messaging.handlers.update(slots=lent, halt=halted)
     report = await rows.run(order.slots, hand_back)

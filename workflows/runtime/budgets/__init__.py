@@ -1,0 +1,1 @@
+"""What each step spends, and holding it to the budgets around it."""
