@@ -1,4 +1,8 @@
-"""What a function does, as a short hash that is the same in every process."""
+"""A function's name in the registry, as a short hash that is the same in every process.
+
+Format 1 made its call keys from it, so its values must never change, nor its rule for credentials.
+What a resume goes by is in `dependencies.py`.
+"""
 
 import ast
 import contextlib
@@ -109,10 +113,11 @@ def _source(code: CodeType, _identity: int, wrappers: int) -> Json:
     """Without comments, layout and `@step(...)`, so that a new timeout doesn't redo paid work."""
     try:
         if code.co_name == "<lambda>":
-            return _lambda(code)
+            found = lambda_in("".join(inspect.findsource(code)[0]), code)
+            return ast.unparse(found) if found else compiled(code)
         text = textwrap.dedent(inspect.getsource(code))
     except OSError:  # typed at a prompt
-        return _compiled(code)
+        return compiled(code)
     try:
         definition = ast.parse(text).body[0]
     except SyntaxError:  # a string in it is indented less than the function
@@ -122,7 +127,7 @@ def _source(code: CodeType, _identity: int, wrappers: int) -> Json:
     return ast.unparse(definition)
 
 
-def _lambda(code: CodeType) -> Json:
+def lambda_in(module: str, code: CodeType) -> ast.Lambda | None:
     """Its line holds other code too, and perhaps other lambdas."""
     spans = [
         ((line, column), (last, end))
@@ -131,12 +136,12 @@ def _lambda(code: CodeType) -> Json:
     ]
     around = [
         node
-        for node in _lambdas("".join(inspect.findsource(code)[0]))
+        for node in _lambdas(module)
         if node.lineno == code.co_firstlineno
         and all((node.lineno, node.col_offset) <= start for start, _ in spans)
         and all(end <= (node.end_lineno, node.end_col_offset) for _, end in spans)
     ]
-    return ast.unparse(around[-1]) if spans and around else _compiled(code)
+    return around[-1] if spans and around else None
 
 
 @functools.lru_cache(maxsize=8)
@@ -148,8 +153,8 @@ def _lambdas(module: str) -> list[ast.Lambda]:
         return []
 
 
-def _compiled(code: CodeType) -> list[Json]:
+def compiled(code: CodeType) -> list[Json]:
     constants = [
-        _compiled(c) if isinstance(c, CodeType) else _Reader().value(c) for c in code.co_consts
+        compiled(c) if isinstance(c, CodeType) else _Reader().value(c) for c in code.co_consts
     ]
     return [code.co_code.hex(), code.co_names, constants]

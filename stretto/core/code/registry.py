@@ -6,6 +6,7 @@ A name is `label@fingerprint`. Nothing is ever imported by name.
 import asyncio
 import sys
 import threading
+import time
 from collections import Counter, deque
 from dataclasses import dataclass
 from types import ModuleType
@@ -23,6 +24,9 @@ class Code:
     target: Any
     transient: bool
 
+
+STARTED = time.time()
+"""A file that is older than this is as this process loaded it."""
 
 _registry: WeakValueDictionary[str, Code] = WeakValueDictionary()
 _lock = threading.Lock()

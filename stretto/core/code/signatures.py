@@ -23,9 +23,11 @@ _EMPTY = inspect.Parameter.empty
 class Signature:
     """`untyped` stands in for a missing annotation, which is how a lambda gets a model."""
 
+    version: str | None = None
+
     def __init__(self, function: Callable[..., Any], name: str, untyped: Any = Any) -> None:
         self.function = function
-        self._untyped = untyped
+        self.untyped = untyped
         try:
             self._signature = inspect.signature(function)
         except ValueError:  # a builtin such as `int` or `max`, which doesn't tell
@@ -46,7 +48,7 @@ class Signature:
     def input_type(self) -> Any:
         if self._several:
             return self.arguments_model
-        return self._hints.get(self.parameters[0].name, self._untyped) if self.parameters else Any
+        return self._hints.get(self.parameters[0].name, self.untyped) if self.parameters else Any
 
     @property
     def output_type(self) -> Any:

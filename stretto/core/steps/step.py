@@ -30,6 +30,7 @@ from stretto.core.wire.plans import (
     ToolMode,
     ToolOptions,
     changed,
+    made_of,
 )
 
 In = TypeVar("In", contravariant=True, default=Any)
@@ -182,6 +183,10 @@ class Step(Generic[In, Out]):
         """Narrower than `output_type` where the result tells: two classes may read one JSON."""
         return self.output_type
 
+    def _made_of(self) -> Any:
+        """What code that names this step depends on."""
+        return made_of(self._plan)
+
     def _tool(self, options: ToolOptions) -> Tool:
         return Tool.of(self, options)
 
@@ -264,5 +269,6 @@ def _key_function(key: object, map: str, takes: Any) -> tuple[Plan, object]:
 
 
 def registered(label: str, signature: Signature, version: str | None = None) -> registry.Code:
+    signature.version = version
     register = registry.register_in_flow if runner.in_flow.get() else registry.register
     return register(label, fingerprint(signature.function, version), signature)

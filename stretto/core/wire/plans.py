@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from stretto.core.code.registry import version_of
+from stretto.core.code.registry import find, version_of
 from stretto.core.code.skills import SkillRef
 from stretto.core.data.files import RelativePath
 from stretto.core.data.plain import Data, Json, Schema, digest
@@ -269,3 +269,20 @@ def _substance(part: Any) -> Json:
         case dict():
             return {key: _substance(item) for key, item in part.items()}
     return part
+
+
+def made_of(part: Any) -> Any:
+    """Like the fingerprint, with functions and types in place of their names, and no prose."""
+    if isinstance(part, list):
+        return [made_of(item) for item in part]
+    if isinstance(part, dict):
+        return {key: made_of(item) for key, item in part.items()}
+    if not isinstance(part, BaseModel) or isinstance(part, SkillRef):
+        return part
+    ignored = _LIMITS - {"output_type"} | {"description", "read_only", "concurrency"}
+    return {
+        name: find(value) if name in ("code", "output_type") else made_of(value)
+        for name, field in type(part).model_fields.items()
+        if (name not in ignored or isinstance(part, ToolPlan))
+        and (value := getattr(part, name)) != field.get_default(call_default_factory=True)
+    }
