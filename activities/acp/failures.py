@@ -20,7 +20,7 @@ _STATUS_BY_WORDS = {
     r"rate.?limit|too many requests|resource.exhausted": 429,
     r"unauthori[sz]ed|authenticat|autherror|forbidden|api.?key|/login|logged in": 401,
     r"contextoverflow": 413,
-    r"overloaded|unavailable|server.error|had an error|bad gateway": 529,
+    r"overloaded|high demand|at capacity|unavailable|server.error|had an error|bad gateway": 529,
 }
 _CONNECTION = re.compile(
     r"econn|enotfound|etimedout|timed out|fetch failed|socket|disconnected"

@@ -37,12 +37,12 @@ class Meter:
         if isinstance(used := report.get("used"), int):
             self._contexts += max(used, 0)
 
-    def ended(self, answer: dict[str, Json], *, used_tools: bool) -> None:
+    def ended(self, answer: dict[str, Json], *, partial: bool) -> None:
         self._answers += answer.get("stopReason") != "cancelled"
         if tokens := _tokens(answer.get("usage")):
             self._turns += tokens
             self._counted += 1
-            self._partial |= used_tools and self._choice.maker.counts_last_request
+            self._partial |= partial
 
     def __call__(self) -> Spend:
         if not self._prompts:

@@ -19,10 +19,14 @@ async def configure(
     of_session = {"sessionId": session["sessionId"]}
     offered = session.get("configOptions") or []
 
-    modes, asking = session.get("modes") or {}, choice.maker.asking_mode
-    others = {mode["id"] for mode in modes.get("availableModes", [])} - {modes.get("currentModeId")}
-    if choice.settings.permission != "allow" and asking in others:
-        await process.set_up("session/set_mode", {**of_session, "modeId": asking})
+    switch = next((o for o in offered if "mode" in (o.get("category"), o["id"])), {})
+    now = (session.get("modes") or {}).get("currentModeId") or switch.get("currentValue", "")
+    allowing = choice.settings.permission == "allow"
+    mode = choice.maker.allowing_modes.get(now) if allowing else choice.maker.asking_mode
+    if mode and mode != now and session.get("modes"):
+        await process.set_up("session/set_mode", {**of_session, "modeId": mode})
+    elif mode and mode != now and switch:
+        await _select(process, of_session, switch, mode)
 
     older = session.get("models") or {}
     selector = next((o for o in offered if "model" in (o.get("category"), o["id"])), None)

@@ -25,6 +25,8 @@ scrub_logs_of("acp")
 
 MAX_LINE_BYTES = 64 * 2**20
 _LOG_BYTES = 16_384
+_KEYS = {"openai": ("CODEX_API_KEY", "OPENAI_API_KEY"), "google": ("GEMINI_API_KEY",)}
+"""What a way to log in reads, if it names only the provider of its key."""
 
 Listener = Callable[[str, dict[str, Json]], Awaitable[Json]]
 
@@ -57,7 +59,9 @@ class AgentProcess:
             return
         # Cancelled half way, asyncio would kill the guard and leave the agent.
         await asyncio.shield(self._spawn())
-        hello = {"protocolVersion": acp.PROTOCOL_VERSION, "clientCapabilities": {}}
+        # Without `notices`, agents send their warnings as part of the answer.
+        able: Json = {"session": {"notices": {}}}
+        hello = {"protocolVersion": acp.PROTOCOL_VERSION, "clientCapabilities": able}
         self.about = await self.set_up("initialize", hello)
         if self.about.get("protocolVersion") != acp.PROTOCOL_VERSION:
             raise StepError(
@@ -73,8 +77,7 @@ class AgentProcess:
     async def log_in(self) -> bool:
         """Tells the agent to use a key from its environment, if it can and has one."""
         for method in self.about.get("authMethods") or []:
-            needed = [variable["name"] for variable in method.get("vars") or []]
-            if needed and all(map(self._env.get, needed)):
+            if _needs_no_person(method, self._env):
                 await self.set_up("authenticate", {"methodId": method["id"]})
                 return True
         return False
@@ -161,6 +164,9 @@ class AgentProcess:
             if is_notification:
                 return None
             raise acp.RequestError.method_not_found(method)
+        match params.get("update"):
+            case {"sessionUpdate": "notice", "title": title} as notice:
+                self._note(f"{title} {notice.get('description') or ''}\n".encode(errors="replace"))
         if listener := self.listeners.get(params.get("sessionId")):
             return await listener(method, params)
         return {"outcome": {"outcome": "cancelled"}}  # of a session that is over
@@ -197,3 +203,14 @@ class AgentProcess:
 
     async def close(self) -> None:
         self._input.close()
+
+
+def _needs_no_person(method: dict[str, Json], env: dict[str, str]) -> bool:
+    match method:
+        case {"type": "terminal"}:
+            return False
+        case {"vars": [*variables]} if variables:
+            return all(env.get(one["name"]) or one.get("optional") for one in variables)
+        case {"_meta": {"api-key": {"provider": str(provider)}}}:
+            return any(map(env.get, _KEYS.get(provider, [f"{provider.upper()}_API_KEY"])))
+    return False

@@ -38,6 +38,9 @@ class Session:
         self._tools: dict[str, dict[str, Json]] = {}
         self._messages: list[list[str]] = [[]]
         """The chunks of the current turn's messages. Using a tool starts a new one."""
+        self._message_id: Json = None
+        self._failure: list[str] | None = None
+        """What codex says once its turn has failed. It then ends the turn like any other."""
         self._spoken = False
         self._denied: str | None = None
         """The tool that it was refused, until it says more."""
@@ -61,6 +64,11 @@ class Session:
         process.sessions += 1
         self._id = {"sessionId": opened["sessionId"]}
         await configure(process, opened, options)
+        if process.offers("sessionCapabilities", "title"):  # or it pays a model to think of one
+            with suppress(RequestError):
+                await process.set_up(
+                    "session/set_title", self._id | {"title": self._call.note.path}
+                )
 
     async def close(self) -> None:
         """Frees what the agent holds for it. The answer is in, so a failure here loses nothing."""
@@ -73,7 +81,7 @@ class Session:
 
     async def prompt(self, text: str, images: list[Json] | None = None) -> list[str]:
         """The messages of the agent's turn. Those before the last came between its tools."""
-        self._messages, self._denied = [[]], None
+        self._messages, self._denied, self._failure = [[]], None, None
         self._process.listeners[self._id["sessionId"]] = self._hear
         self._process.heard = monotonic()
         self.meter.sent(text)
@@ -98,7 +106,9 @@ class Session:
 
     async def _turn(self, params: dict[str, Json]) -> str:
         answer = await self._process.request("session/prompt", params)
-        self.meter.ended(answer, used_tools=len(self._messages) > 1)
+        release = str((self._process.about.get("agentInfo") or {}).get("version"))
+        counts_last = release.startswith(self.choice.maker.counts_last_request)
+        self.meter.ended(answer, partial=counts_last and len(self._messages) > 1)
         return str(answer.get("stopReason"))
 
     async def _watch(self, turn: asyncio.Task[str]) -> None:
@@ -136,6 +146,8 @@ class Session:
 
     def _check(self, stop: str, *, silent: bool) -> None:
         choice = self.choice
+        if self._failure is not None:
+            raise RequestError(-32603, "".join(self._failure) or "its turn failed")
         if stop in _STOPS:
             kind, what = _STOPS[stop]
             raise StepError(f"{choice.name} {what}", kind)
@@ -148,13 +160,22 @@ class Session:
         if stop == "cancelled" or silent:
             what = "gave no answer" if stop != "cancelled" else "cancelled its own turn"
             raise TransientError(f"{choice.name} {what}.{self._process.last_words()}")
+        if stop != "end_turn":
+            raise StepError(
+                f'{choice.name} stopped for the unknown reason "{stop[:80]}", so its answer may '
+                f"not be whole. Update it and Stretto.{self._process.last_words()}"
+            )
 
     async def _hear(self, method: str, params: dict[str, Json]) -> Json:
         if method == "session/request_permission":
             return await self._permit(params)
         match update := params.get("update", {}):
             case {"sessionUpdate": "agent_message_chunk", "content": {"text": str(text)}}:
-                self._say(text)
+                self._say(text, update.get("messageId"))
+            case {
+                "_meta": {"codex": {"threadStatus": {"type": "systemError" | "active" as state}}}
+            }:
+                self._failure = None if state == "active" else self._failure or []
             case {"sessionUpdate": "agent_thought_chunk", "content": {"text": str(text)}}:
                 self.meter.received(text)
             case {"sessionUpdate": "tool_call" | "tool_call_update", "toolCallId": _}:
@@ -163,9 +184,15 @@ class Session:
                 self.meter.update(update)
         return None
 
-    def _say(self, text: str) -> None:
+    def _say(self, text: str, message_id: Json) -> None:
         if not text or text.startswith(self.choice.maker.notices):
             return
+        if self._failure is not None:
+            self._failure.append(text)
+            return
+        if self._messages[-1] and message_id and self._message_id not in (None, message_id):
+            self._messages.append([])
+        self._message_id = message_id
         if self._spoken and not self._messages[-1]:
             self._call.stream.text("\n\n")
         self._spoken, self._denied = True, None

@@ -15,7 +15,7 @@ import pytest
 from stretto.workers.local_server.binary import cache_folder
 
 HERE = Path(__file__).parent
-AGENTS = {"opencode", "codex-acp", "claude-agent-acp", "gemini"}
+AGENTS = {"opencode", "opencode-1", "codex-acp", "claude-agent-acp", "gemini"}
 
 
 @dataclass(frozen=True)

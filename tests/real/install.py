@@ -23,9 +23,10 @@ NODE = "nodejs=22.22.3"
 # Each package, with its program under node_modules. Native programs are run without their
 # JavaScript launchers, which need install scripts.
 NPM = {
-    "opencode": ("opencode-ai@1.19.5", "opencode-*/bin/opencode"),
-    "codex-acp": ("@zed-industries/codex-acp@0.16.0", "@zed-industries/codex-acp-*/bin/codex-acp"),
-    "claude-agent-acp": ("@zed-industries/claude-agent-acp@0.23.1", ".bin/claude-agent-acp"),
+    "opencode-1": ("opencode-ai@1.19.5", "opencode-*/bin/opencode"),
+    "opencode": ("@opencode/cli@2.2.5", "@opencode/cli-*/bin/opencode"),
+    "codex-acp": ("@agentclientprotocol/codex-acp@2.14.1", ".bin/codex-acp"),
+    "claude-agent-acp": ("@agentclientprotocol/claude-agent-acp@0.117.1", ".bin/claude-agent-acp"),
     "gemini": ("@google/gemini-cli@0.72.0", ".bin/gemini"),
     "mcp-filesystem": (
         "@modelcontextprotocol/server-filesystem@2026.8.31",
@@ -73,7 +74,7 @@ def node():
     if (
         found
         and shutil.which("npm")
-        and int(run(found, "-p", "parseInt(process.versions.node)")) >= 20
+        and int(run(found, "-p", "parseInt(process.versions.node)")) >= 22
     ):
         return Path(found)
     return conda_prefix("real/node", [NODE]) / "bin" / "node"

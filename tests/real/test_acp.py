@@ -54,6 +54,14 @@ def opencode(component, url, home):
     return [component("opencode"), "acp"], env
 
 
+def opencode_1(component, url, home):
+    return [component("opencode-1"), "acp"], opencode(component, url, home)[1]
+
+
+def id_of(maker):
+    return maker.__name__.partition("_")[0]
+
+
 def codex(component, url, home):
     (home / ".codex").mkdir(exist_ok=True)
     (home / ".codex/config.toml").write_text(CODEX_CONFIG.format(url=url))
@@ -79,7 +87,7 @@ def agents(component, models, home, tmp_path):
         for maker in makers:
             command, env = maker(component, models.url, user)
             env["HOME"] = str(user)
-            acp[maker.__name__] = AcpAgent(command=list(map(str, command)), env=env, **options)
+            acp[id_of(maker)] = AcpAgent(command=list(map(str, command)), env=env, **options)
         before = set(psutil.Process().children(recursive=True))
         settings = models.settings.model_copy(update={"acp": acp, "folder": user})
         async with connect(home=home, settings=settings) as client:
@@ -129,7 +137,8 @@ async def test_a_pool_gives_each_prompt_a_fresh_conversation(agents, models):
     async with agents(opencode, codex), both:
         results = await asyncio.gather(*map(both.run, prompts))
     assert [result.output for result in results] == prompts
-    assert both.cost.by_agent["acp:opencode"].cost_usd == pytest.approx(4 * 20e-6)
+    asked = len(models.calls("oc") + models.calls("titles"))
+    assert both.cost.by_agent["acp:opencode"].cost_usd == pytest.approx(asked * 20e-6)
     assert both.cost.by_agent["acp:codex"].cost_usd is None
 
 
@@ -141,24 +150,44 @@ async def test_claude_answers_with_the_chosen_model_and_mends_its_output(agents,
         assert "haiku" in models.calls()[-1].model
         assert (result.usage.input_tokens, result.usage.output_tokens) == (20, 10)
         assert result.usage.cost_usd > 0
-        with pytest.raises(RunFailed, match="can't be set"):
+        models.on("unheard-of", Fail(404, "model: unheard-of"))
+        with pytest.raises(RunFailed, match="unheard-of"):
             await Agent("a", model="acp:claude/unheard-of").run("go")
+
+
+@pytest.mark.parametrize("maker", [codex, claude])
+async def test_a_model_servers_error_is_never_the_answer(agents, models, maker):
+    agent = Agent("a", model=f"acp:{id_of(maker)}", retries=0)
+    async with agents(maker):
+        for status, kind in (429, "rate_limit"), (500, "overloaded"), (401, "auth"), (400, None):
+            models.on("*", Fail(status))
+            with pytest.raises(RunFailed) as failure:
+                await agent.run("go")
+            error = failure.value.error
+            assert error.kind == kind if kind else not error.transient, error
 
 
 async def test_codex_logs_in_with_the_workers_key_and_takes_options(
     agents, models, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("OPENAI_API_KEY", key := models.env["OPENAI_API_KEY"])
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{models.url}/v1")
     models.on("*", "hello")
     async with agents(codex):
-        config = CODEX_CONFIG.replace('model_provider = "mock"', 'openai_base_url = "{url}/v1"')
+        config = CODEX_CONFIG.replace('model_provider = "mock"', "")
         config = config.replace(
             "features.", "features.enable_request_compression = false\nfeatures."
         )
         (tmp_path / "user/.codex/config.toml").write_text(config.format(url=models.url))
-        tuned = Agent("a", model="acp:codex/gpt-5.4", options={"reasoning_effort": "low"})
+        tuned = Agent(
+            "a",
+            model="acp:codex/gpt-6.2-sol",
+            options={"reasoning_effort": "low"},
+            timeout=20,
+            retries=0,
+        )
         assert (await tuned.run("go")).output == "hello"
-    call = models.calls("gpt-5.4")[-1]
+    call = models.calls("gpt-6.2-sol")[-1]
     assert call.headers["authorization"] == f"Bearer {key}"
     assert call.body["reasoning"]["effort"] == "low"
     assert key in (tmp_path / "user/.codex/auth.json").read_text()
@@ -166,18 +195,26 @@ async def test_codex_logs_in_with_the_workers_key_and_takes_options(
 
 @pytest.mark.parametrize(
     ("maker", "tool", "argument"),
-    [(opencode, "bash", "command"), (codex, "exec_command", "cmd"), (claude, "Bash", "command")],
+    [
+        (opencode, "shell", "command"),
+        (opencode, "write", None),
+        (opencode_1, "bash", "command"),
+        (codex, "exec_command", "cmd"),
+        (claude, "Bash", "command"),
+    ],
 )
 async def test_an_agent_changes_nothing_unless_allowed_and_then_returns_a_patch(
     agents, models, tmp_path, maker, tool, argument
 ):
     arguments = {argument: "echo fixed > fix.txt", "description": "Fix it"}
+    if tool == "write":
+        arguments = {"path": "fix.txt", "content": "fixed\n"}
     if maker is codex:
         arguments = {"cmd": arguments["cmd"], "sandbox_permissions": "require_escalated"}
     models.on("*", lambda r: Use(tool, arguments) if r.tools and not r.tool_results else "Done.")
     project = tmp_path / "project"
     subprocess.run(["git", "init", "-q", project], check=True)
-    fixer = Agent("a", model=f"acp:{maker.__name__}", outputs=["fix.txt"])
+    fixer = Agent("a", model=f"acp:{id_of(maker)}", outputs=["fix.txt"])
     async with agents(maker, workspace=project):
         with pytest.raises(RunFailed) as failure:
             await fixer.run("Fix it.")

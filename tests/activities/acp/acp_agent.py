@@ -147,7 +147,11 @@ def answer(method, params):
     match method:
         case "initialize":
             capabilities = {"sessionCapabilities": {"close": {}}}
-            return {"protocolVersion": 1, "agentCapabilities": capabilities}
+            hello = {"protocolVersion": 1, "agentCapabilities": capabilities}
+            return hello | script().get("hello", {})
+        case "authenticate":
+            sessions["login"] = params["methodId"]
+            return {}
         case "session/new":
             name = f"s{next(ids)}"
             state = sessions[name] = {**params, "heard": [], "cancelled": threading.Event()}
@@ -181,6 +185,8 @@ def main():
             threading.Thread(target=Turn(message).run).start()
         elif method == "session/cancel":
             sessions[params["sessionId"]]["cancelled"].set()
+        elif method == "session/new" and script().get("locked") and "login" not in sessions:
+            send(id=message["id"], error={"code": -32000, "message": "Authentication required"})
         elif "id" not in message:
             continue
         elif (result := answer(method, params)) is None:

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from stretto import AcpAgent, Agent, Price, RunFailed, Settings, StepError, failover, race
 from stretto.activities.acp import command_for
+from stretto.activities.acp.catalog import BUILT_IN, Maker
 from stretto.testing import Gate, Say
 
 from .acp_bot import bot_fixture  # noqa: F401
@@ -225,7 +226,7 @@ async def test_an_agent_gets_only_its_own_variables_and_keys_stay_hidden(bot, mo
 @pytest.mark.parametrize(
     ("model", "advice"),
     [
-        ("acp:claude/haiku", "npm install -g @zed-industries/claude-agent-acp"),
+        ("acp:claude/haiku", "npm install -g @agentclientprotocol/claude-agent-acp"),
         ("acp:cluade", 'Did you mean "claude"'),
         ("acp:mine", r"correct `command` under \[acp.mine\]"),
     ],
@@ -279,3 +280,63 @@ asyncio.run(main())
             worker.kill()
     workspace = Path(bot.heard("session/new")[0]["cwd"])
     models.wait_for_sync(lambda: not bot.alive and not workspace.exists())
+
+
+LOGINS = [
+    {"id": "browser", "name": "Sign in"},
+    {"id": "setup", "name": "Set up", "type": "terminal", "vars": [{"name": "OPENAI_API_KEY"}]},
+    {"id": "api-key", "name": "Key", "_meta": {"api-key": {"provider": "openai"}}},
+    {"id": "own", "name": "Own key", "vars": [{"name": "OWN_KEY"}]},
+]
+
+
+@pytest.mark.parametrize(
+    "variable, sent",
+    [
+        ("OPENAI_API_KEY", ["api-key"]),
+        ("CODEX_API_KEY", ["api-key"]),
+        ("OWN_KEY", ["own"]),
+        ("OTHER_KEY", []),
+    ],
+)
+async def test_an_agent_logs_in_only_with_a_key_that_it_has(bot, variable, sent):
+    bot.script([["say", "in"]], locked=True, hello={"authMethods": LOGINS})
+    result = await bot.run(env={variable: "dummy"})
+    assert [entry["methodId"] for entry in bot.heard("authenticate")] == sent
+    assert result.text == "in" if sent else result.error.kind == "auth"
+
+
+async def test_an_unknown_stop_reason_is_no_success(bot):
+    bot.script([["say", "Half an ans"], ["end", "guardrail"]])
+    assert 'unknown reason "guardrail"' in (await bot.run()).error.message
+
+
+async def test_an_error_that_codex_sends_as_its_answer_is_an_error(bot):
+    failed = {"_meta": {"codex": {"threadStatus": {"type": "systemError"}}}}
+    bot.script([["update", "session_info_update", failed], ["say", "last status: 429"]])
+    assert (await bot.run()).error.kind == "rate_limit"
+
+
+async def test_notices_stay_out_of_the_answer_and_explain_a_missing_one(bot):
+    notice = ["update", "notice", {"severity": "warning", "title": "A hook stopped the turn"}]
+    bot.script([notice, ["say", "Paris"]])
+    assert (await bot.run()).text == "Paris"
+    assert bot.heard("initialize")[0]["clientCapabilities"]["session"]["notices"] == {}
+    bot.script([notice])
+    assert "A hook stopped the turn" in (await bot.run()).error.message
+
+
+async def test_a_new_message_id_starts_a_new_message(bot):
+    def chunk(id, text):
+        content = {"type": "text", "text": text}
+        return ["update", "agent_message_chunk", {"messageId": id, "content": content}]
+
+    bot.script([chunk("a", "Let me "), chunk("a", "check."), chunk("b", "Paris")])
+    assert (await bot.run()).text == "Let me check.\n\nParis"
+
+
+async def test_a_built_in_agent_is_made_to_ask_through_a_config_option(bot, monkeypatch):
+    monkeypatch.setitem(BUILT_IN, "bot", Maker(asking_mode="free"))
+    bot.script([["tell", "mode"]])
+    assert (await bot.run()).text == "free"
+    assert (await bot.run(permission="allow")).text == "ask"
