@@ -17,7 +17,7 @@ def echo(request: Request) -> Say:
 
 
 if __name__ == "__main__":
-    models = Models()
+    models = Models(strict=False)
     models.requests = deque(maxlen=1)  # type: ignore[assignment]  # a full log would slow it down
     with models.on("*", echo):
         gc.freeze()

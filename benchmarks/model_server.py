@@ -31,7 +31,7 @@ def delegate(request: Request) -> list[Use] | str:
 
 
 def main() -> None:
-    with Models() as models:
+    with Models(strict=False) as models:
         models.on("quick", echo)
         models.on("slow", lambda request: Say(echo(request), delay=1))
         # At any point between two heartbeats.

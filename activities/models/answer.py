@@ -1,6 +1,7 @@
 """An answer as it arrives: what it has cost so far, and the message that it becomes."""
 
 import json
+from typing import Literal
 
 import pydantic_core
 
@@ -15,23 +16,49 @@ from stretto.core.data.usage import NOTHING, Spend
 from stretto.core.wire.turns import Message, ToolRequest
 
 _TOKENS_PER_ATTACHMENT = 1500
+_THINK, _END_THINK, _LONGEST_START = "<think>", "</think>", 100
 
 
 class _Text:
-    """Passes text on in whole characters: a server may split one between two events."""
+    """Passes text on in whole characters, and without a leading block of reasoning.
 
-    def __init__(self, stream: Stream) -> None:
+    A server may split a character, or a tag, between two events.
+    """
+
+    def __init__(self, stream: Stream | None) -> None:
         self.parts: list[str] = []
-        self.half = ""
+        self.received = 0
+        self._held = ""
+        self._place: Literal["start", "thought", "after", "answer"] = "start"
         self._stream = stream
 
+    @property
+    def whole(self) -> str | None:
+        """None while the reasoning has no end."""
+        return None if self._place == "thought" else "".join(self.parts) + self._held
+
     def say(self, delta: str) -> None:
-        delta, self.half = self.half + delta, ""
+        self.received += len(delta)
+        delta, self._held = self._held + delta, ""
+        if self._place == "start":
+            if len(delta) < _LONGEST_START and _THINK.startswith(delta.lstrip()):
+                self._held = delta
+                return
+            self._place = "thought" if delta.lstrip().startswith(_THINK) else "answer"
+        if self._place == "thought":
+            thought, closed, delta = delta.partition(_END_THINK)
+            if not closed:
+                self._held = thought[-len(_END_THINK) :]
+                return
+            self._place = "after"
+        if self._place == "after" and (delta := delta.lstrip()):
+            self._place = "answer"
         if "\ud800" <= delta[-1:] <= "\udbff":
-            delta, self.half = delta[:-1], delta[-1]
+            delta, self._held = delta[:-1], delta[-1]
         if delta := whole_characters(delta):
             self.parts.append(delta)
-            self._stream.text(delta)
+            if self._stream:
+                self._stream.text(delta)
 
 
 class Answer:
@@ -46,23 +73,31 @@ class Answer:
 
     def message(self) -> Message:
         """Raises for an answer that is broken off, truncated or refused."""
-        api = self.api
+        api, text = self.api, self._text
+        if api.final_text is not None:
+            text = _Text(None)
+            text.say(api.final_text)
+        said = text.whole
+        if api.ending and said is None and not api.tools:
+            api.end("broken", f"reasoning that has no {_END_THINK}")
         if api.ending != "complete" or api.refusal:
-            raise unfinished(api.ending, self._model, self._clean(api.refusal))
+            raise unfinished(api.ending, self._model, *map(self._clean, (api.reason, api.refusal)))
         requests: dict[str, ToolRequest] = {}
+        used = {request.id for message in api.request.messages for request in message.tool_requests}
         for number, draft in enumerate(api.tools):
             tool_id = self._clean(str(draft.id))
-            if not tool_id or tool_id in requests:
+            if not tool_id or tool_id in requests or tool_id in used:
                 tool_id = digest(self._call.note.key, number)[:9]  # Mistral takes no other length
             requests[tool_id] = self._request(draft, tool_id)
         if reasoning := api.reasoning():
             reasoning = json.loads(self._clean(json.dumps(reasoning, ensure_ascii=False)))
         return Message(
             role="assistant",
-            text=self._clean("".join(self._text.parts) + self._text.half),
+            text=self._clean(said or ""),
             tool_requests=list(requests.values()),
             model=self._model,
             reasoning=reasoning,
+            afresh="reasoning" in api.request.without,
         )
 
     def _spend(self) -> Spend:
@@ -88,8 +123,8 @@ class Answer:
             len(pydantic_core.to_json([request.instructions, request.tools, said]))
         )
         read += _TOKENS_PER_ATTACHMENT * sum(len(message.files) for message in request.messages)
-        pieces = self._text.parts + [piece for tool in self.api.tools for piece in tool.arguments]
-        return read, estimate_tokens(sum(map(len, pieces)) + len(str(thought or "")))
+        asked = sum(len(piece) for tool in self.api.tools for piece in tool.arguments)
+        return read, estimate_tokens(self._text.received + asked + len(str(thought or "")))
 
     def _clean(self, text: str) -> str:
         return self._call.services.secrets.scrub(whole_characters(text))

@@ -7,17 +7,21 @@ from collections.abc import Callable
 
 from stretto.activities.models.api import Ending, ModelApi, ModelRequest, ToolDraft, count
 from stretto.activities.models.attachments import is_pdf
-from stretto.core.data.plain import Json
+from stretto.core.data.plain import Json, Schema
 from stretto.core.wire.turns import Message
 
 # The API demands a limit. Old models and small servers refuse the first.
 _MAX_TOKENS, _MODEST_MAX_TOKENS = 32_000, 4096
 _ENDINGS: dict[str, Ending] = {
+    **dict.fromkeys(("end_turn", "stop_sequence", "tool_use"), "complete"),
+    **dict.fromkeys(("schema_enforcement_failed", "pause_turn", "server_timeout"), "broken"),
     "max_tokens": "truncated",
-    "pause_turn": "truncated",
     "refusal": "refused",
     "model_context_window_exceeded": "context_length",
 }
+_BLOCKS = ("text", "thinking", "redacted_thinking", "tool_use")
+"""Any other needs a server's tool or a beta, and may change what the rest of the answer means."""
+_FIELD_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 _NOT_IN_IDS = re.compile(r"[^a-zA-Z0-9_-]")
 
 
@@ -57,7 +61,7 @@ class Messages(ModelApi):
                 {
                     "name": tool.name,
                     "description": tool.description,
-                    "input_schema": tool.parameters,
+                    "input_schema": _input_schema(tool.parameters),
                 }
                 for tool in request.tools
             ]
@@ -100,7 +104,9 @@ class Messages(ModelApi):
 
     def _start(self, index: int, block: dict[str, Json]) -> None:
         self._blocks[index] = block
-        if block["type"] == "text" and block.get("text"):
+        if block["type"] not in _BLOCKS:
+            self.end("unknown", f'a block of type "{block["type"]}"')
+        elif block["type"] == "text" and block.get("text"):
             self.say(block["text"])
         elif block["type"] == "tool_use":
             given = block.pop("input", None)
@@ -112,7 +118,7 @@ class Messages(ModelApi):
         if (written := count(usage, "output_tokens")) is not None:
             self.output_tokens = written
         if reason:
-            self.ending = self.ending or _ENDINGS.get(reason, "complete")
+            self.end(_ENDINGS.get(reason, "unknown"), f'the stop reason "{reason}"')
 
     def _read_input(self, usage: Json) -> None:
         """Counts are cumulative, and `input_tokens` leaves out the cached ones."""
@@ -124,6 +130,18 @@ class Messages(ModelApi):
         )
         if self._uncached is not None:
             self.input_tokens = self._uncached + self.cache_read_tokens + self.cache_write_tokens
+
+
+def _input_schema(schema: Schema) -> Schema:
+    """A field such as `$filter` may not be among the `properties`, but a pattern can name it."""
+    fields = schema["properties"]
+    if not (odd := [name for name in fields if not _FIELD_NAME.fullmatch(name)]):
+        return schema
+    patterns = {f"^{re.escape(name)}$": fields[name] for name in odd}
+    return schema | {
+        "properties": {name: field for name, field in fields.items() if name not in odd},
+        "patternProperties": schema.get("patternProperties", {}) | patterns,
+    }
 
 
 def _messages(messages: list[Message]) -> list[Json]:
@@ -144,7 +162,7 @@ def _blocks(message: Message) -> list[Json]:
         {"type": "tool_use", "id": _id(call.id), "name": call.name, "input": call.arguments}
         for call in message.tool_requests
     ]
-    if message.reasoning:
+    if isinstance(message.reasoning, list):
         mended = iter(calls)
         return [next(mended) if b["type"] == "tool_use" else b for b in message.reasoning]
     content = [_text(message.text)] if message.text.strip() else []
@@ -156,7 +174,7 @@ def _blocks(message: Message) -> list[Json]:
     result = {
         "type": "tool_result",
         "tool_use_id": _id(message.tool_id or ""),
-        "content": content if message.files else message.text,
+        "content": content if message.files else message.text or "(error)" * message.is_error,
         "is_error": message.is_error,
     }
     return [result]

@@ -5,10 +5,11 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from stretto.core.data.plain import Json, Schema
+from stretto.core.data.plain import Json, Schema, digest
 from stretto.core.wire.turns import Message, ToolSpec
 
-Ending = Literal["complete", "truncated", "refused", "context_length"]
+Ending = Literal["complete", "truncated", "refused", "context_length", "broken", "unknown"]
+"""A `broken` answer is tried again. An `unknown` one is not."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class ModelRequest:
     max_tokens: int | None
     without: Set[str] = frozenset()
     """The `optional` features that this server has refused."""
+    one_model: bool = True
+    """Whether this model made all the earlier answers."""
 
 
 @dataclass
@@ -58,13 +61,19 @@ class ModelApi(ABC):
 
     optional: ClassVar[dict[str, tuple[str, ...]]] = {}
     """Features that a request can do without, and the words by which a 400 names each."""
+    own_transport: ClassVar[bool] = False
+    """Whether `send` takes the place of `body`, the HTTP exchange and the readers."""
 
     def __init__(self, request: ModelRequest, say: Callable[[str], None]) -> None:
         self.request = request
         self.say = say
         self.tools: list[ToolDraft] = []
         self.ending: Ending | None = None
+        self.reason = ""
+        """What made the answer `broken` or `unknown`, in the server's own word."""
         self.refusal = ""
+        self.final_text: str | None = None
+        """The answer's text, where that is not all that was passed to `say`."""
         self.closed = False
         """Set at the stream's last event."""
         self.input_tokens: int | None = None
@@ -94,6 +103,19 @@ class ModelApi(ABC):
     def read_whole(self, body: dict[str, Json]) -> None:
         """Take in an answer that came as one JSON object."""
 
+    async def send(self, options: dict[str, Json]) -> None:
+        """Makes the request and takes in its answer. Raises `Failure` for a server's error."""
+        raise NotImplementedError
+
+    def with_options(self, options: dict[str, Json]) -> dict[str, Json]:
+        """The request's JSON, with an agent's `options` in it."""
+        return merged(self.body(), options)
+
+    def end(self, ending: Ending, reason: str = "") -> None:
+        """Sets `ending`, unless the answer is already known to be no success."""
+        if self.ending in (None, "complete"):
+            self.ending, self.reason = ending, reason
+
     def read_done(self) -> None:
         """Take in the event `[DONE]`."""
         self.closed = True
@@ -101,6 +123,17 @@ class ModelApi(ABC):
     def reasoning(self) -> Json:
         """Whatever this model must be given back with its message in a later request."""
         return None
+
+
+def merged(body: dict[str, Json], fields: dict[str, Json]) -> dict[str, Json]:
+    """Where both have an object of one name, it gets the fields of both."""
+    both = [n for n in fields if isinstance(fields[n], dict) and isinstance(body.get(n), dict)]
+    return body | fields | {name: body[name] | fields[name] for name in both}
+
+
+def short_id(tool_id: str | None, longest: int) -> str | None:
+    """Another provider's model may have made it."""
+    return digest(tool_id) if len(tool_id or "") > longest else tool_id
 
 
 def count(usage: Json, name: str) -> int | None:

@@ -2,19 +2,23 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Set
+import logging
+from collections.abc import Callable, Set
 from typing import TYPE_CHECKING
 
 import pydantic_core
 
 from stretto.activities.models.answer import Answer
-from stretto.activities.models.api import ModelApi, ModelRequest
+from stretto.activities.models.api import ModelApi, ModelRequest, ServerFault
 from stretto.activities.models.attachments import with_contents
+from stretto.activities.models.chat import ChatCompletions
 from stretto.activities.models.failures import Failure, classify
 from stretto.activities.models.prices import loading_price
 from stretto.activities.models.providers import Endpoint, provider_for
+from stretto.activities.models.responses import Responses
 from stretto.activities.models.strict_schema import strict_schema
 from stretto.activities.models.structured import schema_instructions
+from stretto.activities.models.tool_schemas import acceptable
 from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.queues import Queues
 from stretto.activities.runtime.services import Services
@@ -28,6 +32,8 @@ if TYPE_CHECKING:
 _NOT_OPTIONS = {"model", "models", "messages", "input", "stream", "tools", "mcp_servers", "n"}
 """Through these a plan could get round a price, or give the provider a URL to call."""
 
+log = logging.getLogger("stretto")
+
 
 class Servers:
     """This worker's connections, and what it has learnt about the servers behind them."""
@@ -38,8 +44,9 @@ class Servers:
         self._services = services
         self._credentials: set[str] = set()
         self._importing = asyncio.Lock()
-        self._refused: dict[tuple[str, str], Set[str]] = {}
-        """The optional features to leave out, by model and output schema."""
+        self._refused: set[tuple[str, str]] = set()
+        """Each optional feature to leave out, with the case in which it was refused."""
+        self._told: set[str] = set()
 
     async def prepare(self, endpoint: Endpoint) -> None:
         for credential in set(endpoint.credentials) - self._credentials:
@@ -56,29 +63,65 @@ class Servers:
         request: ModelRequest,
         options: dict[str, Json],
         call: Call,
+        accepted: Callable[[], None],
     ) -> Answer:
         """Sends it, and again without any optional feature that the server refuses by name."""
-        case = model, str(request.schema)
-        without = self._refused.get(case, frozenset())
-        answer = Answer(model, endpoint.api, _without(request, without), call)
-        body, for_good = _body(answer.api, options), True
+        if endpoint.other_api is ChatCompletions and not Responses.can_say(request, options):
+            endpoint = dataclasses.replace(endpoint, api=ChatCompletions, other_api=Responses)
+        cases = _cases(model, endpoint, request, options)
+        without = {name for name, case in cases.items() if (name, case) in self._refused}
+        sent, refusal, for_good = None, None, True
         while True:
+            route = endpoint.by_other_api() if "this_api" in without else endpoint
+            answer = Answer(model, route.api, _without(request, without), call)
+            kept = {k: v for k, v in options.items() if k != "temperature" or k not in without}
+            body = _body(answer.api, kept)
+            if refusal and body == sent:
+                raise refusal
             try:
-                await self._connections.exchange(
-                    endpoint, body, call.idempotency_key, answer.api, answer.set_billable
-                )
+                if answer.api.own_transport:
+                    await _send_by_itself(answer, kept)
+                else:
+                    await self._connections.exchange(
+                        route, body, call.idempotency_key, answer.api, answer.set_billable, accepted
+                    )
                 break
             except Failure as failure:
-                named = failure.names(endpoint.api.optional) - without
-                without = without | named
+                sent, refusal = body, classify(failure, route, model, self._services.secrets)
+                if not (named := failure.names(route.api.optional) - without):
+                    raise refusal from None
+                without |= named
                 for_good = for_good and not failure.too_long
-                answer = Answer(model, endpoint.api, _without(request, without), call)
-                refused, body = body, _body(answer.api, options)
-                if not named or body == refused:
-                    raise classify(failure, endpoint, model, self._services.secrets) from None
-        if without and for_good:
-            self._refused[case] = without
+        if for_good:
+            if "temperature" in without and model not in self._told:
+                self._told.add(model)
+                log.warning("%s takes no temperature, so it is asked without one.", model)
+            self._refused |= {(name, cases[name]) for name in without & cases.keys()}
         return answer
+
+
+def _cases(
+    model: str, endpoint: Endpoint, request: ModelRequest, options: dict[str, Json]
+) -> dict[str, str]:
+    """For each optional feature, what a request must share with this one to be refused too."""
+    case = f"{endpoint.base} {model} {options}"
+    apis = [api for api in (endpoint.api, endpoint.other_api) if api]
+    return {name: case for api in apis for name in api.optional} | {
+        "temperature": case,
+        "schema": f"{case} {request.schema}",
+        "this_api": f"{case} {endpoint.api} {bool(request.tools)}",
+    }
+
+
+async def _send_by_itself(answer: Answer, options: dict[str, Json]) -> None:
+    answer.set_billable(True)
+    try:
+        await answer.api.send(options)
+    except Failure as failure:
+        answer.set_billable(failure.in_stream)
+        raise
+    except ServerFault as fault:
+        raise Failure(fault.body, None, {}) from None
 
 
 def _connections_class() -> "type[Connections]":
@@ -103,7 +146,7 @@ async def ask(
             messages = await asyncio.to_thread(lambda: [with_contents(m) for m in messages])
         request = _request(model, endpoint, setup, messages, max_tokens)
         async with loading_price(model, services.settings), call.timed():
-            answer = await servers.send(model, endpoint, request, setup.options, call)
+            answer = await servers.send(model, endpoint, request, setup.options, call, lambda: None)
     return answer.message()
 
 
@@ -118,25 +161,40 @@ def _request(
         model=model.partition(":")[2],
         host=endpoint.host,
         instructions=instructions,
-        messages=[
-            m.model_copy(update={"reasoning": None}) if m.reasoning and m.model != model else m
-            for m in messages
-        ],
-        tools=setup.tools,
+        messages=_with_usable_reasoning(messages, model),
+        tools=[acceptable(tool) for tool in setup.tools],
         schema=schema,
         temperature=setup.temperature,
         max_tokens=max_tokens,
+        one_model=all(m.model == model for m in messages if m.tool_requests),
     )
 
 
+def _with_usable_reasoning(messages: list[Message], model: str) -> list[Message]:
+    """A model reads only its own, and none that it has since refused."""
+    start = max((n for n, m in enumerate(messages) if m.afresh and m.model == model), default=0)
+    return [
+        _unreasoned(message) if number < start or message.model != model else message
+        for number, message in enumerate(messages)
+    ]
+
+
+def _unreasoned(message: Message) -> Message:
+    return message.model_copy(update={"reasoning": None}) if message.reasoning else message
+
+
 def _without(request: ModelRequest, features: Set[str]) -> ModelRequest:
-    schema = None if "schema" in features else request.schema
-    return dataclasses.replace(request, without=features, schema=schema) if features else request
+    if not features:
+        return request
+    changes: dict[str, Json] = dict.fromkeys(features & {"schema", "temperature"})
+    if "reasoning" in features:
+        changes["messages"] = [_unreasoned(message) for message in request.messages]
+    return dataclasses.replace(request, without=frozenset(features), **changes)
 
 
 def _body(api: ModelApi, options: dict[str, Json]) -> bytes:
-    body = api.body()
-    for name, value in options.items():
-        both = isinstance(value, dict) and isinstance(body.get(name), dict)
-        body[name] = body[name] | value if both else value
+    """For an API with its own transport, this only tells one request from another."""
+    body = api.with_options(options)
+    if api.own_transport:
+        return str([body, options, api.request.without]).encode()
     return pydantic_core.to_json({name: value for name, value in body.items() if value is not None})

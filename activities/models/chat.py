@@ -12,6 +12,7 @@ from stretto.activities.models.api import (
     ServerFault,
     ToolDraft,
     count,
+    short_id,
 )
 from stretto.activities.models.attachments import data_url, is_pdf
 from stretto.core.data.files import File
@@ -20,13 +21,14 @@ from stretto.core.wire.turns import Message
 
 _OPENAI_HOSTS = ("api.openai.com", ".openai.azure.com")
 _ENDINGS: dict[str, Ending] = {
-    "length": "truncated",
-    "max_tokens": "truncated",
-    "model_length": "context_length",
-    "content_filter": "refused",
-    "refusal": "refused",
+    **dict.fromkeys(("stop", "stop_sequence", "eos", "eos_token", "end_turn"), "complete"),
+    **dict.fromkeys(("tool_calls", "tool_use", "function_call"), "complete"),
+    **dict.fromkeys(("length", "max_tokens"), "truncated"),
+    **dict.fromkeys(("model_length", "model_context_window_exceeded"), "context_length"),
+    **dict.fromkeys(("content_filter", "refusal", "safety", "sensitive", "recitation"), "refused"),
+    **dict.fromkeys(("malformed_function_call", "schema_enforcement_failed"), "broken"),
 }
-_BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
+_BROKEN_OFF = ("error", "abort", "insufficient_system_resource", "network_error")
 
 
 class ChatCompletions(ModelApi):
@@ -34,6 +36,7 @@ class ChatCompletions(ModelApi):
         "stream_options": ("stream_options",),
         "max_tokens": ("max_completion_tokens",),
         "schema": ("response_format", "json_schema"),
+        "this_api": ("/responses", "responses api"),
     }
 
     def __init__(self, request: ModelRequest, say: Callable[[str], None]) -> None:
@@ -79,8 +82,9 @@ class ChatCompletions(ModelApi):
             if choice.get("error") or reason in _BROKEN_OFF:
                 raise ServerFault(choice.get("error") or f'the answer ended with "{reason}"')
             self._read_delta(choice.get("delta") or choice.get("message") or {})
-            if reason and self.ending in (None, "complete"):
-                self.ending = _ENDINGS.get(reason, "complete")
+            if reason:  # Gemini puts a kind and a colon before some
+                ending = _ENDINGS.get(reason.lower().rpartition(" ")[2], "unknown")
+                self.end(ending, f'the finish reason "{reason}"')
 
     def read_whole(self, body: dict[str, Json]) -> None:
         self.read_event(body)
@@ -103,6 +107,8 @@ class ChatCompletions(ModelApi):
         content, calls = delta.get("content"), delta.get("tool_calls")
         self._begun = self._begun or bool(content or calls)
         if isinstance(content, list):  # Mistral mixes text and thinking chunks
+            for kind in {part.get("type") for part in content} - {"text", "thinking", "reference"}:
+                self.end("unknown", f'content of type "{kind}"')
             content = "".join(part["text"] for part in content if part.get("type") == "text")
         if content:
             self.say(content)
@@ -115,6 +121,8 @@ class ChatCompletions(ModelApi):
             self._read_call(piece, position)
 
     def _read_call(self, piece: dict[str, Json], position: int) -> None:
+        if (kind := piece.get("type") or "function") != "function":
+            self.end("unknown", f'a tool call of type "{kind}"')
         function = piece.get("function") or {}
         call_id, name = piece.get("id") or "", function.get("name") or ""
         index = piece.get("index")
@@ -173,11 +181,10 @@ def _messages(request: ModelRequest) -> list[Json]:
         if message.role == "user":
             written.append(_user(message.text, message.files))
         elif message.role == "assistant":
-            written.append(_assistant(message))
+            written.append(_assistant(message, request))
         else:
-            written.append(
-                {"role": "tool", "tool_call_id": message.tool_id, "content": message.text}
-            )
+            tool_id = _id(message.tool_id, request)
+            written.append({"role": "tool", "tool_call_id": tool_id, "content": message.text})
             # A tool message holds only text, and nothing may come between one turn's results.
             shown += message.files
             if shown and (following is None or following.role != "tool"):
@@ -198,12 +205,17 @@ def _user(text: str, files: list[File]) -> Json:
     return {"role": "user", "content": [{"type": "text", "text": text}, *parts]}
 
 
-def _assistant(message: Message) -> Json:
-    kept = message.reasoning or {}
+def _id(tool_id: str | None, request: ModelRequest) -> str | None:
+    """A gateway may keep a signature in a long id, so only other models' ids are shortened."""
+    return tool_id if request.one_model else short_id(tool_id, 40)
+
+
+def _assistant(message: Message, sent: ModelRequest) -> Json:
+    kept = message.reasoning if isinstance(message.reasoning, dict) else {}
     written = {"role": "assistant", "content": message.text, **kept.get("fields", {})}
     for number, request in enumerate(message.tool_requests):
         function = {"name": request.name, "arguments": json.dumps(request.arguments)}
-        call = {"id": request.id, "type": "function", "function": function}
+        call = {"id": _id(request.id, sent), "type": "function", "function": function}
         if signature := kept.get("signatures", {}).get(str(number)):
             call["extra_content"] = signature
         written.setdefault("tool_calls", []).append(call)

@@ -17,7 +17,7 @@ from httpx_aiohttp import AiohttpTransport
 from httpx_sse import EventSource
 
 from stretto.activities.models.api import ModelApi, ServerFault
-from stretto.activities.models.failures import Failure
+from stretto.activities.models.failures import Failure, proxy_refusal
 from stretto.activities.models.providers import Endpoint
 from stretto.activities.runtime.services import Services
 from stretto.core.data.errors import StepError, TransientError
@@ -77,10 +77,12 @@ class Connections:
         idempotency_key: str,
         api: ModelApi,
         billable: Callable[[bool], None],
+        accepted: Callable[[], None],
     ) -> None:
         """Sends the request and feeds `api` its answer. Raises `Failure` or a `StepError`.
 
         `billable` is told whenever it changes whether the server may be charging for this.
+        `accepted` is told once the answer begins.
         """
         stall = endpoint.limits.stall_timeout
         request = httpx.Request(
@@ -98,11 +100,12 @@ class Connections:
                 if not response.is_success:
                     billable(False)
                     raise Failure(await _error(response), response.status_code, response.headers)
+                accepted()
                 await _read(response, api, endpoint)
             finally:
                 await response.aclose()
         except _BROKEN as error:
-            if api.ending is None:  # otherwise the answer is whole, and paid for
+            if api.ending is None:  # otherwise the answer is whole, or of no use
                 raise _broken(error, endpoint) from None
         except ServerFault as fault:
             raise Failure(fault.body, None, response.headers) from None
@@ -218,6 +221,17 @@ def _broken(error: Exception, endpoint: Endpoint) -> StepError:
             f"longer to think, raise stall_timeout in [providers.{name}].",
             "stall",
         )
+    if isinstance(cause, aiohttp.ClientHttpProxyError) and cause.status in range(400, 429):
+        return StepError(proxy_refusal(endpoint, cause.status), "config")
+    if isinstance(cause, aiohttp.ClientConnectorCertificateError):
+        reason = getattr(cause.certificate_error, "verify_message", "it is not valid")
+        return StepError(
+            f"the certificate of {name} at {endpoint.address} failed verification ({reason}). To "
+            "trust an authority, set SSL_CERT_FILE to its PEM file where the worker runs.",
+            "config",
+        )
+    if isinstance(cause, aiohttp.ClientHttpProxyError):
+        return TransientError(f"a proxy can't reach {name} ({cause.status}).", "connection")
     if isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
         reason = getattr(cause, "os_error", "timed out")
         return TransientError(

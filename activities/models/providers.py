@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import SplitResult, urlsplit
 
 from stretto.activities.models.anthropic import Messages
@@ -23,6 +23,7 @@ _APIS: dict[str, type[ModelApi]] = {
 _MAKERS = {"openai": "openai", "openai-responses": "openai", "anthropic": "anthropic"}
 """The providers that need no entry. Each speaks the API of its own name."""
 _URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
+_OPENAI_HOST = re.compile(r"(\w+\.)?api\.openai\.com")
 _NO_ENTRY = Provider()
 _LOOPBACK = re.compile(r"https?://(localhost|127\.[\d.]+|\[::1\])([:/]|$)")
 
@@ -40,13 +41,28 @@ class Endpoint:
     api: type[ModelApi]
     limits: Provider
     host: str
-    address: str
-    """The URL without its query, which may hold a key."""
+    base: str
+    """The base URL without its query, which may hold a key."""
     key_place: str | None
     """Where the key comes from, for messages."""
-    url: str = field(repr=False)
+    query: str = field(repr=False)
     headers: dict[str, str] = field(repr=False)
     credentials: tuple[str, ...] = field(repr=False)
+    other_api: type[ModelApi] | None = None
+    """OpenAI's other wire format, for a request that `api` can't carry."""
+
+    @functools.cached_property
+    def address(self) -> str:
+        """The request's URL without its query."""
+        scheme, place, path, *_ = urlsplit(self.base)
+        return f"{scheme}://{place}{self.api.path(path)}"
+
+    @property
+    def url(self) -> str:
+        return f"{self.address}?{self.query}" if self.query else self.address
+
+    def by_other_api(self) -> "Endpoint":
+        return replace(self, api=self.other_api or self.api, other_api=None)
 
 
 def provider_for(model: str, settings: Settings) -> Endpoint:
@@ -81,18 +97,36 @@ def provider_for(model: str, settings: Settings) -> Endpoint:
         )
     given = [*extra.items(), ("query", f"?{base.query}")]
     secret = [found for pair in given for found in credentials_in(*pair)]
-    address = f"{base.scheme}://{base.netloc}{api.path(base.path.rstrip('/'))}"
+    other_api: type[ModelApi] | None = Responses if api is ChatCompletions else None
+    if other_api and _OPENAI_HOST.fullmatch(base.hostname or ""):
+        api, other_api = other_api, api
     return Endpoint(
         name=name,
         api=api,
         limits=entry,
         host=base.hostname or "",
-        address=address,
+        base=_plain(base),
         key_place=key_place,
-        url=f"{address}?{base.query}" if base.query else address,
+        query=base.query,
         headers=headers,
         credentials=(key, *secret) if key else tuple(secret),
+        other_api=other_api,
     )
+
+
+def base_url_of(model: str, settings: Settings) -> str | None:
+    """Without its query, and the same for any wire format. None if the provider is not usable."""
+    name = model.partition(":")[0]
+    entry = settings.providers.get(name, _NO_ENTRY)
+    if name not in settings.providers and name not in _MAKERS:
+        return None
+    maker = _MAKERS.get(_api_name(name, entry))
+    base = _parsed(entry.base_url or (_maker_url(maker) if maker else ""))
+    return _plain(base) if base else None
+
+
+def _plain(base: SplitResult) -> str:
+    return f"{base.scheme}://{base.netloc}{base.path.rstrip('/')}"
 
 
 def maker_of(name: str, settings: Settings) -> tuple[str, str | None] | None:

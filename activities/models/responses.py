@@ -3,26 +3,56 @@
 import json
 from collections.abc import Callable
 
-from stretto.activities.models.api import ModelApi, ModelRequest, ServerFault, ToolDraft, count
+from stretto.activities.models.api import (
+    Ending,
+    ModelApi,
+    ModelRequest,
+    ServerFault,
+    ToolDraft,
+    count,
+    merged,
+    short_id,
+)
 from stretto.activities.models.attachments import data_url, is_pdf
 from stretto.core.data.plain import Json, as_text
 from stretto.core.wire.turns import Message
+
+_CHAT_ONLY = {"seed", "stop", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs"}
+_CHAT_ONLY |= {"audio", "modalities", "prediction", "web_search_options"}
+_LEAST_MAX_TOKENS = 16
+_INCOMPLETE: dict[str, Ending] = {"max_output_tokens": "truncated", "content_filter": "refused"}
+_NOTES = ("reasoning", "reasoning_deadline", "current_time_reminder", "compaction")
+"""The items that neither answer nor ask for anything."""
 
 
 class Responses(ModelApi):
     optional = {
         "encrypted_reasoning": ("encrypted content", "encrypted_content"),
         "schema": ("text.format", "response_format", "json_schema"),
+        "this_api": ("not supported with the responses api", "only supported in v1/chat"),
     }
 
     def __init__(self, request: ModelRequest, say: Callable[[str], None]) -> None:
         super().__init__(request, say)
         self._items: list[dict[str, Json]] = []
-        self._streamed = False
+        self._phases: dict[Json, Json] = {}
 
     @staticmethod
     def path(base: str) -> str:
         return f"{base}/responses"
+
+    @staticmethod
+    def can_say(request: ModelRequest, options: dict[str, Json]) -> bool:
+        """Whether it can stand in for chat completions."""
+        short = 0 < (request.max_tokens or 0) < _LEAST_MAX_TOKENS
+        return not short and not options.keys() & _CHAT_ONLY
+
+    def with_options(self, options: dict[str, Json]) -> dict[str, Json]:
+        """Options may be written as for chat completions."""
+        body = self.body()
+        for name, value in options.items():
+            body = merged(body, _translated(name, value))
+        return body
 
     def body(self) -> dict[str, Json]:
         request = self.request
@@ -49,9 +79,11 @@ class Responses(ModelApi):
 
     def read_event(self, event: dict[str, Json]) -> None:
         match event.get("type"):
+            case "response.output_item.added":
+                self._phases[event.get("output_index")] = event["item"].get("phase")
             case "response.output_text.delta":
-                self._streamed = True
-                self.say(event["delta"])
+                if self._phases.get(event.get("output_index")) in (None, "final_answer"):
+                    self.say(event["delta"])
             case "response.output_item.done":
                 self._items.append(event["item"])
             case "response.completed" | "response.incomplete" | "response.failed" as kind:
@@ -69,16 +101,18 @@ class Responses(ModelApi):
         if status not in ("completed", "incomplete"):
             raise ServerFault(body.get("error") or f'the response ended as "{status}"')
         self._items = body.get("output") or self._items
-        for item in self._items:
-            self._read_item(item)
         if status == "completed":
             # llama.cpp says "completed" also when it stopped at the limit.
             at_limit = self.output_tokens and self.output_tokens == self.request.max_tokens
             self.ending = "truncated" if at_limit else "complete"
-        elif (body.get("incomplete_details") or {}).get("reason") == "content_filter":
-            self.ending = "refused"
         else:
-            self.ending = "truncated"
+            reason = (body.get("incomplete_details") or {}).get("reason") or "max_output_tokens"
+            self.end(_INCOMPLETE.get(reason, "unknown"), f'an incomplete end, for "{reason}"')
+        for item in self._items:
+            self._read_item(item)
+        phases = {item.get("phase") for item in self._items if item.get("type") == "message"}
+        if phases == {"commentary"} and not self.tools:
+            self.end("broken", "commentary, and no answer")
 
     def reasoning(self) -> Json:
         """All the items: each piece of reasoning must go back beside what followed it."""
@@ -87,39 +121,78 @@ class Responses(ModelApi):
         return None
 
     def _read_item(self, item: dict[str, Json]) -> None:
-        if item.get("type") == "function_call":
+        kind, phase = item.get("type"), item.get("phase")
+        if kind not in _NOTES and item.get("status") == "incomplete":
+            self.end("truncated")
+        if kind == "function_call":
             arguments = as_text(item.get("arguments") or "")
             self.tools.append(ToolDraft(item.get("call_id") or "", item["name"], [arguments]))
-        elif item.get("type") == "message":
+        elif kind == "message" and phase not in (None, "commentary", "final_answer"):
+            self.end("unknown", f'a message in the phase "{phase}"')
+        elif kind == "message":
             for part in item.get("content") or ():
                 self.refusal += part.get("refusal") or ""
-                if part.get("type") == "output_text" and not self._streamed:
-                    self.say(part["text"])
+                if part.get("type") == "output_text":
+                    said = "" if phase == "commentary" else part["text"]
+                    self.final_text = (self.final_text or "") + said
+                elif part.get("type") != "refusal":
+                    self.end("unknown", f'content of type "{part.get("type")}"')
+        elif kind not in _NOTES:
+            self.end("unknown", f'an item of type "{kind}"')
+
+
+def _translated(name: str, value: Json) -> dict[str, Json]:
+    match name, value:
+        case "reasoning_effort", _:
+            return {"reasoning": {"effort": value}}
+        case "verbosity", _:
+            return {"text": {"verbosity": value}}
+        case "max_tokens" | "max_completion_tokens", _:
+            return {"max_output_tokens": value}
+        case "response_format", {"json_schema": dict(wanted)}:
+            return {"text": {"format": {"type": "json_schema", **wanted}}}
+        case "response_format", _:
+            return {"text": {"format": value}}
+        case "tool_choice", {"function": dict(function)}:
+            return {name: {"type": "function", **function}}
+        case "stream_options", dict():
+            return {name: {k: v for k, v in value.items() if k != "include_usage"} or None}
+    return {name: value}
 
 
 def _items(message: Message) -> list[Json]:
     if message.role == "user":
         return [{"role": "user", "content": _content(message)}]
     if message.role == "tool":
-        output = _content(message)
-        return [{"type": "function_call_output", "call_id": message.tool_id, "output": output}]
+        output, call_id = _content(message), short_id(message.tool_id, 64)
+        return [{"type": "function_call_output", "call_id": call_id, "output": output}]
     calls = [
         {
             "type": "function_call",
-            "call_id": request.id,
+            "call_id": short_id(request.id, 64),
             "name": request.name,
             "arguments": json.dumps(request.arguments),
         }
         for request in message.tool_requests
     ]
-    if message.reasoning:
+    if isinstance(message.reasoning, list):
         mended = iter(calls)
-        return [
+        items = [
             {**item, **next(mended)} if item.get("type") == "function_call" else item
             for item in message.reasoning
         ]
+        if not any(map(_is_hollow, items)):
+            return items
+        # An id would make the server look for the reasoning that came before it.
+        return [{k: v for k, v in i.items() if k != "id"} for i in items if not _is_hollow(i)]
     said = [{"type": "message", "role": "assistant", "content": message.text}]
     return said + calls if message.text else calls
+
+
+def _is_hollow(item: Json) -> bool:
+    """Reasoning that only names what the server was told not to store."""
+    held = item.get("encrypted_content") or item.get("content")
+    return item.get("type") == "reasoning" and not held
 
 
 def _content(message: Message) -> Json:

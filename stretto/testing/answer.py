@@ -8,7 +8,7 @@ from itertools import pairwise
 from secrets import token_hex
 from typing import NamedTuple
 
-from stretto.core.data.plain import as_text
+from stretto.core.data.plain import Json, as_text
 from stretto.testing.replies import Say, Use
 
 
@@ -38,13 +38,15 @@ class Answer:
     reasoning: str | None
     tokens: Tokens | None
     finish: str
+    body: Json
+    """Of the request."""
 
     @staticmethod
-    def of(model: str, say: Say, uses: Sequence[Use] = ()) -> Answer:
+    def of(body: Json, say: Say, uses: Sequence[Use] = ()) -> Answer:
         chunks = say.chunks
         return Answer(
             id=token_hex(8),
-            model=model,
+            model=body["model"],
             pieces=split(as_text(say.text), chunks) if isinstance(chunks, int) else list(chunks),
             calls=[
                 Call(u.id or f"call_{token_hex(8)}", u.name, as_text(u.arguments)) for u in uses
@@ -52,6 +54,7 @@ class Answer:
             reasoning=say.reasoning,
             tokens=Tokens(*say.usage) if say.usage else None,
             finish=say.finish or ("tool_calls" if uses else "stop"),
+            body=body,
         )
 
     @property

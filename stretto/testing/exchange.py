@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Iterable
 from http.client import responses as status_names
@@ -47,14 +48,15 @@ async def serve(http: web.BaseRequest, script: Script, log: list[Request]) -> we
             http.path,
             started_at,
         )
+        request.step = script.steps.get(http.headers.get("Idempotency-Key", ""), "")
+        refusal = script.refusal(request)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        return web.json_response(api.error(400, f"malformed request: {error!r}", None), status=400)
-    request.step = script.steps.get(http.headers.get("Idempotency-Key", ""), "")
-    log.append(request)
+        return web.json_response(api.error(Fail(400, f"malformed request: {error!r}")), status=400)
+    (script.refused if refusal else log).append(request)
     exchange = Exchange(http, api, request)
     try:
         try:
-            await exchange.act(await script.reply_to(request))
+            await exchange.act(refusal or await script.reply_to(request))
         except (ValueError, TypeError) as error:  # a reply that can't be put into JSON
             await exchange.act(script.fault(error))
     except ConnectionError:
@@ -98,13 +100,13 @@ class Exchange:
                 await asyncio.Future()
 
     async def _say(self, say: Say, uses: list[Use]) -> None:
-        answer = Answer.of(self.request.model, say, uses)
+        answer = Answer.of(self.request.body, say, uses)
         if not self.request.body.get("stream"):
             await asyncio.sleep(say.chunk_delay * len(answer.pieces[1:]))
             return await self._send(to_json(self.api.whole(answer)), 200, _JSON)
         bursts = [bytearray()]
         spoken = False
-        for event in self.api.events(answer, self.request.body):
+        for event in self.api.events(answer):
             if say.chunk_delay and self.api.is_text(event):
                 bursts += [bytearray()] * spoken
                 spoken = True
@@ -114,7 +116,7 @@ class Exchange:
     async def _fail(self, fail: Fail) -> None:
         message = fail.message or status_names.get(fail.status, "Overloaded")
         wait = {} if fail.retry_after is None else {"Retry-After": str(fail.retry_after)}
-        body = to_json(self.api.error(fail.status, message, fail.code))
+        body = to_json(self.api.error(dataclasses.replace(fail, message=message)))
         await self._send(body, fail.status, _JSON | wait)
 
     async def _raw(self, raw: Raw) -> None:
@@ -130,7 +132,7 @@ class Exchange:
 
     async def _begin(self, text: str) -> None:
         """An answer up to the end of `text`, without the events that would close it."""
-        events = list(self.api.events(Answer.of(self.request.model, Say(text)), self.request.body))
+        events = list(self.api.events(Answer.of(self.request.body, Say(text))))
         last = max((n for n, event in enumerate(events) if self.api.is_text(event)), default=0)
         await self.response.prepare(self.http)
         await self.response.write(b"".join(map(_frame, events[: last + 1])))

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from stretto.core.data.plain import Json
+
+_READ = ("system", "instructions", "messages", "input", "tools")
+_NOT_TEXT = {"type", "role", "id", "data", "image_url", "file_data", "signature"}
 
 
 class Message(NamedTuple):
@@ -42,6 +46,11 @@ class Request:
     def __post_init__(self) -> None:
         self.prompt = next((m.text for m in reversed(self.messages) if m.role == "user"), "")
 
+    @cached_property
+    def tokens(self) -> int:
+        """The request's size as limits count it: a token for four characters of text."""
+        return -(-_characters([self.body.get(name) for name in _READ]) // 4)
+
     @property
     def tool_results(self) -> list[str]:
         """The texts of the tool messages since the last assistant turn."""
@@ -52,6 +61,12 @@ class Request:
             elif role == "tool":
                 results.append(text)
         return results
+
+
+def _characters(value: Json) -> int:
+    if isinstance(value, dict):
+        value = [inner for name, inner in value.items() if name not in _NOT_TEXT]
+    return sum(map(_characters, value)) if isinstance(value, list) else len(str(value or ""))
 
 
 def text_of(content: Json) -> str:

@@ -14,6 +14,7 @@ from pydantic import SecretStr
 
 from stretto.core.data.settings import Provider, Settings
 from stretto.testing.exchange import serve
+from stretto.testing.limits import Bucket, Limit
 from stretto.testing.log import Request
 from stretto.testing.replies import Gate
 from stretto.testing.script import Match, Rule, Script, is_named
@@ -28,14 +29,15 @@ class Models:
     """Speaks OpenAI chat completions, OpenAI Responses and Anthropic Messages, streamed or not.
 
     It runs on a thread of its own, so it serves sync tests and other processes too. Leaving the
-    `with` block fails if a call was unscripted, or if a reply function raised.
+    `with` block fails if a call was unscripted, or if a reply function raised. Unless `strict` is
+    false, it refuses what the real API would, with that API's own error.
     """
 
-    def __init__(self, port: int = 0) -> None:
+    def __init__(self, port: int = 0, *, strict: bool = True) -> None:
         self.requests: list[Request] = []
-        """Every model call, in order of arrival."""
+        """Every model call that was not `refused`, in order of arrival."""
         self._port = port
-        self._script = Script()
+        self._script = Script(strict)
 
     def on(self, match: Match, *replies: Any, instructions: str = "", prompt: str = "") -> Self:
         """Answer the matching calls with `replies` in order, the last of them from then on.
@@ -50,6 +52,42 @@ class Models:
             raise TypeError(f"on({match!r}) needs a reply: models.on({match!r}, 'its reply')")
         self._script.rules.append(Rule(match, instructions, prompt, list(replies)))
         return self
+
+    def limit(
+        self,
+        name: str = "*",
+        *,
+        window: int | None = None,
+        requests_per_second: float | None = None,
+        tokens_per_second: float | None = None,
+        burst: float = 1,
+        retry_after: bool = True,
+    ) -> Self:
+        """Refuse calls that are over `window` tokens long, or that come too fast.
+
+        `name` is as in `on`, and all that it matches share the rate. `burst` seconds' worth may
+        come at once. A 429 has the header `Retry-After` unless `retry_after` is false.
+        """
+        requests, tokens = (
+            Bucket(rate, burst) if rate else None
+            for rate in (requests_per_second, tokens_per_second)
+        )
+        self._script.limits.append(Limit(name, window, requests, tokens, retry_after))
+        return self
+
+    @property
+    def strict(self) -> bool:
+        """Whether it refuses what the real API would. This can be set at any time."""
+        return self._script.strict
+
+    @strict.setter
+    def strict(self, strict: bool) -> None:
+        self._script.strict = strict
+
+    @property
+    def refused(self) -> list[Request]:
+        """The calls that `strict` or a `limit` turned down. They used up no reply."""
+        return self._script.refused
 
     def calls(self, name: str | None = None) -> list[Request]:
         """The calls so far that a rule with this name would match, or all of them."""

@@ -71,6 +71,7 @@ class Fail(Held):
     message: str | None = None
     _: KW_ONLY
     code: str | None = None
+    param: str | None = None
     retry_after: float | str | None = None
 
 

@@ -11,6 +11,7 @@ from stretto.core.wire.calls import CallNote, PriceCheck
 from stretto.core.wire.payloads import pack, unpack
 from stretto.core.wire.turns import Turn
 from stretto.testing.models import Models
+from stretto.testing.script import Script
 
 _CODING_AGENTS = "scripted-acp"
 """The provider that stands in for `acp`, so that no agent's program is started."""
@@ -18,9 +19,9 @@ _SAMPLE = 1000
 
 
 class Rerouting(client.Interceptor, worker.Interceptor):
-    def __init__(self, real: Settings, models: Models, steps: dict[str, str]) -> None:
+    def __init__(self, real: Settings, models: Models, script: Script) -> None:
         self._real = real
-        self._steps = steps
+        self._script = script
         built_in = models.settings.providers
         providers = {**built_in, _CODING_AGENTS: models.provider()}
         for name, entry in real.providers.items():
@@ -37,7 +38,7 @@ class Rerouting(client.Interceptor, worker.Interceptor):
         return _Inbound(next, self)
 
     async def turn(self, turn: Turn, note: CallNote) -> Turn:
-        self._steps[digest(note.name)] = note.path
+        self._script.steps[digest(note.name)] = note.path
         if turn.setup is None:
             return turn
         setup = turn.setup.model_copy(update={"model": await self.stand_in(turn.setup.model)})
@@ -48,6 +49,8 @@ class Rerouting(client.Interceptor, worker.Interceptor):
         model = model or self._real.model
         provider, _, name = (model or "").partition(":")
         prices = self.settings.prices
+        if provider not in ("openai", "openai-responses", "anthropic"):
+            self._script.compatible.add(name)
         if model and provider == "acp":
             scripted = f"{_CODING_AGENTS}:{name}"
             prices[scripted] = prices.get(model, Price(input=0, output=0))

@@ -35,8 +35,8 @@ class Sandbox(Models):
     takes another course when its history is replayed.
     """
 
-    def __init__(self, *, replay: bool = True) -> None:
-        super().__init__()
+    def __init__(self, *, replay: bool = True, strict: bool = True) -> None:
+        super().__init__(strict=strict)
         self._replay = replay
         self._served: dict[str, Step[Any, Any]] = {}
 
@@ -87,7 +87,7 @@ class Sandbox(Models):
         self, steps: Steps, settings: Settings | None
     ) -> AsyncIterator[tuple[Connection, StrettoPlugin]]:
         __tracebackhide__ = True
-        rerouting = Rerouting(settings or Settings(), self, self._script.steps)
+        rerouting = Rerouting(settings or Settings(), self, self._script)
         plugin = StrettoPlugin(
             steps, settings=rerouting.settings, blobs=self._home / "store", dynamic=True
         )

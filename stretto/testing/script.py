@@ -1,4 +1,4 @@
-"""Which reply a request gets."""
+"""Which reply a request gets, or why it gets none."""
 
 from __future__ import annotations
 
@@ -7,10 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from stretto.testing.checks import anthropic, openai
+from stretto.testing.checks.refusals import Refusal
+from stretto.testing.limits import Limit, listed_window, window_refusal
 from stretto.testing.log import Request
-from stretto.testing.replies import Fail
+from stretto.testing.replies import Fail, Raw
 
 Match = str | Callable[[Request], object]
+
+_FITS_ANY_WINDOW = 32_000
+"""Bytes below which the price library, which is slow to load, is not asked."""
 
 
 @dataclass
@@ -41,12 +47,42 @@ def is_named(name: str, request: Request) -> bool:
 
 
 class Script:
-    def __init__(self) -> None:
+    def __init__(self, strict: bool) -> None:
+        self.strict = strict
+        self.limits: list[Limit] = []
+        self.refused: list[Request] = []
         self.rules: list[Rule] = []
         self.unscripted: list[Request] = []
         self.faults: list[Exception] = []
         self.steps: dict[str, str] = {}
         """The path of each call, by its idempotency key."""
+        self.compatible: set[str] = set()
+        """The models of providers whose rules are unknown."""
+        self._sent_raw = False
+
+    def refusal(self, request: Request) -> Fail | None:
+        """What the real API would say before any model saw the request."""
+        limits = [limit for limit in reversed(self.limits) if is_named(limit.name, request)]
+        window = next((limit.window for limit in limits if limit.window), None)
+        if self.strict and request.model not in self.compatible:
+            try:
+                self._check(request)
+            except Refusal as refusal:
+                return Fail(400, refusal.message, code=refusal.code, param=refusal.param)
+            if not window and int(request.headers.get("content-length", 0)) > _FITS_ANY_WINDOW:
+                window = listed_window(request)
+        if window and (too_long := window_refusal(request, window)):
+            return too_long
+        rated = next((limit for limit in limits if limit.requests or limit.tokens), None)
+        return rated.rate_refusal(request) if rated else None
+
+    def _check(self, request: Request) -> None:
+        if request.api == "anthropic":
+            anthropic.check(request.body, request.headers.get("anthropic-beta", ""), self._sent_raw)
+        elif request.api == "openai":
+            openai.check_chat(request.body)
+        else:
+            openai.check_responses(request.body)
 
     async def reply_to(self, request: Request) -> Any:
         """A 400 where the script is at fault, since no client tries that again."""
@@ -59,6 +95,7 @@ class Script:
             while callable(reply):
                 reply = reply(request)
                 reply = await reply if inspect.isawaitable(reply) else reply
+            self._sent_raw |= isinstance(reply, Raw)
             return reply
         except Exception as error:
             return self.fault(error)

@@ -83,14 +83,15 @@ async def test_text_streams_in_chunks(server, ask):
     ]
 
 
+FIND = {"id": "c", "function": {"name": "find"}}
 CONVERSATIONS = {
     "/v1/chat/completions": {
         "tools": [{"type": "function", "function": {"name": "find"}}],
         "messages": [
             {"role": "system", "content": "Be brief."},
             {"role": "user", "content": [{"type": "text", "text": "Where?"}]},
-            {"role": "assistant", "content": None, "tool_calls": []},
-            {"role": "tool", "content": "here"},
+            {"role": "assistant", "content": None, "tool_calls": [FIND]},
+            {"role": "tool", "tool_call_id": "c", "content": "here"},
         ],
     },
     "/v1/responses": {
@@ -98,17 +99,20 @@ CONVERSATIONS = {
         "instructions": "Be brief.",
         "input": [
             {"role": "user", "content": "Where?"},
-            {"type": "function_call", "name": "find"},
-            {"type": "function_call_output", "output": "here"},
+            {"type": "function_call", "call_id": "c", "name": "find"},
+            {"type": "function_call_output", "call_id": "c", "output": "here"},
         ],
     },
     "/v1/messages": {
-        "tools": [{"name": "find"}],
+        "tools": [{"name": "find", "input_schema": {"type": "object"}}],
         "system": [{"type": "text", "text": "Be brief."}],
         "messages": [
             {"role": "user", "content": "Where?"},
-            {"role": "assistant", "content": [{"type": "tool_use", "name": "find"}]},
-            {"role": "user", "content": [{"type": "tool_result", "content": "here"}]},
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "find"}]},
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "c", "content": "here"}],
+            },
         ],
     },
 }

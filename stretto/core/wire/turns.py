@@ -37,6 +37,8 @@ class Message(Data):
     model: str | None = None
     reasoning: Json = None
     """Thinking blocks in their API's own form. They go back to `model`, and to no other."""
+    afresh: bool = False
+    """`model` refused its earlier reasoning, and wrote this without it."""
 
 
 class Setup(Data):

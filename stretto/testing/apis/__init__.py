@@ -7,6 +7,7 @@ from stretto.core.data.plain import Json
 from stretto.testing.answer import Answer
 from stretto.testing.apis import anthropic, chat, responses
 from stretto.testing.log import Message
+from stretto.testing.replies import Fail
 
 
 class Api(Protocol):
@@ -18,13 +19,13 @@ class Api(Protocol):
     def whole(self, answer: Answer) -> Json:
         """The body of an answer that is not streamed."""
 
-    def events(self, answer: Answer, body: Json) -> Iterator[Json]:
+    def events(self, answer: Answer) -> Iterator[Json]:
         """The data of each event of a streamed answer."""
 
     def is_text(self, event: Json) -> bool:
         """Whether the event carries a piece of the answer's text."""
 
-    def error(self, status: int, message: str, code: str | None) -> Json:
+    def error(self, fail: Fail) -> Json:
         """The body of an error."""
 
 

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 from stretto.core.data.plain import Json
 from stretto.testing.answer import Answer
+from stretto.testing.checks.anthropic import signature
 from stretto.testing.log import Message, text_of
+from stretto.testing.replies import Fail
 
 NAME = "anthropic"
 _STOPS = {
@@ -40,7 +42,8 @@ def read(body: Json) -> tuple[str, list[Message]]:
 def whole(answer: Answer) -> Json:
     content: list[Json] = []
     if answer.reasoning:
-        content.append({"type": "thinking", "thinking": answer.reasoning, "signature": answer.id})
+        signed = signature(answer.reasoning, answer.body)
+        content.append({"type": "thinking", "thinking": answer.reasoning, "signature": signed})
     if answer.text:
         content.append({"type": "text", "text": answer.text})
     for call in answer.calls:
@@ -49,7 +52,7 @@ def whole(answer: Answer) -> Json:
     return _message(answer) | _stop(answer) | {"content": content} | _usage(answer)
 
 
-def events(answer: Answer, body: Json) -> Iterator[Json]:
+def events(answer: Answer) -> Iterator[Json]:
     yield {"type": "message_start", "message": _message(answer) | _usage(answer, output_tokens=1)}
     yield {"type": "ping"}
     for index, (block, deltas) in enumerate(_blocks(answer)):
@@ -65,16 +68,17 @@ def is_text(event: Json) -> bool:
     return "text" in event.get("delta", ())
 
 
-def error(status: int, message: str, code: str | None) -> Json:
-    kind = code or _ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+def error(fail: Fail) -> Json:
+    usual = "api_error" if fail.status >= 500 else "invalid_request_error"
+    kind = fail.code or _ERRORS.get(fail.status, usual)
+    return {"type": "error", "error": {"type": kind, "message": fail.message}}
 
 
 def _blocks(answer: Answer) -> Iterator[tuple[Json, list[Json]]]:
     if answer.reasoning:
         deltas = [
             {"type": "thinking_delta", "thinking": answer.reasoning},
-            {"type": "signature_delta", "signature": answer.id},
+            {"type": "signature_delta", "signature": signature(answer.reasoning, answer.body)},
         ]
         yield {"type": "thinking", "thinking": "", "signature": ""}, deltas
     if answer.text:

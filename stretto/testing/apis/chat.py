@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from stretto.core.data.plain import Json
 from stretto.testing.answer import Answer, Call
 from stretto.testing.log import Message, text_of
+from stretto.testing.replies import Fail
 
 NAME = "openai"
 _CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
@@ -34,7 +35,7 @@ def whole(answer: Answer) -> Json:
     return {**_head(answer, "chat.completion"), "choices": [choice], "usage": _usage(answer)}
 
 
-def events(answer: Answer, body: Json) -> Iterator[Json]:
+def events(answer: Answer) -> Iterator[Json]:
     head = _head(answer, "chat.completion.chunk")
 
     def chunk(finish: str | None = None, **delta: Json) -> Json:
@@ -50,7 +51,7 @@ def events(answer: Answer, body: Json) -> Iterator[Json]:
         for piece in call.pieces:
             yield chunk(tool_calls=[{"index": index, "function": {"arguments": piece}}])
     yield chunk(answer.finish)
-    if answer.tokens and (body.get("stream_options") or {}).get("include_usage"):
+    if answer.tokens and (answer.body.get("stream_options") or {}).get("include_usage"):
         yield {**head, "choices": [], "usage": _usage(answer)}
     yield "[DONE]"
 
@@ -59,10 +60,10 @@ def is_text(event: Json) -> bool:
     return event != "[DONE]" and any(choice["delta"].get("content") for choice in event["choices"])
 
 
-def error(status: int, message: str, code: str | None) -> Json:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    code = code or _CODES.get(status)
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+def error(fail: Fail) -> Json:
+    kind = "server_error" if fail.status >= 500 else "invalid_request_error"
+    code = fail.code or _CODES.get(fail.status)
+    return {"error": {"message": fail.message, "type": kind, "param": fail.param, "code": code}}
 
 
 def _head(answer: Answer, kind: str) -> Json:

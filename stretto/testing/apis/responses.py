@@ -9,7 +9,7 @@ from stretto.testing.apis import chat
 from stretto.testing.log import Message, text_of
 
 NAME = "openai-responses"
-_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_INCOMPLETE = {"length": "max_output_tokens", "stop": None, "tool_calls": None}
 
 error = chat.error
 
@@ -29,7 +29,7 @@ def read(body: Json) -> tuple[str, list[Message]]:
 
 
 def whole(answer: Answer) -> Json:
-    reason = _INCOMPLETE.get(answer.finish)
+    reason = _INCOMPLETE.get(answer.finish, answer.finish)
     return {
         "id": f"resp_{answer.id}",
         "object": "response",
@@ -46,7 +46,7 @@ def whole(answer: Answer) -> Json:
     }
 
 
-def events(answer: Answer, body: Json) -> Iterator[Json]:
+def events(answer: Answer) -> Iterator[Json]:
     for number, (kind, fields) in enumerate(_events(answer)):
         yield {"type": f"response.{kind}", "sequence_number": number, **fields}
 
