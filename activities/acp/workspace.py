@@ -57,11 +57,7 @@ class Workspace:
         if self._tree:
             await asyncio.to_thread(self.remove_inputs)
             files.append(File.from_bytes(PATCH, await self._tree.patch(), "text/x-diff"))
-        blobs = self._call.services.blobs
-        return [
-            await blobs.put_file(await asyncio.to_thread(self._scrub, file), self._call.note.path)
-            for file in files
-        ]
+        return [await self._call.store(file) for file in files]
 
     def remove_inputs(self) -> None:
         if self._aside:
@@ -88,13 +84,6 @@ class Workspace:
         if not stat.S_ISREG(found.st_mode):
             return None
         return found.st_ino, found.st_size, found.st_mtime_ns
-
-    def _scrub(self, file: File) -> File:
-        text = file.read_bytes().decode("latin-1")
-        clean = self._call.services.secrets.scrub(text)
-        if clean == text:
-            return file
-        return File.from_bytes(file.path, clean.encode("latin-1"), file.media_type)
 
 
 def _could_configure(path: str, agent: str) -> bool:

@@ -1,16 +1,13 @@
 """Calls a user's function."""
 
 import asyncio
-import concurrent.futures
-import contextvars
+import contextlib
 import inspect
-import threading
 import time
-from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
-from stretto.activities.runtime.call import Call
+from stretto.activities.runtime.call import Call, in_thread
 from stretto.core.code import registry
 from stretto.core.code.context import Context
 from stretto.core.code.meter import Meter
@@ -33,10 +30,24 @@ async def call_function(request: FunctionCall, call: Call) -> Returned:
         if inspect.iscoroutinefunction(signature.function):
             output = await ready()
         else:
-            output = await in_thread(ready)
+            thread = in_thread(ready)
+
+            async def late() -> Returned:
+                return await _returned(thread.result(), signature, call)
+
+            call.late = late
+            with contextlib.suppress(Exception):  # raised by the next line
+                await asyncio.wrap_future(thread)
+            call.late, output = None, thread.result()
             output = await output if inspect.isawaitable(output) else output
+        call.answered = True
+    return await _returned(output, signature, call)
+
+
+async def _returned(output: Any, signature: Signature, call: Call) -> Returned:
+    blobs, secrets = call.services.blobs, call.services.secrets
     try:
-        value = await call.services.blobs.put_value(signature.returned(output), call.note.path)
+        value = await blobs.put_value(signature.returned(output), call.note.path, secrets)
     except DefinitionError as error:
         raise StepError(str(error), "invalid_output") from None
     restore(value.data, signature.output_type, "invalid_output")
@@ -55,20 +66,3 @@ def _context(request: FunctionCall, call: Call) -> Context:
         values=request.values,
         cancelled=call.cancelled,
     )
-
-
-def in_thread(function: Callable[[], Any]) -> asyncio.Future[Any]:
-    """A daemon thread each: in a pool, stuck functions would hold up other calls, and exit."""
-    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
-
-    def work() -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result(function())
-            except StopIteration as error:  # asyncio can't carry this one
-                outcome.set_exception(RuntimeError(repr(error)))
-            except BaseException as error:
-                outcome.set_exception(error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
-    return asyncio.wrap_future(outcome)

@@ -22,7 +22,7 @@ async def read_skill(request: SkillRead, call: Call) -> Returned:
         raise StepError(str(error).replace(str(folder), folder.name), "invalid_input") from None
     if isinstance(content, str):
         return Returned(output=content)
-    file = await call.services.blobs.put_file(content, call.note.path)
+    file = await call.store(content)
     return Returned(output=f"{file.path} is attached.", files=[file])
 
 

@@ -41,7 +41,7 @@ async def returned(result: types.CallToolResult, call: Call) -> Returned:
             secrets.scrub_error("\n".join(texts)) or "the tool failed without a reason."
         )
     texts += [f"{file.path} is attached." for file in files]
-    stored = [await call.services.blobs.put_file(file, call.note.path) for file in files]
+    stored = [await call.store(file) for file in files]
     return Returned(output=secrets.scrub("\n".join(texts)), files=stored)
 
 

@@ -22,7 +22,7 @@ async def ask(call: Call, request_number: int, title: str, input: Json) -> bool:
     id = digest(note.key, request_number, title, input)[:10]
     approval = Approval(id=id, path=note.path, input={"title": title, "input": input}, step=title)
     question = payload_of(
-        call.services.secrets.scrub(pack(approval).payload.data.decode()).encode()
+        call.services.secrets.scrub_json(pack(approval).payload.data.decode()).encode()
     )
     root, outage = activity.client().get_workflow_handle(note.run), Outage()
     while True:

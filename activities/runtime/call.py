@@ -1,16 +1,33 @@
 """One call in progress, as the code that carries it out sees it."""
 
 import asyncio
+import concurrent.futures
+import contextvars
 import threading
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
 
 from stretto.activities.runtime.deltas import Stream
 from stretto.activities.runtime.services import Services
 from stretto.core.data.errors import timed_out
+from stretto.core.data.files import File
 from stretto.core.data.plain import digest
 from stretto.core.data.usage import NOTHING, Spend
 from stretto.core.wire.calls import CallNote
+
+
+class Stop(threading.Event):
+    """Knows whether a function has seen it set, and so may have returned with half its work."""
+
+    heeded = False
+
+    def is_set(self) -> bool:
+        return self.wait(0)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self.heeded = super().wait(timeout)
+        return self.heeded
 
 
 class Call:
@@ -23,7 +40,9 @@ class Call:
         self.note = note
         self.services = services
         self.stream = Stream(note, services)
-        self.cancelled = threading.Event()
+        self.cancelled = Stop()
+        self.late: Callable[[], Awaitable[Any]] | None = None
+        """Set while work goes on that can't be interrupted. Gives its answer, on any loop."""
         self.answered = False
         """Set once only storing is left to do. A cancellation then waits for that."""
         self.meter: Callable[[], Spend] = lambda: NOTHING
@@ -33,17 +52,35 @@ class Call:
     def idempotency_key(self) -> str:
         return digest(self.note.name)
 
-    def timed(self) -> AbstractAsyncContextManager[None]:
-        """Applies the step's timeout. Enter it after any queueing, which uses up none of it."""
-        return nullcontext() if self.note.timeout is None else self._within(self.note.timeout)
+    async def store(self, file: File) -> File:
+        """A file that this call made, stored without the worker's credentials."""
+        return await self.services.blobs.put_file(file, self.note.path, self.services.secrets)
 
     @asynccontextmanager
-    async def _within(self, seconds: float) -> AsyncIterator[None]:
+    async def timed(self) -> AsyncIterator[None]:
+        """Applies the step's timeout. Enter it after any queueing, which uses up none of it."""
         try:
-            async with asyncio.timeout(seconds) as clock:
+            async with asyncio.timeout(self.note.timeout) as clock:
                 yield
         except TimeoutError:
             if not clock.expired():
                 raise
             self.cancelled.set()
-            raise timed_out(seconds) from None
+            raise timed_out(self.note.timeout or 0) from None
+
+
+def in_thread(function: Callable[[], Any]) -> concurrent.futures.Future[Any]:
+    """A daemon thread each: in a pool, stuck functions would hold up other calls, and exit."""
+    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def work() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(function())
+            except StopIteration as error:  # asyncio can't carry this one
+                outcome.set_exception(RuntimeError(repr(error)))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
+    return outcome

@@ -89,7 +89,7 @@ class Deliveries:
 
     def abort(self, name: str) -> None:
         if running := self._running.get(name):
-            running.abort()
+            running.abort(recorded=True)
 
     def hand_back(self) -> None:
         """Stop every call, for Temporal to deliver to another worker."""
@@ -104,7 +104,7 @@ class Deliveries:
 
     async def aclose(self) -> None:
         for running in list(self._running.values()):
-            running.abort()
+            running.abort(recorded=False)
         for task in self._orphans:
             task.cancel()
         if last := self._wanted():
@@ -114,7 +114,7 @@ class Deliveries:
         """Raises, unless it is the workflow that cancels: that one waits to hear the outcome."""
         why = activity.cancellation_details()
         if self._closing or (why and (why.cancel_requested or why.worker_shutdown)):
-            running.abort()
+            running.abort(recorded=bool(why and why.cancel_requested))
         if why and why.cancel_requested:
             return
         self._adopt(running)
@@ -159,4 +159,4 @@ class Deliveries:
             except RPCError as error:
                 over = error.status == RPCStatusCode.NOT_FOUND
             unwanted = unwanted + 1 if over else 0
-        running.abort()
+        running.abort(recorded=False)

@@ -93,7 +93,7 @@ class Stream:
     def tool(self, call: ToolCall) -> None:
         """A coding agent started one of its own tools or, the second time, finished it."""
         said = json.dumps([call.id, call.name, call.arguments], ensure_ascii=False)
-        id, name, arguments = json.loads(self._secrets.scrub(whole_characters(said)))
+        id, name, arguments = json.loads(self._secrets.scrub_json(whole_characters(said)))
         self._tools[call.id] = ToolUse(
             id=id,
             name=name[:200],

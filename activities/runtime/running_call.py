@@ -15,19 +15,22 @@ from typing import Any
 from pydantic import ValidationError
 from temporalio import activity
 
-from stretto.activities.runtime.call import Call
+from stretto.activities.runtime.call import Call, in_thread
 from stretto.activities.runtime.leases import TERM, Lease
 from stretto.activities.storage.blobs import receipt_key
 from stretto.activities.storage.stores import StoreFailed
 from stretto.core.code.registry import DefinedElsewhere
-from stretto.core.data.errors import StrettoError, TransientError, cancelled
+from stretto.core.data.errors import StepError, StrettoError, TransientError, cancelled
 from stretto.core.data.failures import describe
+from stretto.core.data.usage import NOTHING, Spend
 from stretto.core.wire.calls import ELSEWHERE, FREE_KINDS, CallKind, Outcome
 
 MAX_RETRY_AFTER = 300.0
 """A server that asks for a longer wait fails the call. Resume when it is back."""
 PUTTING_AWAY = 2.0
 """Seconds that an answer which is in gets to reach the store when its call is stopped."""
+_STILL_RUNNING = 60.0
+"""Seconds to wait for a function that goes on although its call was stopped."""
 _MAX_BACKOFF = 30.0
 _MARGIN = 2.5
 """Seconds for clocks that differ, and for a lease to reach the store."""
@@ -46,8 +49,11 @@ class RunningCall:
         self._kind = kind
         self._receipt = receipt_key(call.note.lineage, call.note.key)
         self._blobs = call.services.blobs
-        self._lease = Lease(self._blobs, self._receipt)
+        self._lease = Lease(self._blobs, self._receipt, self._spent)
         self._working = False
+        self._cut = NOTHING
+        """What this call cost on workers that were stopped before they could say so."""
+        self._recorded = True
         self.task = asyncio.create_task(self._carry_out(work))
         """Outlasts `ended` while the receipt is on its way to a bucket."""
 
@@ -55,8 +61,12 @@ class RunningCall:
     def failed(self) -> bool:
         return self.outcome is not None and self.outcome.error is not None
 
-    def abort(self) -> None:
-        """Ends at once, even if the work ignores its cancellation, unless it is paid for."""
+    def abort(self, *, recorded: bool) -> None:
+        """Ends at once, even if the work ignores its cancellation, unless it is paid for.
+
+        `recorded` says whether its workflow will hear what it has cost.
+        """
+        self._recorded = recorded
         if self.call.answered:
             asyncio.get_running_loop().call_later(PUTTING_AWAY, self._cut_off)
         else:
@@ -65,10 +75,13 @@ class RunningCall:
     def _cut_off(self) -> None:
         if not self.outcome:
             error = describe(cancelled(), self.call.note.path)
-            outcome = Outcome(error=error, spend=self.call.meter(), origin="aborted")
+            outcome = Outcome(error=error, spend=self._spent(), origin="aborted")
             self._end(outcome, self._encode(outcome))
             self.call.cancelled.set()
             self.task.cancel()
+
+    def _spent(self) -> Spend:
+        return self._cut + self.call.meter()
 
     async def wait(self, seconds: float) -> bool:
         """Whether it has ended."""
@@ -89,36 +102,54 @@ class RunningCall:
             if outcome is None:
                 self._working = remembered
                 if remembered:
-                    self._lease.keep(None if contested else unrivalled - time.time())
-                outcome = Outcome(value=await work(), spend=self.call.meter())
+                    self._lease.keep(TERM if contested else unrivalled - time.time())
+                outcome = Outcome(value=await work(), spend=self._spent())
             encoded = self._encode(outcome)
         except BaseException as error:  # a step that calls exit() must not take the worker along
-            if self.outcome:
-                return
-            outcome = self._failed(error, origin)
+            outcome = self.outcome or self._failed(error, origin)
             encoded = self._encode(outcome)
-        noted = not self._working or self._blobs.note_now(self._receipt, encoded)
+        # With no delivery to report it, the receipt is the only record, and goes to disk first.
+        noted = not self._working or outcome is self.outcome
+        noted = noted or (self.holders > 0 and self._blobs.note_now(self._receipt, encoded))
         self._end(outcome, encoded)
-        if not noted:
-            await self._note(self._receipt, encoded)
+        try:
+            if not noted:
+                await self._note(encoded)
+        finally:
+            if late := self.call.late:
+                in_thread(lambda: asyncio.run(self._finish_late(late)))
+            else:
+                release = self._working and outcome.error is not None
+                self._lease.end(release, NOTHING if self._recorded else outcome.spend)
+                # The live meter holds the whole request, files and all, in a reference cycle.
+                self.call.meter = lambda: NOTHING
+
+    async def _finish_late(self, late: Callable[[], Awaitable[Any]]) -> None:
+        """On a loop of its own, since the function may outlive its worker's."""
+        with contextlib.suppress(BaseException):  # then it is a try that failed
+            outcome = Outcome(value=await late(), spend=self._spent())
+            if not self.call.cancelled.heeded:
+                await self._note(self._encode(outcome))
+        self._lease.end(release=True)
 
     def _end(self, outcome: Outcome, encoded: bytes) -> None:
         if not self.outcome:
             self.outcome, self.encoded = outcome, encoded
-            # The live meter holds the whole request, files and all, in a reference cycle.
-            self.call.meter = lambda: outcome.spend
-            self._lease.end(release=outcome.error is not None)
+            may_run_on = self.call.late or (outcome.origin, self._kind) == ("aborted", "function")
+            if self._working and may_run_on:
+                self._lease.stop()
             self.ended.set()
 
     def _encode(self, outcome: Outcome) -> bytes:
         text = outcome.model_dump_json(exclude_defaults=True)
-        return self.call.services.secrets.scrub(text).encode()
+        return self.call.services.secrets.scrub_json(text).encode()
 
     async def _made_elsewhere(self, origin: str, *, contested: bool) -> Outcome | None:
         """With `contested`, another delivery of this call may be arriving somewhere just now."""
+        began = time.time()
         while True:
             asked_at = time.time()
-            taken = await self._lease.is_taken()
+            holder = await self._lease.holder()
             receipt = await self._blobs.noted(self._receipt)
             try:
                 outcome = Outcome.model_validate_json(receipt)
@@ -128,13 +159,22 @@ class RunningCall:
                 pass  # none yet, or cut short by a crash
             if time.time() - asked_at > TERM / 2:
                 await asyncio.sleep(TERM)  # after an outage, others have notes to catch up on
-            elif not taken and (not contested or await self._lease.claim()):
-                return None
+            elif not holder.alive or (holder.stopped and self.call.note.attempt > 1):
+                self._cut = holder.spend
+                if not contested or await self._lease.claim():
+                    return None
+                self._cut = NOTHING
+            elif holder.stopped and asked_at - began > _STILL_RUNNING:
+                raise StepError(
+                    "an earlier try of this function was stopped, but is still running. "
+                    "Wait for it to end, or restart its worker, then resume.",
+                    "timeout",
+                )
             await asyncio.sleep(0.2)
 
-    async def _note(self, key: str, text: bytes) -> None:
+    async def _note(self, text: bytes) -> None:
         try:
-            await self._blobs.note(key, text)
+            await self._blobs.note(self._receipt, text)
         except StoreFailed as error:  # Temporal records the same
             log.warning("can't write a receipt: %s", error)
 
@@ -144,7 +184,7 @@ class RunningCall:
         message = secrets.scrub_error(info.message)[:4000].encode(errors="replace").decode()
         return Outcome(
             error=info.model_copy(update={"message": message}),
-            spend=call.meter(),
+            spend=self._spent(),
             retry_in=self._retry_in(error),
             origin=ELSEWHERE if isinstance(error, DefinedElsewhere) else origin,
         )

@@ -35,6 +35,7 @@ class Services:
     async def aclose(self) -> None:
         await self._closing.aclose()
         self._made.clear()
+        await self.blobs.patiently(self.blobs.sync)
 
 
 def _model_keys(settings: Settings) -> Iterator[str]:

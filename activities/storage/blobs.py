@@ -7,12 +7,14 @@ import asyncio
 import contextlib
 import functools
 import logging
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
+from weakref import WeakValueDictionary
 
 from temporalio import activity
 
@@ -21,7 +23,8 @@ from stretto.core.data import files
 from stretto.core.data.errors import DefinitionError
 from stretto.core.data.files import File, FoundFiles
 from stretto.core.data.limits import check_depth
-from stretto.core.data.plain import blob_id, digest
+from stretto.core.data.plain import Json, blob_id, digest
+from stretto.core.data.secrets import Secrets
 from stretto.core.data.values import Value
 from stretto.core.wire.outages import Outage
 
@@ -31,7 +34,15 @@ COMMAND_PATIENCE = 10.0
 WORKER_PATIENCE = 600.0
 """Seconds of an outage that are waited out. A worker may be holding answers that were paid for."""
 
+_SYNC_AFTER, _WARN_AFTER = 0.2, 3
+
 log = logging.getLogger("stretto")
+
+
+class _Writes(asyncio.Lock):
+    """Those to one key."""
+
+    next_at = 0.0
 
 
 class Blobs:
@@ -42,6 +53,9 @@ class Blobs:
         self.namespaces: set[str] = set()
         """Those that this process has entered in the store's list of its users."""
         self._outage, self._quiet_until = Outage(), 0.0
+        self._writes: WeakValueDictionary[object, _Writes] = WeakValueDictionary()
+        self._unsynced: list[str] = []
+        self._listing, self._syncing = threading.Lock(), threading.Lock()
         files.readers.pop(self.location, None)  # the latest to be opened is asked first
         files.readers[self.location] = self.read
 
@@ -64,42 +78,77 @@ class Blobs:
 
     async def put(self, content: bytes) -> str:
         """Returns once the bytes would survive a power cut."""
-        return await self.patiently(self._put, content)
-
-    def _put(self, content: bytes) -> str:
-        blob = blob_id(content)
-        self.store.write(blob_key(blob), content, durably=True)
+        blob = blob_id(content) if len(content) < 2**16 else await self.patiently(blob_id, content)
+        await self._write(blob_key(blob), content, unchanging=True)
         return blob
 
-    async def put_file(self, file: File, source: str | None = None) -> File:
-        """The file as a bare reference, its content being in the store."""
+    async def put_file(
+        self, file: File, source: str | None = None, secrets: Secrets | None = None
+    ) -> File:
+        """The file as a bare reference, its content being in the store without `secrets`."""
         if file.unstored:
+            if secrets and secrets.distinctive:
+                file = await self.patiently(_scrubbed, file, secrets)
             await self.put(file.read_bytes())
         fields = {"path": file.path, "media_type": file.media_type, "size": file.size}
         return File.model_validate({**fields, "blob": file.blob, "source": file.source or source})
 
-    async def put_value(self, given: Any, source: str | None = None) -> Value:
+    async def put_value(
+        self, given: Any, source: str | None = None, secrets: Secrets | None = None
+    ) -> Value:
         """Anything that a user gave or returned, with the files in it stored."""
         value = Value.of(given, FoundFiles(storing=True))
         check_depth(value.data)
         if not value.files:
             return value
-        stored = [await self.put_file(file, source) for file in value.files]
-        return value.model_copy(update={"files": stored})
+        stored = [await self.put_file(file, source, secrets) for file in value.files]
+        pairs = zip(value.files, stored, strict=True)
+        scrubbed = {old.blob: new for old, new in pairs if old.blob != new.blob}
+        data = _renamed(value.data, scrubbed) if scrubbed else value.data
+        return value.model_copy(update={"files": stored, "data": data})
 
     def note_now(self, key: str, content: bytes) -> bool:
-        """Writes a receipt before anything else can run, if that needs no waiting."""
+        """Writes a receipt before anything else can run, if that needs no waiting.
+
+        History is about to hold the same, so the receipt reaches the disk in the background.
+        """
         if self.store.remote:
             return False
         try:
             self.store.write(key, content, durably=False)
         except StoreFailed:
             return False
+        with self._listing:
+            self._unsynced.append(key)
+            if len(self._unsynced) == 1:
+                (timer := threading.Timer(_SYNC_AFTER, self.sync)).daemon = True
+                timer.start()
         return True
 
+    def sync(self) -> None:
+        """Blocks until all that `note_now` wrote would survive a power cut."""
+        with self._syncing:
+            with self._listing:
+                keys, self._unsynced = self._unsynced, []
+            if isinstance(self.store, Folder):
+                self.store.sync(keys)
+
     async def note(self, key: str, content: bytes) -> None:
-        if not self.note_now(key, content):
-            await self.patiently(self.store.write, key, content, durably=False)
+        """Returns once the note would survive a power cut."""
+        await self._write(key, content, unchanging=False)
+
+    async def _write(self, key: str, content: bytes, *, unchanging: bool) -> None:
+        """Keeps to the store's gap between writes to one key."""
+        loop = asyncio.get_running_loop()
+        async with (writes := self._writes.setdefault((loop, key), _Writes())):
+            if (wait := writes.next_at - loop.time()) > 0:
+                if unchanging:
+                    return
+                await asyncio.sleep(wait)
+            await self.patiently(self.store.write, key, content, durably=True)
+            if gap := self.store.write_gap:
+                writes.next_at = loop.time() + gap
+                loop.call_later(gap, lambda: writes)  # remembered for that long
 
     async def noted(self, key: str) -> bytes:
         """Empty if there is no such note. From a folder, a thread would cost more than the read."""
@@ -115,22 +164,39 @@ class Blobs:
         outage = Outage() if activity.in_activity() else self._outage
         while True:
             try:
-                done = await asyncio.get_running_loop().run_in_executor(_threads(), work)
+                done = await asyncio.get_running_loop().run_in_executor(threads(), work)
             except StoreFailed as failure:
                 if not (failure.passing or activity.in_activity()):
                     raise
-                if not outage.ongoing and time.monotonic() > self._quiet_until:
+                # Not at once: a bucket may refuse a write for following another worker's.
+                lasts = time.monotonic() > max(began + _WARN_AFTER, self._quiet_until)
+                if lasts and failure.passing and self.patience > COMMAND_PATIENCE:
                     self._quiet_until = time.monotonic() + 60
-                    if failure.passing and self.patience > COMMAND_PATIENCE:
-                        log.warning("waiting up to %g s: %s", self.patience, failure)
+                    log.warning("waiting up to %g s: %s", self.patience, failure)
                 await outage.wait(failure, self.patience, began)
             else:
                 self._outage.end()
                 return done
 
 
+def _scrubbed(file: File, secrets: Secrets) -> File:
+    clean = secrets.scrub_file(content := file.read_bytes())
+    return file if clean == content else File.from_bytes(file.path, clean, file.media_type)
+
+
+def _renamed(data: Json, files: dict[str, File]) -> Json:
+    """With each reference to one of these blobs pointing to its file instead."""
+    if isinstance(data, list):
+        return [_renamed(each, files) for each in data]
+    if not isinstance(data, dict):
+        return data
+    if isinstance(blob := data.get("blob"), str) and blob in files:
+        return data | {"blob": files[blob].blob, "size": files[blob].size}
+    return {name: _renamed(each, files) for name, each in data.items()}
+
+
 @functools.cache
-def _threads() -> ThreadPoolExecutor:
+def threads() -> ThreadPoolExecutor:
     """Apart from asyncio's own few, which a slow store would take from name look-ups."""
     return ThreadPoolExecutor(32, "stretto-blobs")
 

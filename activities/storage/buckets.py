@@ -26,7 +26,7 @@ _REFUSALS = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError, 
 
 
 class Bucket:
-    remote = True
+    remote, write_gap = True, 1.05  # Cloud Storage and R2 refuse more than one write a second
 
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)

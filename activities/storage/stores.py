@@ -3,7 +3,7 @@
 import contextlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
@@ -28,6 +28,8 @@ class Store(Protocol):
 
     location: str
     remote: bool
+    write_gap: float
+    """Seconds that it wants between two writes to one key."""
 
     def read(self, key: str) -> bytes | None: ...
 
@@ -44,7 +46,7 @@ class Store(Protocol):
 class Folder:
     """All in it gets the permissions of the folder itself, whatever each writer's umask."""
 
-    remote = False
+    remote, write_gap = False, 0.0
 
     def __init__(self, root: Path) -> None:
         self.root = root.expanduser().absolute()
@@ -71,6 +73,12 @@ class Folder:
             finally:
                 draft.unlink(missing_ok=True)
             return _sync(target.parent)
+
+    def sync(self, keys: Iterable[str]) -> None:
+        """Brings to disk what was written without `durably`."""
+        for path in {self.root / part for key in keys for part in (key, *Path(key).parents)}:
+            with contextlib.suppress(OSError):  # deleted since
+                _sync(path)
 
     def list(self, prefix: str) -> dict[str, float]:
         def refuse(error: OSError) -> None:
@@ -149,8 +157,8 @@ class Folder:
             raise StoreFailed(self.location, error.strerror or error, passing=passing) from None
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

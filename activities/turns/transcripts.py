@@ -40,7 +40,9 @@ class Transcripts:
     async def store(self, turn: Turn, reply: Message) -> str:
         """Returns the `prior` of the next turn."""
         link = Link(format=1, prior=turn.prior, setup=turn.setup, messages=[*turn.messages, reply])
-        content = self._services.secrets.scrub(link.model_dump_json(exclude_defaults=True)).encode()
+        content = self._services.secrets.scrub_json(
+            link.model_dump_json(exclude_defaults=True)
+        ).encode()
         blob = await self._services.blobs.put(content)
         self._remember(blob, content)
         return blob

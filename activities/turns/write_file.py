@@ -37,7 +37,7 @@ async def save_files(
                 problem = "content: must be a string"
             else:
                 file = File.from_text(path, content)
-                files[path] = await call.services.blobs.put_file(file, call.note.path)
+                files[path] = await call.store(file)
             request = request.model_copy(update={"arguments": {"path": path}, "problem": problem})
         lean.append(request)
     return lean, list(files.values())

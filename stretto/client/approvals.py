@@ -7,7 +7,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import Literal
 
-from stretto.activities.functions.function import in_thread
+from stretto.activities.runtime.call import in_thread
 from stretto.client.history.histories import LiveHistories, records
 from stretto.client.history.records import Closed, Record
 from stretto.core.wire.calls import Answer, Approval, LogEntry
@@ -85,7 +85,7 @@ async def answer_each(
                 approval = pending.pop(next(iter(pending)))
                 if approval.step in always:
                     continue
-                given = await in_thread(partial(decide, approval))
+                given = await asyncio.wrap_future(in_thread(partial(decide, approval)))
                 verdict = await given if inspect.isawaitable(given) else given
                 if verdict == "always":
                     always.add(approval.step)

@@ -19,6 +19,7 @@ _EMBEDDED = re.compile(
     rf"|(?:{_WORD}|[?&]code)=([^&;\s]+)",  # a field of a query or a connection string
     re.I,
 )
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _LOOK = re.compile(r"^sk[-_].*\d|(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16,}", re.I)
 
 
@@ -66,8 +67,24 @@ class Secrets:
             self.add(found)
 
     def scrub(self, text: str) -> str:
-        """For answers, results and their JSON."""
+        """For answers and results."""
         return _hide(text, self.distinctive)
+
+    def scrub_json(self, text: str) -> str:
+        """Changes only strings, never a number or the structure."""
+        if not any(secret in text for secret in self.distinctive):
+            return text
+        return _JSON_STRING.sub(lambda found: json.dumps(self.scrub(json.loads(found[0]))), text)
+
+    def scrub_file(self, content: bytes) -> bytes:
+        """A binary file stays as it is, since another length would break it."""
+        encoding = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(content[:2], "utf-8")
+        if encoding != "utf-8" or b"\0" not in content[:8000]:
+            for secret in self.distinctive:
+                content = content.replace(
+                    secret.encode(encoding, "replace"), HIDDEN.encode(encoding)
+                )
+        return content
 
     def scrub_error(self, text: str) -> str:
         """Also hides the environment's credentials, which a user's own code may have quoted."""
