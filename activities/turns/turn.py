@@ -16,7 +16,7 @@ from stretto.core.data.plain import as_text
 from stretto.core.data.settings import Settings
 from stretto.core.wire.budgets import Rate
 from stretto.core.wire.calls import PriceCheck
-from stretto.core.wire.turns import Message, Reply, Setup, Turn
+from stretto.core.wire.turns import CLAUDE_CODE, Message, Reply, Setup, Turn
 
 _LONG_ANSWER = 50_000
 """Characters above which checking an answer could hold up other calls."""
@@ -53,6 +53,9 @@ async def check_prices(request: PriceCheck, call: Call) -> list[Rate | None]:
 async def _model_api(
     model: str, setup: Setup, messages: list[Message], turn: Turn, call: Call
 ) -> tuple[Message, Reply]:
+    if CLAUDE_CODE in setup.options:  # the agent's own tools and turns already keep to these
+        options = {name: value for name, value in setup.options.items() if name != CLAUDE_CODE}
+        setup = setup.model_copy(update={"options": options})
     if setup.outputs:
         setup = setup.model_copy(update={"tools": [*setup.tools, write_file_tool(setup.outputs)]})
     said = await ask(model, setup, messages, turn.max_tokens, call)
