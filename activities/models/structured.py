@@ -117,7 +117,7 @@ def _validate(value: Json, schema: Schema, output_type: str | None) -> tuple[Jso
         with contextlib.suppress(StepError):
             adapter = registry.find(output_type)
     if adapter is None:
-        faults = _schema_problems(value, schema)
+        faults = schema_problems(value, schema)
         return (None if faults else value), faults
     try:
         return to_json(adapter.validate_json(json.dumps(value))), []
@@ -125,7 +125,8 @@ def _validate(value: Json, schema: Schema, output_type: str | None) -> tuple[Jso
         return None, problems(error)
 
 
-def _schema_problems(value: Json, schema: Schema) -> list[str]:
+def schema_problems(value: Json, schema: Schema) -> list[str]:
+    """Where `value` breaks the schema, each as `path: message`."""
     from referencing.exceptions import Unresolvable
 
     try:
@@ -136,10 +137,14 @@ def _schema_problems(value: Json, schema: Schema) -> list[str]:
             "Put what it refers to under $defs.",
             "config",
         ) from None
-    return [
-        f"{'.'.join(map(str, fault.absolute_path)) or 'value'}: {_shorten(fault.message)}"
-        for fault in faults
-    ]
+    return [_problem(fault) for fault in faults]
+
+
+def _problem(fault: Any) -> str:
+    """Of `anyOf`, the library says only that nothing fits. Its `context` says why."""
+    why = "; or ".join(dict.fromkeys(_shorten(each.message) for each in fault.context[:6]))
+    path = ".".join(map(str, fault.absolute_path)) or "value"
+    return f"{path}: {_shorten(fault.message)}" + (why and f" ({why})")
 
 
 @functools.lru_cache(maxsize=256)
