@@ -21,7 +21,10 @@ def folder_of(project: Path | None) -> Path:
 
 def standing_queue(project: Path | None) -> str:
     """Where `stretto worker` serves this project unless told otherwise."""
-    return folder_of(project).name or "stretto"
+    from stretto.client.projects import Owner
+    from stretto.project import load_settings
+
+    return Owner.of(load_settings(folder_of(project))).queue
 
 
 def load(project: Path | None) -> Project:

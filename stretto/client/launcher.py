@@ -15,6 +15,7 @@ from temporalio.worker import Worker
 from stretto.client.connection import Connection
 from stretto.client.handle import Handle
 from stretto.client.liveness import pollers
+from stretto.client.projects import OWNER, Ownership
 from stretto.core.steps.step import Step
 from stretto.core.wire.payloads import LARGE, pack
 from stretto.core.wire.runs import PROJECT, RUN_WORKFLOW, STEP, TASK_TIMEOUT, RunRequest
@@ -30,6 +31,7 @@ class Launcher:
     def __init__(self, connection: Connection, plugin: StrettoPlugin) -> None:
         self._connection = connection
         self._plugin = plugin
+        self.ownership = Ownership(connection, plugin.services.settings)
         self._stack = AsyncExitStack()
         self._own_queue: str | None = None
         self._indexed: bool | None = None
@@ -47,10 +49,12 @@ class Launcher:
         """Raises `WorkflowAlreadyStartedError` if the id is taken or, with `again`, running."""
         await enrol(self._connection.blobs, self._connection.temporal)
         own_runs = self._plugin.host.own_runs
-        memo = {STEP: request.name}
+        memo: dict[str, object] = {STEP: request.name}
+        if owner := await self.ownership.of_new_run(id, task_queue, again):
+            memo[OWNER] = owner.model_dump(exclude_none=True)
         if task_queue is None:
             own_runs.setdefault(id, step)  # the id may turn out to be another step's
-            memo[PROJECT] = str(self._plugin.services.settings.folder.resolve())
+            memo[PROJECT] = (owner or self.ownership.owner).folder
         named = task_queue is None or await self._knows_names(task_queue)
         policies = WorkflowIDReusePolicy
         started = await self._connection.temporal.start_workflow(
@@ -80,7 +84,7 @@ class Launcher:
     ) -> TypedSearchAttributes | None:
         if self._indexed is None:
             self._indexed = await has_search_attributes(self._connection)
-        project = queue or self._plugin.services.settings.folder.absolute().name
+        project = queue or self.ownership.owner.queue
         return searchable(project, step) if self._indexed else None
 
     async def _knows_names(self, task_queue: str) -> bool:

@@ -4,9 +4,10 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from stretto.cli.connecting import load_steps, open_client, standing_queue
+from stretto.cli.connecting import load_steps, open_client
 from stretto.cli.options import ProjectFolder
 from stretto.cli.output import counted, note
+from stretto.client.projects import Ownership
 from stretto.workers.serve import GRACE, serve
 
 
@@ -20,12 +21,15 @@ async def worker(
     """Serve the project until stopped. Each step's name is a Temporal workflow type.
 
     Args:
-        task_queue: The queue to serve. Default: the name of the project's folder.
+        task_queue: The queue to serve. Default: the project's `name`, or its folder's.
         grace: How long calls in flight may go on after Ctrl-C or SIGTERM.
         metrics: Serve Prometheus metrics at this address.
     """
-    loaded, queue = load_steps(project), task_queue or standing_queue(project)
-    async with open_client(loaded, metrics=metrics) as client:
+    loaded = load_steps(project)
+    async with (
+        open_client(loaded, metrics=metrics) as client,
+        Ownership(client.connection, loaded.settings).serving(task_queue) as queue,
+    ):
         address = client.temporal.service_client.config.target_host
         ready = f'Serving {counted(len(loaded.steps), "step")} on the queue "{queue}" at {address}.'
         await serve(

@@ -80,6 +80,8 @@ class PoolSettings(Data):
 class Settings(Data):
     """Relative paths and commands are taken from `folder`."""
 
+    name: str | None = Field(default=None, min_length=1, max_length=200)
+    """The project's name, and its default task queue. Without one, it is known by its folder."""
     providers: dict[str, Provider] = {}
     prices: dict[str, Price] = {}
     acp: dict[str, AcpAgent] = {}
