@@ -56,6 +56,8 @@ class McpServer(Data):
 
     command: list[str] | None = None
     url: str | None = None
+    sse: bool = False
+    """The `url` speaks the older HTTP+SSE transport."""
     headers: dict[str, SecretStr] = {}
     env: dict[str, SecretStr] = {}
     pass_env: list[str] = []
@@ -70,6 +72,13 @@ class McpServer(Data):
         if bool(self.command) == bool(self.url):
             raise ValueError("an MCP server needs either a command or a url")
         return self
+
+
+class McpJsonServer(McpServer):
+    """An entry of `.mcp.json`."""
+
+    fault: str | None = None
+    """Why it can't be used."""
 
 
 class PoolSettings(Data):
