@@ -90,7 +90,8 @@ async def walk(
 
     async def through(found: list[Record]) -> AsyncIterator[Record | None]:
         children = {each.id: each for each in found if isinstance(each, ChildStarted)}.values()
-        unread = [child for child in children if child.run_id]
+        # Children don't start in the order in which they were asked for.
+        unread = [each for each in found if isinstance(each, ChildStarted) and each.run_id]
         ahead: list[list[Record]] = []
         for child in (child for child in children if stop and not child.run_id):
             await source.stop(child.id, None)  # it may have started, unknown to its parent

@@ -217,6 +217,8 @@ class Reservations:
     def _state(self, own: Allowance, claim: Claim | None = None, waiting: int = 0) -> None:
         """Gives back all of the loan that is not in use."""
         kept = {unit: own.held.get(unit, 0) for unit in own.caps}
+        # What one call holds beyond the loan is not there to be used again.
+        usable = {unit: max(0, min(kept[unit], left)) for unit, left in own.left().items()}
         statement = Statement(
             account=own.report(),
             released=_sum(self._lent, kept, -1),
@@ -224,7 +226,7 @@ class Reservations:
             claim=claim,
             waiting=waiting,
         )
-        own.caps = self._lent = kept
+        own.caps, self._lent = usable, kept
         sent = self._messaging.tell(parent_id(), "statement", statement.model_dump())
         sent.add_done_callback(self._sent)
 
