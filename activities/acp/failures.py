@@ -37,6 +37,8 @@ def detail_of(error: RequestError) -> str:
 def explain(error: RequestError, choice: Choice, secrets: Secrets) -> StepError:
     detail = secrets.scrub_error(detail_of(error))
     said = "It said: " + " ".join(detail.split())[:700]
+    if "maximum number of turns" in detail:
+        return StepError(f"{choice.name} reached `maxTurns`. Raise it. {said}", "max_turns")
     status = _status(error.code, detail[:10_000])
     if status is None and _CONNECTION.search(detail):
         return TransientError(f"{choice.name} lost its connection. {said}", "connection")

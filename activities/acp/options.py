@@ -2,6 +2,7 @@
 
 from acp import RequestError
 
+from stretto.activities.acp.catalog import Choice
 from stretto.activities.acp.failures import detail_of
 from stretto.activities.acp.process import AgentProcess
 from stretto.core.data.errors import StepError, suggest
@@ -9,6 +10,23 @@ from stretto.core.data.plain import Json, as_text
 
 _TUNING = ("thought_level", "model_config", "speed")
 """A plan may set these categories. Others, such as the mode, can loosen permissions."""
+
+
+def for_claude_code(limits: dict[str, Json], choice: Choice) -> dict[str, Json]:
+    """Of the limits in an agent's file, those that Claude Code takes. None can loosen anything."""
+    if choice.id != "claude":
+        raise StepError(
+            f"{choice.name} can't keep to the agent's `{next(iter(limits))}`. "
+            "Remove that field, or use acp:claude.",
+            "config",
+        )
+    if "permissionMode" in limits and choice.settings.permission == "allow":
+        raise StepError(
+            f"the agent has `permissionMode: {limits['permissionMode']}`, but `permission` under "
+            f"{choice.section} allows everything. Change one of them.",
+            "config",
+        )
+    return {name: limits[name] for name in limits.keys() & {"tools", "disallowedTools", "maxTurns"}}
 
 
 async def configure(

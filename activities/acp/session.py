@@ -11,7 +11,7 @@ from acp import RequestError
 from stretto.activities.acp import permissions
 from stretto.activities.acp.failures import AUTH_REQUIRED
 from stretto.activities.acp.meter import Meter
-from stretto.activities.acp.options import configure
+from stretto.activities.acp.options import configure, for_claude_code
 from stretto.activities.acp.process import AgentProcess
 from stretto.activities.runtime import approvals
 from stretto.activities.runtime.call import Call
@@ -19,6 +19,7 @@ from stretto.activities.runtime.model_text import parse_json, whole_characters
 from stretto.core.data.errors import ErrorKind, StepError, TransientError
 from stretto.core.data.plain import Json, as_text
 from stretto.core.data.results import ToolCall
+from stretto.core.wire.turns import CLAUDE_CODE
 
 CANCEL_GRACE = 0.2
 """How long a cancelled agent has to end its turn, before it is stopped."""
@@ -48,7 +49,10 @@ class Session:
         self._asking: set[asyncio.Task[bool]] = set()
 
     async def open(self, folder: Path, options: dict[str, Json]) -> None:
-        process, new = self._process, {"cwd": str(folder), "mcpServers": []}
+        process, options = self._process, dict(options)
+        new: dict[str, Json] = {"cwd": str(folder), "mcpServers": []}
+        if limits := options.pop(CLAUDE_CODE, None):
+            new["_meta"] = {"claudeCode": {"options": for_claude_code(limits, self.choice)}}
         try:
             opened = await process.set_up("session/new", new)
         except RequestError as error:

@@ -13,6 +13,7 @@ from mcp import Client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from pydantic import ValidationError
 
+from stretto.activities.mcp.entries import section_of
 from stretto.activities.mcp.transports import Stderr, answers, over_http, over_stdio
 from stretto.activities.runtime.services import Services
 from stretto.core.data.errors import StepError, TransientError, problems
@@ -30,6 +31,7 @@ class Connection:
         self._name = name
         self._services = services
         self._settings = services.settings.mcp[name]
+        self._section = section_of(name, self._settings)
         self._stderr = Stderr()
         self._users = 0
         self._ready: asyncio.Future[Client | StepError] = asyncio.Future()
@@ -80,7 +82,7 @@ class Connection:
     @asynccontextmanager
     async def _transport(self) -> AsyncIterator[Any]:
         """Passes the server's messages on, to learn of its death even when no call is waiting."""
-        place, secrets = f"[mcp.{self._name}]", self._services.secrets
+        place, secrets = self._section, self._services.secrets
         folder = self._services.settings.folder.absolute()
         transport = (
             over_http(self._settings, secrets, place)
@@ -109,8 +111,9 @@ class Connection:
         """Whatever the library raised, as an error that names the server and the next move."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
+        seen = [error.response] if isinstance(error, httpx2.HTTPStatusError) else seen
         status = seen[-1].status_code if seen else 200
-        check = f"Check [mcp.{self._name}] in stretto.toml."
+        check = f"Check {self._section}."
         if isinstance(error, StepError):
             return error
         if status in (401, 403):
@@ -118,7 +121,7 @@ class Connection:
         if status == 429 or status >= 500:
             message = self._message(f"answered HTTP {status}: {error}. Try again later.")
             return TransientError(message, "rate_limit" if status == 429 else "overloaded")
-        if isinstance(error, ConnectionClosedError):
+        if isinstance(error, ConnectionClosedError | httpx2.TransportError):
             return self._lost(error, check, starting=starting)
         detail = "; ".join(problems(error)) if isinstance(error, ValidationError) else str(error)
         detail += f" (HTTP {status})" * (status >= 300)
@@ -131,8 +134,9 @@ class Connection:
         what = f"was not ready in {self._settings.connect_timeout:g} s. Raise its connect_timeout."
         return TransientError(self._message(what, log=True), "timeout")
 
-    def _lost(self, error: ConnectionClosedError, check: str, *, starting: bool) -> StepError:
-        if isinstance(cause := error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
+    def _lost(self, error: Exception, check: str, *, starting: bool) -> StepError:
+        cause = error if isinstance(error, httpx2.TransportError) else error.__cause__
+        if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):
             what = f"can't be reached ({cause or 'timed out'}). {check}"
         elif starting and self._settings.command:
             return StepError(self._message(f"exited as it started. {check}", log=True), "config")

@@ -1,6 +1,7 @@
 """An MCP tool's result as text and files."""
 
 import base64
+import json
 import mimetypes
 import re
 from urllib.parse import unquote
@@ -10,12 +11,11 @@ from mcp import types
 from stretto.activities.runtime.call import Call
 from stretto.core.data.errors import StepError
 from stretto.core.data.files import File
-from stretto.core.data.plain import as_text, blob_id
+from stretto.core.data.plain import Json, as_text, blob_id
 from stretto.core.wire.calls import Returned
 
 
 async def returned(result: types.CallToolResult, call: Call) -> Returned:
-    """Structured content stands in where there is no text, which otherwise says the same."""
     secrets = call.services.secrets
     texts: list[str] = []
     files: list[File] = []
@@ -34,7 +34,7 @@ async def returned(result: types.CallToolResult, call: Call) -> Returned:
                 )
             case types.EmbeddedResource(resource=types.BlobResourceContents() as blob):
                 files.append(_file(secrets.scrub(blob.uri), _decoded(blob.blob), blob.mime_type))
-    if not texts and not files and result.structured_content is not None:
+    if result.structured_content is not None and not _is_repeated(result):
         texts.append(as_text(result.structured_content))
     if result.is_error:
         raise StepError(
@@ -43,6 +43,25 @@ async def returned(result: types.CallToolResult, call: Call) -> Returned:
     texts += [f"{file.path} is attached." for file in files]
     stored = [await call.store(file) for file in files]
     return Returned(output=secrets.scrub("\n".join(texts)), files=stored)
+
+
+def _is_repeated(result: types.CallToolResult) -> bool:
+    """Whether the content blocks hold all that the structured content does."""
+    texts = [block.text for block in result.content if isinstance(block, types.TextContent)]
+    values = [_parsed(text) for text in texts]
+    match data := result.structured_content:
+        case {"result": inner} | {"content": inner} if len(data) == 1 and result.content:
+            # How the official libraries and servers wrap what is no object.
+            blocks = [b.model_dump(by_alias=True, exclude_none=True) for b in result.content]
+            return data in values or inner in (*texts, *values, texts, values, blocks)
+    return data in values
+
+
+def _parsed(text: str) -> Json:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _decoded(data: str) -> bytes:

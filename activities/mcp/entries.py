@@ -5,17 +5,28 @@ from pathlib import Path
 from stretto.activities.runtime.processes import child_env, expanded, find_program
 from stretto.core.data.errors import StepError, suggest
 from stretto.core.data.secrets import Secrets
-from stretto.core.data.settings import McpServer, Settings
+from stretto.core.data.settings import McpJsonServer, McpServer, Settings
 
 
 def server_named(name: str, settings: Settings) -> McpServer:
     if name not in settings.mcp:
         raise StepError(
             f'this worker has no MCP server "{name}".{suggest(name, settings.mcp)} '
-            f"Define it as [mcp.{name}] in stretto.toml.",
+            f"Define it as [mcp.{name}] in stretto.toml, or in .mcp.json.",
             "config",
         )
-    return settings.mcp[name]
+    if isinstance(server := settings.mcp[name], McpJsonServer) and server.fault:
+        raise StepError(
+            f"{section_of(name, server)} can't be used: {server.fault}. Correct it, or define "
+            f"[mcp.{name}] in stretto.toml.",
+            "config",
+        )
+    return server
+
+
+def section_of(name: str, server: McpServer) -> str:
+    shared = isinstance(server, McpJsonServer)
+    return f'"{name}" in .mcp.json' if shared else f"[mcp.{name}] in stretto.toml"
 
 
 def command_of(

@@ -9,12 +9,14 @@ import httpx2
 from mcp import Client
 from mcp.types import CallToolResult, Tool
 
+from stretto.activities.mcp.arguments import fitted
 from stretto.activities.mcp.connection import Connection
 from stretto.activities.mcp.content import returned
 from stretto.activities.mcp.transports import answers
 from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.services import Services
 from stretto.core.data.errors import StepError, TransientError
+from stretto.core.data.plain import Schema
 from stretto.core.wire.calls import McpCall, McpTools, Returned
 from stretto.core.wire.turns import ToolSpec
 
@@ -29,6 +31,7 @@ class Server:
         self._name = name
         self._services = services
         self._connections: list[Connection] = []
+        self._schemas: dict[str, Schema] = {}
 
     async def list_tools(self) -> McpTools:
         async def ask(client: Client, connection: Connection) -> list[Tool]:
@@ -40,6 +43,7 @@ class Server:
                 raise connection.too_slow() from None
 
         tools = await self._request(ask)
+        self._schemas = {tool.name: tool.input_schema for tool in tools}
         return McpTools(
             tools=[_spec(tool) for tool in tools],
             gated=[tool.name for tool in tools if self.settings.approval],
@@ -53,7 +57,9 @@ class Server:
             page = await client.list_tools(cursor=cursor)
             for tool in page.tools:
                 tools.setdefault(tool.name, tool)
-            if not (cursor := page.next_cursor):
+            cursor = page.next_cursor
+            # Only since 2026 is an empty cursor one to follow.
+            if cursor is None or (not cursor and str(client.protocol_version) < "2026"):
                 return list(tools.values())
         raise StepError(
             f'MCP server "{self._name}" was still listing tools after {_MAX_PAGES} pages. '
@@ -62,6 +68,8 @@ class Server:
         )
 
     async def call_tool(self, request: McpCall, call: Call) -> Returned:
+        request = await self._checked(request)
+
         async def ask(client: Client, connection: Connection) -> CallToolResult:
             async with call.timed():
                 if call.note.timeout:
@@ -69,6 +77,21 @@ class Server:
                 return await self._until_stalled(client, request)
 
         return await returned(await self._request(ask), call)
+
+    async def _checked(self, request: McpCall) -> McpCall:
+        """Refuses only by a fresh listing, since a tool may change while the worker runs."""
+        for fresh in (not self._schemas, True):
+            if fresh:
+                await self.list_tools()
+            schema = self._schemas.get(request.tool, {})
+            arguments, problems = await asyncio.to_thread(fitted, request.arguments, schema)
+            if not problems:
+                return request.model_copy(update={"arguments": arguments})
+        raise StepError(
+            f"the tool did not run, because its arguments are wrong: {'; '.join(problems)}. "
+            "Correct them and call it again.",
+            "invalid_input",
+        )
 
     async def _until_stalled(self, client: Client, request: McpCall) -> CallToolResult:
         seconds = self.settings.stall_timeout

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
+from mcp.client.sse import sse_client
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
@@ -79,6 +80,13 @@ async def over_http(settings: McpServer, secrets: Secrets, place: str) -> AsyncI
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
         event_hooks={"response": [_note_answer]},
     )
+    if settings.sse:
+        older = sse_client(
+            url, httpx_client_factory=lambda *_, **__: http, max_sse_event_size=MAX_FILE_BYTES
+        )
+        async with older as streams:
+            yield streams
+        return
     async with (
         http,
         streamable_http_client(

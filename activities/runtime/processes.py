@@ -20,7 +20,7 @@ _BASE = (
     *("http_proxy", "https_proxy", "all_proxy", "no_proxy"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
 )
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
+_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-((?:[^{}]|\{[^{}]*+\})*+))?\}")
 
 
 def find_program(name: str, folder: Path, env: Mapping[str, str]) -> str | None:
@@ -65,15 +65,16 @@ def child_env(
 
 
 def expanded(text: str, secrets: Secrets, place: str) -> str:
-    """`text` with each `${VAR}` replaced by the worker's variable. `$${VAR}` gives `${VAR}`."""
+    """`text` with the worker's variables in `${VAR}` and `${VAR:-default}`. `$${` gives `${`."""
 
     def value_of(match: re.Match[str]) -> str:
-        escaped, name = match.groups()
+        escaped, name, default = match.groups()
         if escaped:
             return match[0][1:]
-        if name not in os.environ:
+        if name not in os.environ and default is None:
             raise StepError(f"{place} uses ${{{name}}}. Set {name} for the worker.", "config")
-        secrets.note(name, os.environ[name])
-        return os.environ[name]
+        value = os.environ[name] if name in os.environ else expanded(default, secrets, place)
+        secrets.note(name, value)
+        return value
 
     return _VARIABLE.sub(value_of, text)

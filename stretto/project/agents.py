@@ -7,6 +7,7 @@ from stretto.core.steps.agent import Agent
 from stretto.core.steps.step import Step
 from stretto.core.steps.tools import Tool
 from stretto.core.wire.plans import AgentPlan, NamedTool, ToolOptions
+from stretto.project.claude_code import FIELDS, translate
 from stretto.project.fields import Fields, names_in
 from stretto.project.markdown import Document
 from stretto.project.namespace import Namespace
@@ -18,8 +19,11 @@ _PLAIN = [name for name in _FIELDS if name not in ("name", "output", "tools", "s
 
 def build_agent(name: str, document: Document, names: Namespace, folder: Path) -> Step[Any, Any]:
     fields = Fields(document.fields, document.place)
-    fields.allow(_FIELDS)
+    added = translate(fields, names)
+    fields.allow([*_FIELDS, *FIELDS])
     options = fields.values(AgentPlan, _PLAIN)
+    if added:
+        options["options"] = added | options.get("options", {})
     if "instructions" in options and document.body:
         raise fields.place.at(fields.get("instructions")).error(
             "there are `instructions` and a body, which is the instructions too. Keep one."
@@ -52,5 +56,5 @@ def _tool(agent: str, given: Any, place: Place, names: Namespace) -> Tool | Name
 def _skill(given: Any, place: Place, folder: Path) -> Path:
     if not isinstance(given, str):
         raise place.error("a skill is a folder, or the name of one in skills/.")
-    by_name = folder / "skills" / given
-    return by_name if by_name.is_dir() else folder / Path(given).expanduser()
+    by_name = (folder / inside / given for inside in ("skills", ".claude/skills"))
+    return next(filter(Path.is_dir, by_name), folder / Path(given).expanduser())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from stretto.activities.acp.catalog import choose, command_for, reports_cost
-from stretto.activities.mcp.entries import command_of, headers_of, server_named, url_of
+from stretto.activities.mcp.entries import command_of, headers_of, section_of, server_named, url_of
 from stretto.activities.models.prices import has_price, unpriced
 from stretto.activities.models.providers import provider_for
 from stretto.core.data.errors import StepError, suggest
@@ -150,8 +150,8 @@ def _tools(uses: _Uses, project: Project) -> Iterator[Finding]:
 
 
 def _reach_server(name: str, settings: Settings) -> None:
-    section, secrets = f"[mcp.{name}] in stretto.toml", Secrets()
     server = server_named(name, settings)
+    section, secrets = section_of(name, server), Secrets()
     headers_of(server, secrets, section)
     if server.url:
         url_of(server, secrets, section)

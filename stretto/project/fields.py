@@ -1,6 +1,7 @@
 """One map of a file, checked against the fields that the plans' own models declare."""
 
 import functools
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from stretto.project.sources import Place
 from stretto.project.yaml_tree import QUOTE_IT, Text, as_json, is_null
 
 _FREE_FORM = ("output", "options", "budget")
+_ITEM = re.compile(r"(?:\([^()]*+\)|[^,])++")
 _ADVICE = {
     "budget": "Give USD as a bare number, or {usd: 2, tokens: 50000}.",
     "timeout": "Give seconds as a bare number.",
@@ -51,7 +53,7 @@ class Fields:
         """A list, which may also be written `a` or `a, b`."""
         value = self.get(name)
         if isinstance(value, Text):
-            words = [Text(word.strip()) for word in value.split(",") if word.strip()]
+            words = [Text(word.strip()) for word in _ITEM.findall(value) if word.strip()]
             for word in words:
                 word.line, word.plain = value.line, False
             return list(words)

@@ -1,5 +1,6 @@
 """The one namespace of a project's steps. A definition is built when it is first named."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -127,7 +128,7 @@ class Namespace:
 def words_in(value: Any) -> Iterator[str]:
     """Every text in a definition that may be a name."""
     if isinstance(value, str):
-        yield from (value, *(word.strip() for word in value.split(",")))
+        yield from (value, *(word.strip() for word in re.split("[,()]", value)))
     else:
         for item in value.values() if isinstance(value, dict) else value:
             yield from words_in(item)

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from stretto.core.data.errors import suggest
 from stretto.core.data.settings import Settings
+from stretto.project.mcp_json import read_servers
 from stretto.project.sources import place_of, read_text
 
 SETTINGS_FILE = "stretto.toml"
@@ -20,9 +21,7 @@ def load_settings(folder: str | os.PathLike[str] = ".") -> Settings:
     """The settings of the project in `folder`: the defaults, if it has no `stretto.toml`."""
     root = Path(folder).expanduser().resolve()
     path = root / SETTINGS_FILE
-    if not path.exists():
-        return Settings(folder=root)
-    place, text = place_of(path), read_text(path)
+    place, text = place_of(path), read_text(path) if path.exists() else ""
     try:
         given = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -31,12 +30,27 @@ def load_settings(folder: str | os.PathLike[str] = ".") -> Settings:
         raise place.error("its values are nested too deeply.") from None
     if "folder" in given:
         raise place.error("`folder` can't be set: it is the folder that this file is in.")
+    if isinstance(own := given.get("mcp", {}), dict):
+        given["mcp"] = _with_mcp_json(own, root)
     try:
         return Settings.model_validate({**given, "folder": root})
     except ValidationError as error:
         # A misspelt field also shows as a missing one, which says less.
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         raise place.error(_explain(fault)) from None
+
+
+def _with_mcp_json(own: dict[str, Any], root: Path) -> dict[str, Any]:
+    """A table with a command or url replaces the server of its name. Any other adds to it."""
+    servers: dict[str, Any] = {**(shared := read_servers(root)), **own}
+    for name in own.keys() & shared.keys():
+        if isinstance(table := own[name], dict) and not table.keys() & {"command", "url"}:
+            fields = shared[name].model_dump(exclude={"fault"})
+            both = {
+                n: fields[n] | table[n] for n in ("env", "headers") if type(table.get(n)) is dict
+            }
+            servers[name] = shared[name] if shared[name].fault else fields | table | both
+    return servers
 
 
 def _advice(problem: str, text: str) -> str:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from pydantic import BaseModel
 
-from stretto import AcpAgent, Agent, RunFailed, connect, failover, pool, race
+from stretto import AcpAgent, Agent, RunFailed, connect, failover, load_project, pool, race
 from stretto.testing import Fail, Gate, Say, Stall, Use
 
 OPENCODE_OFF = ["AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS", "CLAUDE_CODE"]
@@ -153,6 +153,35 @@ async def test_claude_answers_with_the_chosen_model_and_mends_its_output(agents,
         models.on("unheard-of", Fail(404, "model: unheard-of"))
         with pytest.raises(RunFailed, match="unheard-of"):
             await Agent("a", model="acp:claude/unheard-of").run("go")
+
+
+async def test_claude_keeps_to_the_limits_of_an_agent_file(agents, models, tmp_path):
+    files = {
+        "reader": "tools: Read, Bash\nmaxTurns: 2\neffort: low",
+        "careful": "disallowedTools: Write, Edit",
+        "planner": "permissionMode: plan",
+    }
+    (tmp_path / "agents").mkdir()
+    for name, limits in files.items():
+        text = f"---\nmodel: acp:claude/sonnet\n{limits}\n---\nLook."
+        (tmp_path / f"agents/{name}.md").write_text(text)
+    steps = load_project(tmp_path).steps
+    async with agents(claude, codex, permission="allow"):
+        models.on("*", Use("Bash", {"command": "echo again"}))
+        with pytest.raises(RunFailed) as failure:
+            await steps["reader"].run("go")
+        asked = [call for call in models.calls() if call.tools]
+        assert (failure.value.error.kind, len(asked)) == ("max_turns", 2)
+        assert sorted(asked[0].tools) == ["Bash", "Read"]
+        assert asked[0].body["output_config"]["effort"] == "low"
+        models.on("*", "Done.")
+        await steps["careful"].run("go")
+        offered = set([call.tools for call in models.calls() if call.tools][-1])
+        assert "Read" in offered and not {"Write", "Edit"} & offered
+        with pytest.raises(RunFailed, match="can't keep to the agent's `disallowedTools`"):
+            await steps["careful"].using(model="acp:codex").run("go")
+        with pytest.raises(RunFailed, match="permissionMode: plan"):
+            await steps["planner"].run("go")
 
 
 @pytest.mark.parametrize("maker", [codex, claude])

@@ -1,6 +1,10 @@
+import os
+import socket
+import subprocess
+
 import pytest
 
-from stretto import Agent, McpServer, Provider, connect
+from stretto import Agent, McpServer, Provider, RunFailed, connect
 from stretto.testing import Use
 
 
@@ -41,6 +45,34 @@ async def test_a_real_servers_image_reaches_the_model(project, models):
         await client.run(agent, "Look.")
     assert models.requests[0].tools == ["get-tiny-image"]
     assert "'media_type': 'image/png'" in str(models.requests[1].body)
+
+
+async def test_structured_content_does_not_repeat_a_file_as_text(project, models, tmp_path):
+    (tmp_path / "data/dot.png").write_bytes(b"\x89PNG" * 100)
+    models.on("viewer", Use("read_media_file", {"path": "dot.png"}), "done")
+    async with project() as client:
+        result = await client.run(Agent("a", model="anthropic:viewer", tools=["mcp:files"]), "See.")
+    assert result.tool_calls[0].result.endswith("/image.png is attached.")
+    assert len(result.tool_calls[0].result) < 50
+
+
+async def test_a_server_of_the_older_transport_works(component, offline, home, models):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    servers = {"old": McpServer(url=f"http://127.0.0.1:{port}/sse", sse=True)}
+    settings = models.settings.model_copy(update={"mcp": servers, "retry_delay": 0})
+    agent = Agent("a", model="openai:user", tools=["mcp:old/echo"])
+    models.on("user", Use("echo", {"message": "hi"}), "done")
+    command, env = [component("mcp-everything"), "sse"], os.environ | {"PORT": str(port)}
+    async with connect(home=home, settings=settings) as client:
+        with pytest.raises(RunFailed, match="can't be reached"):
+            await client.run(agent, "go")
+        with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as server:
+            try:
+                assert any(str(port) in line for line in server.stderr)
+                assert (await client.run(agent, "go")).tool_calls[0].result == "Echo: hi"
+            finally:
+                server.kill()
 
 
 async def test_a_real_model_calls_a_tool_of_the_filesystem_server(project, llama, tmp_path):

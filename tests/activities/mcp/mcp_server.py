@@ -17,7 +17,9 @@ PAGES = {
 
 def described(name):
     hints = {"pid": {"readOnlyHint": True}, "echo": {"readOnlyHint": False}, "fail": {}}
-    return {"name": name, "inputSchema": SCHEMA, "annotations": hints.get(name)}
+    own = Path(f"{name}.schema.json")
+    schema = json.loads(own.read_text()) if own.exists() else SCHEMA
+    return {"name": name, "inputSchema": schema, "annotations": hints.get(name)}
 
 
 def text(value):
@@ -28,6 +30,8 @@ def call(name, arguments, headers):
     with open("calls.log", "a") as log:
         print(name, file=log)
     match name:
+        case "echo" if "text" not in arguments:
+            return text(json.dumps(arguments))
         case "echo" | "dotted.name":
             return text(arguments["text"])
         case "fail":
@@ -103,6 +107,10 @@ def serve_http(port):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if self.path == "/mcp/":
+                self.send_response(307)
+                self.send_header("Location", "/mcp")
+                return self.end_headers()
             if self.path != "/mcp":
                 return self.send_error(int(self.path[1:]))
             if self.headers.get("Mcp-Session-Id", session) != session:

@@ -147,8 +147,78 @@ async def test_images_and_resources_become_stored_files(configure):
     assert "file:///more" in result.output
 
 
-async def test_structured_content_stands_in_for_missing_text(configure):
-    assert await configure().text("return", content=[], structuredContent={"n": 1}) == '{"n":1}'
+@pytest.mark.parametrize(
+    "texts, structured, told",
+    [
+        ([], {"n": 1}, '{"n":1}'),
+        ([], {"result": []}, '{"result":[]}'),
+        (["Found 2 orders."], {"ids": [71, 72]}, 'Found 2 orders.\n{"ids":[71,72]}'),
+        (["Done."], {"result": 7}, 'Done.\n{"result":7}'),
+        (['{"b": 2, "a": 1}'], {"a": 1, "b": 2}, '{"b": 2, "a": 1}'),
+        (["5"], {"result": 5}, "5"),
+        (["a", "b"], {"result": ["a", "b"]}, "a\nb"),
+    ],
+)
+async def test_structured_content_is_told_unless_the_text_holds_it(
+    configure, texts, structured, told
+):
+    content = [{"type": "text", "text": text} for text in texts]
+    assert await configure().text("return", content=content, structuredContent=structured) == told
+
+
+async def test_a_variable_has_its_value_or_else_its_default(configure, monkeypatch):
+    monkeypatch.setenv("SET", "given")
+    env = {"A": "${SET:-x}", "B": "${UNSET:-./data}", "C": "<${UNSET:-}>", "D": "$${SET:-x}"}
+    env |= {"E": "${UNSET:-${SET}}", "F": '${UNSET:-{"a":1}}'}
+    tools = configure(command=[f"${{UNSET:-{COMMAND[0]}}}", *COMMAND[1:]], env=env)
+    seen = json.loads(await tools.text("surroundings"))["env"]
+    assert [seen[name] for name in env] == [
+        "given",
+        "./data",
+        "<>",
+        "${SET:-x}",
+        "given",
+        '{"a":1}',
+    ]
+
+
+async def test_a_redirect_within_the_server_is_followed(configure, http_server):
+    assert await configure(url=f"{http_server().url}/mcp/").text("echo", text="hi") == "hi"
+
+
+EITHER = {
+    "type": "object",
+    "anyOf": [
+        {
+            "properties": {"id": {"type": "integer"}},
+            "required": ["id"],
+            "additionalProperties": False,
+        },
+        {
+            "properties": {"email": {"type": "string"}},
+            "required": ["email"],
+            "additionalProperties": False,
+        },
+    ],
+}
+
+
+async def test_arguments_are_checked_against_the_schema_as_it_is_now(configure, tmp_path):
+    tools, schema = configure(), tmp_path / "echo.schema.json"
+    schema.write_text(json.dumps(EITHER))
+    with pytest.raises(StepError, match="'email' is a required property"):
+        await tools.call("echo", name="Ann")
+    assert tools.received() == []
+    assert await tools.text("echo", id=7, email=None) == '{"id": 7}'
+    schema.write_text(json.dumps({"type": "object"}))
+    assert await tools.text("echo", name=None) == '{"name": null}'
+
+
+@pytest.mark.parametrize("field", [{"pattern": "\\p{L}"}, {"$ref": "#/nowhere"}, {"type": "text"}])
+async def test_a_schema_that_cannot_be_applied_is_left_to_the_server(configure, tmp_path, field):
+    schema = {"type": "object", "properties": {"text": field}}
+    (tmp_path / "echo.schema.json").write_text(json.dumps(schema))
+    assert await configure().text("echo", text="hi") == "hi"
 
 
 async def test_a_server_that_dies_mid_call_gives_an_error_and_is_restarted(configure):
@@ -311,7 +381,7 @@ server.run()
     tools = configure(command=[sys.executable, "-c", program], stall_timeout=1)
     assert [tool.description for tool in (await tools.list()).tools] == ["Add two numbers."]
     assert await tools.text("add", a=2, b=3) == "5"
-    with pytest.raises(StepError, match="valid integer"):
+    with pytest.raises(StepError, match="a: 'two' is not of type 'integer'"):
         await tools.call("add", a="two", b=3)
 
 
@@ -362,3 +432,17 @@ async def test_a_server_that_cannot_start_fails_the_agent_before_any_model_call(
         with pytest.raises(RunFailed, match="can't find a program"):
             await client.run(user, "go")
     assert models.requests == []
+
+
+@pytest.mark.parametrize("api", ["openai", "openai-responses", "anthropic"])
+async def test_a_slip_in_the_arguments_goes_back_to_the_model(serving, models, tmp_path, api):
+    (tmp_path / "echo.schema.json").write_text(json.dumps(EITHER))
+    (tmp_path / "pid.schema.json").write_text(json.dumps({"type": "object"}))
+    models.on("user", Use("echo", {"id": "seven"}), Use("echo", {"id": 7, "email": None}), "done")
+    async with serving() as client:
+        slip, mended = (await client.run(user.using(model=f"{api}:user"), "go")).tool_calls
+    assert (
+        slip.is_error and "'seven' is not of type 'integer'" in models.requests[1].tool_results[0]
+    )
+    assert mended.result == '{"id": 7}'
+    assert (tmp_path / "calls.log").read_text().split() == ["echo"]
