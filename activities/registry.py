@@ -15,8 +15,10 @@ from stretto.activities.functions.skills import read_skill
 from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.deliveries import Deliveries, Handler
 from stretto.activities.runtime.services import Services
+from stretto.activities.today import Today, look_up
 from stretto.core.data.plain import Json
 from stretto.core.wire import calls
+from stretto.core.wire.reuse import Lookup
 from stretto.core.wire.turns import Turn
 
 
@@ -41,6 +43,7 @@ HANDLERS: dict[calls.CallKind, tuple[type[BaseModel], Handler]] = {
     "skill": (calls.SkillRead, read_skill),
     "seat": (calls.MemberRequest, next_member),
     "load": (calls.BlobLoad, _load),
+    "today": (Lookup, look_up),
 }
 
 
@@ -52,7 +55,7 @@ def activities(
         async def perform(request: RawValue, note: RawValue) -> RawValue:
             schema, handler = HANDLERS[kind]
             return await services.get(Deliveries).perform(
-                kind, schema, around(handler), request, note
+                kind, schema, around(handler), request, note, services.get(Today).basis
             )
 
         return perform

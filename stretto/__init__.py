@@ -85,6 +85,7 @@ if TYPE_CHECKING:
         ToolFinished as ToolFinished,
         ToolStarted as ToolStarted,
     )
+    from stretto.core.wire.reuse import PlannedStep as PlannedStep
     from stretto.project import (
         Project as Project,
         load_project as load_project,
@@ -124,6 +125,7 @@ _HOMES = {
     "core.steps.tools": "Tool",
     "core.data.usage": "Budget Usage",
     "core.data.values": "Input",
+    "core.wire.reuse": "PlannedStep",
     "project": "Project load_project load_settings load_workflow named parse_workflow",
     "workers.plugin": "StrettoPlugin",
 }

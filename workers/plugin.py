@@ -27,16 +27,18 @@ from stretto.activities.registry import activities
 from stretto.activities.runtime.deliveries import Deliveries, Handler
 from stretto.activities.runtime.services import Services
 from stretto.activities.storage.blobs import WORKER_PATIENCE, Blobs
+from stretto.activities.today import Today
 from stretto.core.data.errors import DefinitionError, StrettoError
 from stretto.core.data.settings import Settings
 from stretto.core.steps.catalog import Catalog, Steps
 from stretto.core.steps.step import Step
 from stretto.core.wire.payloads import pack, unpack
 from stretto.core.wire.plans import Plan
-from stretto.core.wire.runs import FORMAT, PLAN_ACTIVITY, RunRequest
+from stretto.core.wire.reuse import Basis
+from stretto.core.wire.runs import FORMAT, PLAN_ACTIVITY, REHEARSAL, RunRequest
 from stretto.workers.storage import TOO_LARGE, enrol, open_blobs, with_blobs
 from stretto.workers.telemetry import Traced, traced_by
-from stretto.workflows.entry import NamedWorkflow, RunWorkflow
+from stretto.workflows.entry import NamedWorkflow, RehearsalWorkflow, RunWorkflow
 from stretto.workflows.runtime.host import HOST
 
 _HEARTBEAT_THROTTLE = timedelta(seconds=1)
@@ -59,8 +61,8 @@ class StrettoPlugin(SimplePlugin):
         dynamic: bool = False,
     ) -> None:
         store = blobs if isinstance(blobs, Blobs) else open_blobs(blobs)
-        self.services = Services(settings or Settings(), store)
-        self.host = WorkerHost(Catalog(steps), self.services)
+        self.services = Services(settings or Settings(), store, Catalog(steps))
+        self.host = WorkerHost(self.services)
         self._workers = 0
         super().__init__(
             "stretto",
@@ -68,8 +70,12 @@ class StrettoPlugin(SimplePlugin):
                 given or DataConverter.default, store, TOO_LARGE
             ),
             interceptors=[self.host],
-            activities=[*activities(self.services, self.host.around), self.host.find_plan],
-            workflows=[RunWorkflow, NamedWorkflow] if dynamic else [RunWorkflow],
+            activities=[
+                *activities(self.services, self.host.around),
+                self.host.find_plan,
+                self.host.rehearse,
+            ],
+            workflows=[RunWorkflow, RehearsalWorkflow, *[NamedWorkflow] * dynamic],
             workflow_runner=_passing_through,
             workflow_failure_exception_types=[StrettoError],
             run_context=self.serving,
@@ -114,9 +120,10 @@ class WorkerHost(Interceptor):
     """What workflow code may ask of its worker. It calls from a thread of its own."""
 
     loop: asyncio.AbstractEventLoop
+    rehearsal = None
 
-    def __init__(self, catalog: Catalog, services: Services) -> None:
-        self.catalog = catalog
+    def __init__(self, services: Services) -> None:
+        self.catalog = services.catalog
         self.own_runs: dict[str, Step[Any, Any] | None] = {}
         """Runs that this process started, whose plans are therefore its own."""
         self._services = services
@@ -139,12 +146,23 @@ class WorkerHost(Interceptor):
     def workflow_interceptor_class(self, input: WorkflowInterceptorClassInput) -> None:
         input.unsafe_extern_functions[HOST] = lambda: self
 
+    def basis(self, run_id: str, subject: str, context: str) -> Basis:
+        return self._services.get(Today).subject(run_id, subject, context)
+
     def admit(self, plan: Plan) -> None:
         if workflow.info().workflow_id not in self.own_runs:
             self.catalog.admit(plan)
 
     def abort(self, call: str) -> None:
         self.loop.call_soon_threadsafe(lambda: self._services.get(Deliveries).abort(call))
+
+    @activity.defn(name=REHEARSAL)
+    async def rehearse(self, id: str, given: RawValue) -> RawValue:
+        from stretto.workers.rehearsal import rehearse
+
+        if (request := unpack(RunRequest, given)).plan:
+            self.catalog.admit(request.plan)
+        return pack(await rehearse(activity.client(), self._services, id, request, {}))
 
     @activity.defn(name=PLAN_ACTIVITY)
     async def find_plan(self, lookup: RawValue) -> RawValue:

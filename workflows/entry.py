@@ -17,10 +17,12 @@ from stretto.core.data.results import Result
 from stretto.core.wire.failure import PlainFailure
 from stretto.core.wire.payloads import FOREIGN, INLINE, LARGE, SMALL, content, pack, unpack
 from stretto.core.wire.plans import Plan, changed
+from stretto.core.wire.reuse import Change, Rehearsal, changed_error
 from stretto.core.wire.runs import (
     CLOSING,
     FORMAT,
     PLAN_ACTIVITY,
+    REHEARSAL,
     RUN_WORKFLOW,
     STEP,
     Ambient,
@@ -32,6 +34,7 @@ from stretto.workflows.runtime.calls import Calls
 from stretto.workflows.runtime.host import host
 from stretto.workflows.runtime.messaging import parent_id
 from stretto.workflows.runtime.open_work import until_done
+from stretto.workflows.runtime.resume.reuse import Reuse
 from stretto.workflows.runtime.run import Run
 from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.map.layout import over_batch
@@ -58,6 +61,20 @@ class NamedWorkflow:
         return await _run(arguments)
 
 
+@workflow.defn(name=REHEARSAL, **_OPTIONS)
+class RehearsalWorkflow:
+    @workflow.run
+    async def run(self, id: str, request: RawValue) -> RawValue:
+        found: RawValue = await workflow.execute_activity(
+            REHEARSAL,
+            args=[id, request],
+            result_type=RawValue,
+            start_to_close_timeout=timedelta(minutes=10),
+            retry_policy=RetryPolicy(maximum_attempts=1),
+        )
+        return found
+
+
 async def _run(arguments: Sequence[RawValue]) -> RawValue:
     info = workflow.info()
     try:
@@ -69,28 +86,49 @@ async def _run(arguments: Sequence[RawValue]) -> RawValue:
     except Exception as error:
         raise _failure(_refusal(error, info.workflow_type), Closing(), LARGE) from None
     run = Run(request)
-    result = await _result(run)
+    calls = Calls(run)
+    outside = Scope(
+        "", Ambient(), run.tally, run=run, calls=calls, reuse=Reuse(run, calls), shapes=SHAPES
+    )
+    reuse = outside.reuse
+    if reuse.rehearsal:
+        await _rehearse(outside)
+    result = await _result(outside)
+    if reuse.changes:  # whatever the steps made of being stopped
+        result.status, result.error = "failed", changed_error(run.id, reuse.changes)
     if result.status == "failed" and request.parent is None:
         run.open_work.abandon_background()
-    closing = asyncio.create_task(_close(run, result))
+    closing = asyncio.create_task(_close(run, result, reuse.changes))
     # A late request to cancel must not cut short the wait for calls that are finishing.
     with contextlib.suppress(asyncio.CancelledError):
         await until_done(closing)
     return await closing
 
 
-async def _result(run: Run) -> Result[Any]:
+async def _rehearse(outside: Scope) -> None:
+    """Never returns: the replay that it runs in ends when nothing moves."""
+    reuse, running = outside.reuse, asyncio.create_task(_result(outside))
+    await reuse.rehearsed(running)
+    result = running.result().model_dump(mode="json") if running.done() else None
+    assert reuse.rehearsal
+    reuse.rehearsal.report(Rehearsal(steps=list(dict.fromkeys(reuse.planned)), result=result))
+    await asyncio.get_running_loop().create_future()
+
+
+async def _result(outside: Scope) -> Result[Any]:
+    run = outside.run
     request, parent = run.request, run.request.parent
-    outside = Scope("", Ambient(), run.tally, run=run, calls=Calls(run), shapes=SHAPES)
     if parent:
         outside = replace(outside, path=parent.path, ambient=parent.ambient, key=parent.span)
+        outside = outside.but(place=parent.ambient.place.model_copy(update={"actor": None}))
     scope = None
     try:
-        await outside.calls.load_journal()
+        await outside.reuse.load()
         run.listen()
         plan = await _plan(run)
         if request.model:
             plan = changed(plan, model=request.model)
+            outside = outside if run.old_keys else outside.but(run_model=request.model)
         if request.value.form == "batch":
             plan = over_batch(plan, request.value)
         budget = request.budget
@@ -100,6 +138,7 @@ async def _result(run: Run) -> Result[Any]:
             run.tally.caps, run.tally.owner = amounts(budget), "the run"
         if budget and budget.usd is not None:
             await outside.require_prices(plan)
+        await outside.reuse.begin(outside, plan, parent.label if parent else plan.name)
         scope = outside.enter(plan, request.value, parent.label if parent else None)
         scope.tally.earlier = run.tally.earlier
         return await scope.perform(plan, request.value)
@@ -137,10 +176,10 @@ async def _plan(run: Run) -> Plan:
     return recorded.plan
 
 
-async def _close(run: Run, result: Result[Any]) -> RawValue:
+async def _close(run: Run, result: Result[Any], changes: list[Change]) -> RawValue:
     closing = run.budgets.close()
     await run.open_work.tie_up()
-    closing["transcript"] = run.transcript
+    closing["transcript"], closing["changes"] = run.transcript, changes
     if isinstance(run.tally, Allowance):
         closing["account"] = run.tally.report()
     else:

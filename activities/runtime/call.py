@@ -12,9 +12,9 @@ from stretto.activities.runtime.deltas import Stream
 from stretto.activities.runtime.services import Services
 from stretto.core.data.errors import timed_out
 from stretto.core.data.files import File
-from stretto.core.data.plain import digest
 from stretto.core.data.usage import NOTHING, Spend
 from stretto.core.wire.calls import CallNote
+from stretto.core.wire.reuse import Basis
 
 
 class Stop(threading.Event):
@@ -36,8 +36,9 @@ class Call:
     It is cancelled like any task. Heartbeats, retries and receipts happen around it.
     """
 
-    def __init__(self, note: CallNote, services: Services) -> None:
+    def __init__(self, note: CallNote, services: Services, basis: Basis | None = None) -> None:
         self.note = note
+        self.basis = basis or Basis()
         self.services = services
         self.stream = Stream(note, services)
         self.cancelled = Stop()
@@ -50,7 +51,7 @@ class Call:
 
     @property
     def idempotency_key(self) -> str:
-        return digest(self.note.name)
+        return self.note.idempotency_key
 
     async def store(self, file: File) -> File:
         """A file that this call made, stored without the worker's credentials."""

@@ -23,6 +23,7 @@ from stretto.activities.runtime.services import Services
 from stretto.core.wire.calls import CallKind, CallNote
 from stretto.core.wire.failure import PlainFailure
 from stretto.core.wire.payloads import MEDIUM, SMALL, payload_of, unpack
+from stretto.core.wire.reuse import Basis, Needs
 
 Handler = Callable[[Any, Call], Awaitable[Any]]
 
@@ -49,12 +50,17 @@ class Deliveries:
         handler: Handler,
         request: RawValue,
         raw: RawValue,
+        basis_of: Callable[[str, Needs], Basis],
     ) -> RawValue:
         """The body of every activity."""
         note = unpack(CallNote, raw)
+        basis = basis_of(activity.info().workflow_run_id or "", note.needs)
         running = self._running.get(note.name)
+        if running and not (then := running.call.basis).effect and basis.differences(then.depends):
+            running.abort(recorded=False)  # an earlier run's, whose answer an edit has made useless
+            running = None
         if running is None or running.failed:
-            call = Call(note, self._services)
+            call = Call(note, self._services, basis)
             running = RunningCall(kind, call, lambda: handler(unpack(schema, request), call))
             self._running[note.name] = running
             running.task.add_done_callback(lambda _: self._forget(running))
@@ -76,7 +82,15 @@ class Deliveries:
         await running.ended.wait()
         outcome = running.outcome
         assert outcome
-        packed = payload_of(running.encoded, MEDIUM if note.roomy else SMALL)
+        encoded = running.encoded
+        if (
+            note.doubt
+            and outcome.effect
+            and not outcome.error
+            and basis.differences(outcome.depends)
+        ):
+            encoded = encoded[:-1] + b',"stale":true}'
+        packed = payload_of(encoded, MEDIUM if note.roomy else SMALL)
         if outcome.error is None:
             return packed
         raise PlainFailure(

@@ -75,7 +75,7 @@ class RunningCall:
     def _cut_off(self) -> None:
         if not self.outcome:
             error = describe(cancelled(), self.call.note.path)
-            outcome = Outcome(error=error, spend=self._spent(), origin="aborted")
+            outcome = self._outcome(error=error, origin="aborted")
             self._end(outcome, self._encode(outcome))
             self.call.cancelled.set()
             self.task.cancel()
@@ -103,7 +103,7 @@ class RunningCall:
                 self._working = remembered
                 if remembered:
                     self._lease.keep(TERM if contested else unrivalled - time.time())
-                outcome = Outcome(value=await work(), spend=self._spent())
+                outcome = self._outcome(value=await work())
             encoded = self._encode(outcome)
         except BaseException as error:  # a step that calls exit() must not take the worker along
             outcome = self.outcome or self._failed(error, origin)
@@ -132,6 +132,15 @@ class RunningCall:
                 await self._note(self._encode(outcome))
         self._lease.end(release=True)
 
+    def _outcome(self, **fields: Any) -> Outcome:
+        basis = self.call.basis
+        return Outcome(spend=self._spent(), depends=basis.depends, effect=basis.effect, **fields)
+
+    def _holds(self, receipt: Outcome) -> bool:
+        """An effect is never made again here. If it has changed, its workflow asks what to do."""
+        edited = self.call.note.doubt and self.call.basis.differences(receipt.depends)
+        return not edited or (receipt.effect and not self.call.note.needs.read_only)
+
     def _end(self, outcome: Outcome, encoded: bytes) -> None:
         if not self.outcome:
             self.outcome, self.encoded = outcome, encoded
@@ -153,7 +162,7 @@ class RunningCall:
             receipt = await self._blobs.noted(self._receipt)
             try:
                 outcome = Outcome.model_validate_json(receipt)
-                if outcome.error is None or outcome.origin == origin:
+                if outcome.origin == origin if outcome.error else self._holds(outcome):
                     return outcome
             except ValidationError:
                 pass  # none yet, or cut short by a crash
@@ -182,9 +191,8 @@ class RunningCall:
         call, secrets = self.call, self.call.services.secrets
         info = describe(error, call.note.path)
         message = secrets.scrub_error(info.message)[:4000].encode(errors="replace").decode()
-        return Outcome(
+        return self._outcome(
             error=info.model_copy(update={"message": message}),
-            spend=self._spent(),
             retry_in=self._retry_in(error),
             origin=ELSEWHERE if isinstance(error, DefinedElsewhere) else origin,
         )

@@ -10,12 +10,14 @@ from typing import Any, TypeVar, cast
 from stretto.activities.storage.blobs import Blobs
 from stretto.core.data.secrets import Secrets
 from stretto.core.data.settings import Settings
+from stretto.core.steps.catalog import Catalog
 
 _Service = TypeVar("_Service")
 
 
 class Services:
-    def __init__(self, settings: Settings, blobs: Blobs) -> None:
+    def __init__(self, settings: Settings, blobs: Blobs, catalog: Catalog | None = None) -> None:
+        self.catalog = catalog or Catalog()
         self.settings = settings
         self.blobs = blobs
         self.secrets = Secrets()

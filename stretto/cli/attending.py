@@ -17,12 +17,11 @@ from stretto.cli.failures import FAILED, INTERRUPTED
 from stretto.cli.output import command, counted, emit, emit_json, note
 from stretto.cli.views import words
 from stretto.cli.views.live import live
-from stretto.client.client import Client
 from stretto.client.handle import Handle
 from stretto.client.history.histories import LiveHistories
 from stretto.client.history.progress import progress
 from stretto.client.liveness import has_worker
-from stretto.core.data.errors import ErrorInfo, RunNotFound, StepError
+from stretto.core.data.errors import ErrorInfo, StepError
 from stretto.core.data.failures import RunFailed
 from stretto.core.data.results import Result
 from stretto.core.data.values import to_json
@@ -80,16 +79,6 @@ async def leave(handle: Handle[Any], *, json: bool) -> int:
     return 0
 
 
-async def tell_if_finished(client: Client, id: str | None) -> None:
-    """A stored result would otherwise pass for that of today's definitions."""
-    with contextlib.suppress(RunNotFound):
-        if id and id.isprintable() and await client.handle(id).status() == "completed":
-            note(
-                f"run {id} has completed before. To run what has changed since: "
-                f"{command('resume', id)}"
-            )
-
-
 @contextlib.contextmanager
 def cancelling_on_interrupt(handle: Handle[Any], again: str) -> Iterator[None]:
     """The first Ctrl-C or SIGTERM cancels the run, and the second ends this process."""
@@ -118,6 +107,8 @@ def cancelling_on_interrupt(handle: Handle[Any], again: str) -> Iterator[None]:
 async def _failure_text(handle: Handle[Any], result: Result[Any], again: str) -> str:
     """The place, the cause, what is kept, and the next move."""
     assert result.error
+    if result.error.kind == "changed":  # it names both ways on
+        return str(RunFailed(result)).replace(command("resume", handle.id), again)
     try:
         calls = (await progress(handle.connection, handle.id, handle.run_id)).calls
     except StepError:  # a blob is missing, which is no reason to hide the failure itself

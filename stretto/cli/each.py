@@ -24,7 +24,7 @@ from stretto.core.data.errors import RunNotFound, StepError, UsageError
 from stretto.core.data.failures import RunFailed, describe
 from stretto.core.data.plain import as_text
 from stretto.core.data.results import Result
-from stretto.core.data.usage import Budget
+from stretto.core.data.values import Value
 from stretto.core.steps.step import Step
 from stretto.core.wire.plans import CONCURRENCY, MAX_CONCURRENCY
 from stretto.core.wire.runs import RunRequest
@@ -42,11 +42,9 @@ async def run_each(
     key: str | None = None,
     concurrency: int | None = None,
     id: str | None = None,
-    budget: Budget | None = None,
-    model: str | None = None,
-    context: dict[str, Any] | None = None,
     detach: bool = False,
     json: bool = False,
+    **options: Any,
 ) -> int:
     """Run the step on each row of a file, and return the exit status."""
     if out is None:
@@ -67,9 +65,7 @@ async def run_each(
         with closing(Results(job.claim.out, batch.rows, overlap.same)) as results:
             del overlap
             rows = as_input(batch)
-            handle = await client.start(
-                step, rows, id=id, budget=budget, model=model, context=context
-            )
+            handle = await client.start(step, rows, id=id, **options)
             return await job.deliver(handle, batch, results, detach=detach, json=json)
 
 
@@ -110,6 +106,15 @@ async def resume_each(
             del overlap
             handle = await client.start_resume(id, rows=as_input(batch), **options)
             return await job.deliver(handle, batch, results, detach=detach, json=json)
+
+
+async def rows_today(client: Client, id: str, request: RunRequest) -> Value | None:
+    """The batch as its file has it now, if this machine knows that file."""
+    claim = Claims(client.connection.home).of_run(id)
+    if not (claim and claim.each and claim.each.is_file()):
+        return None
+    job = _Job(client, request.name, claim, request)
+    return as_input(await job.read(claim.each, request.value.data.get("key"), request.name, None))
 
 
 async def _request(client: Client, id: str) -> RunRequest | None:
@@ -205,6 +210,8 @@ def _ending(result: Result[Any], unfinished: int, seconds: float, out: Path, aga
     text = f"{', '.join(facts)}; {seconds:.1f} s, cost {dollars(result.usage.cost_usd)}: {out}"
     if result.error is None:
         return text
+    if result.error.kind == "changed":  # it names both ways on
+        return f"{text}\n{RunFailed(result)}"
     if result.error.kind == "budget":
         again += f" {budget_flag(result.error)}"
     return f"{text}\n{RunFailed(result)}\n  To run the rows that have not completed: {again}"

@@ -25,3 +25,17 @@ TaskQueue = Annotated[
 Detach = Annotated[
     bool, Parameter(help="Leave the run to `stretto worker`, print its id and return.")
 ]
+
+
+Context = Annotated[
+    list[str] | None,
+    Parameter(metavar="KEY=VALUE", help="A value for Context.values, or a JSON object of them."),
+]
+Redo = Annotated[
+    list[str] | None,
+    Parameter(metavar="STEP", help="Let this step act again, where it has changed since it did."),
+]
+Keep = Annotated[
+    list[str] | None,
+    Parameter(metavar="STEP", help="Keep what this step did, though it has changed since."),
+]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, TypedDict, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Unpack, cast, overload
 
 import temporalio.client
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
@@ -24,14 +24,14 @@ from stretto.client.launcher import Launcher
 from stretto.client.listing import RunInfo, list_runs
 from stretto.client.liveness import has_worker
 from stretto.client.replay import Replay, replay_run
-from stretto.client.resuming import Changes, Takeover, same_job
+from stretto.client.resuming import Changes, Resume, ResumeOptions, same_job
 from stretto.core.code.typed import restore
 from stretto.core.data.errors import StepError, UsageError
-from stretto.core.data.limits import check_size, checked_budget
+from stretto.core.data.limits import check_size
 from stretto.core.data.results import Result, Status
-from stretto.core.data.usage import Budget
 from stretto.core.data.values import Input, Value, to_json
 from stretto.core.steps.step import Step
+from stretto.core.wire.reuse import PlannedStep
 from stretto.core.wire.runs import FORMAT, Conversation, RunRequest
 from stretto.workers.plugin import StrettoPlugin
 
@@ -39,14 +39,9 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 
-class RunOptions(TypedDict, total=False):
+class RunOptions(ResumeOptions, total=False):
     id: str | None
-    """Starting an id again attaches to its run, gives its result, or resumes its failure."""
-    model: str | None
-    """Replaces the model of every agent in the run, also after a resume."""
-    budget: float | Budget | None
-    context: dict[str, Any] | None
-    """JSON values for `Context.values`. They are stored with the run, so hold no secrets."""
+    """Starting an id again attaches to its run if that is alive, and otherwise resumes it."""
     conversation: str | None
     """Make this the next turn of an agent's conversation of that name."""
 
@@ -61,8 +56,7 @@ class Client:
         self.plugin = plugin
         self.task_queue = task_queue
         self._source = LiveHistories(connection.temporal)
-        self._launcher = Launcher(connection, plugin)
-        self._takeover = Takeover(connection, plugin, self._launcher, task_queue)
+        self.launcher = Launcher(connection, plugin)
         self._conversations = Conversations(connection)
 
     @property
@@ -111,34 +105,29 @@ class Client:
         /,
         *,
         id: str | None = None,
-        model: str | None = None,
-        budget: float | Budget | None = None,
-        context: dict[str, Any] | None = None,
         conversation: str | None = None,
+        **options: Any,
     ) -> Handle[Any]:
         """Start a run and return at once."""
         name = step if isinstance(step, str) else step.name
         if isinstance(step, str):
             step = None if self.task_queue else self.plugin.host.catalog[name]
-        request = await self._request(name, step, input, budget, context)
-        if model:
-            request = request.model_copy(update={"model": model})
+        changes = Changes(cast(ResumeOptions, options))
+        request = changes.made_to(await self._request(name, step, input, options.get("context")))
         if conversation is not None:
             return await self._follow_up(conversation, request, step, id)
         id = checked_id(id) if id is not None else new_id(name)
         try:
-            return await self._launcher.launch(id, request, step, self.task_queue)
+            return await self.launcher.launch(id, request, step, self.task_queue)
         except WorkflowAlreadyStartedError:
             pass
         latest = await self._source.describe(id)
         if not same_job((await start_of(self._source, id, latest.run_id)).request, request):
             raise id_taken(id)
-        rows = request.value if request.value.form == "batch" else None  # they may have changed
-        completed = latest.status == WorkflowExecutionStatus.COMPLETED
-        if (completed and not rows) or await self._goes_on(latest):
+        if await self._goes_on(latest):
             return Handle(self.connection, id, latest.run_id, step)
-        changes = Changes(model=model, budget=request.budget, values=request.values, rows=rows)
-        return await self._takeover.of_run(latest, step, changes)
+        rows = request.value if request.value.form == "batch" else None  # they may have changed
+        return await self._carry_on(latest, step, replace(changes, rows=rows))
 
     async def resume(
         self,
@@ -146,18 +135,15 @@ class Client:
         step: Step[Any, Any] | None = None,
         *,
         from_stage: str | int | None = None,
-        model: str | None = None,
-        budget: float | Budget | None = None,
         on_approval: OnApproval | None = None,
+        **options: Unpack[ResumeOptions],
     ) -> Result[Any]:
         """Carry on a run with today's definitions, reusing each call that they leave unchanged.
 
-        `from_stage`, a number from 1 or a name, runs afresh from there. `budget` is the new
-        total, earlier runs included.
+        `from_stage`, a number from 1 or a name, runs afresh from there. If a step has changed since
+        it acted, the run fails as `changed` until `redo` or `keep` names that step.
         """
-        handle = await self.start_resume(
-            id, step, from_stage=from_stage, model=model, budget=budget
-        )
+        handle = await self.start_resume(id, step, from_stage=from_stage, **options)
         return await handle.result(on_approval=on_approval)
 
     async def start_resume(
@@ -166,9 +152,8 @@ class Client:
         step: Step[Any, Any] | None = None,
         *,
         from_stage: str | int | None = None,
-        model: str | None = None,
-        budget: float | Budget | None = None,
         rows: Value | None = None,
+        **options: Unpack[ResumeOptions],
     ) -> Handle[Any]:
         """Like `resume`, but returns at once. A run that is alive is left alone.
 
@@ -176,11 +161,24 @@ class Client:
         """
         latest = await self._source.describe(id)
         if not await self._goes_on(latest):
-            changes = Changes(from_stage, model, checked_budget(budget), rows=rows)
-            return await self._takeover.of_run(latest, step, changes)
-        if from_stage is not None or budget is not None or model:
+            return await self._carry_on(latest, step, Changes(options, from_stage, rows))
+        if any(given not in (None, "", [], (), {}) for given in (from_stage, *options.values())):
             raise UsageError(f'run "{id}" is still running. Cancel it first: stretto cancel {id}')
         return Handle(self.connection, id, latest.run_id, step)
+
+    async def plan_resume(
+        self,
+        id: str,
+        step: Step[Any, Any] | None = None,
+        *,
+        from_stage: str | int | None = None,
+        rows: Value | None = None,
+        **options: Unpack[ResumeOptions],
+    ) -> list[PlannedStep]:
+        """What `resume` would do with each step. It spends nothing, and leaves the run as it is."""
+        changes = Changes(options, from_stage, rows)
+        resume = await Resume.of(self, await self._source.describe(id), id, step, changes)
+        return await resume.plan()
 
     def handle(self, id: str) -> Handle[Any]:
         """The latest run under this id, whoever started it."""
@@ -211,8 +209,7 @@ class Client:
         *,
         id: str | None = None,
         from_stage: str | int | None = None,
-        model: str | None = None,
-        budget: float | Budget | None = None,
+        **options: Unpack[ResumeOptions],
     ) -> Handle[Any]:
         """Like `start_resume`, for an exported run. `id` gives it another on this server.
 
@@ -220,11 +217,22 @@ class Client:
         """
         async with unpacked(self.connection, path, id and checked_id(id)) as (export, id, known):
             if known:
-                return await self.start_resume(
-                    id, step, from_stage=from_stage, model=model, budget=budget
-                )
-            changes = Changes(from_stage, model, checked_budget(budget))
-            return await self._takeover.of_export(export, id, step, changes)
+                return await self.start_resume(id, step, from_stage=from_stage, **options)
+            resume = await Resume.of(self, export, id, step, Changes(options, from_stage))
+            return await resume.start()
+
+    async def plan_resume_export(
+        self,
+        path: str | os.PathLike[str],
+        step: Step[Any, Any] | None = None,
+        *,
+        from_stage: str | int | None = None,
+        **options: Unpack[ResumeOptions],
+    ) -> list[PlannedStep]:
+        """Like `plan_resume`, for an exported run. Its blobs are put in the store."""
+        async with unpacked(self.connection, path, new_id("export")) as (export, _, _known):
+            changes = Changes(options, from_stage)
+            return await (await Resume.of(self, export, export.manifest.id, step, changes)).plan()
 
     async def replay(self, id: str) -> Replay:
         """Where today's code leaves the course that the latest run took. Calls no model."""
@@ -245,10 +253,10 @@ class Client:
         return await prune(self.connection, older_than, grace, dry_run=dry_run)
 
     async def aclose(self) -> None:
-        await self._launcher.aclose()
+        await self.launcher.aclose()
 
     async def _request(
-        self, name: str, step: Step[Any, Any] | None, input: Any, budget: Any, context: Any
+        self, name: str, step: Step[Any, Any] | None, input: Any, context: Any
     ) -> RunRequest:
         value = await self.connection.blobs.put_value(input)
         check_size(f'the input of "{name}"', value.data, value.text, context and to_json(context))
@@ -263,8 +271,6 @@ class Client:
             name=name,
             value=value,
             plan=step.plan if step else None,
-            budget=checked_budget(budget),
-            values=to_json(context) if context else {},
         )
 
     async def _follow_up(
@@ -277,9 +283,18 @@ class Client:
 
         async def launch(id: str, so_far: Conversation) -> Handle[Any]:
             turn = request.model_copy(update={"conversation": so_far})
-            return await self._launcher.launch(id, turn, step, self.task_queue)
+            return await self.launcher.launch(id, turn, step, self.task_queue)
 
         return await self._conversations.next_turn(checked_id(conversation), launch)
+
+    async def _carry_on(
+        self, latest: WorkflowExecutionDescription, step: Step[Any, Any] | None, changes: Changes
+    ) -> Handle[Any]:
+        resume = await Resume.of(self, latest, latest.id, step, changes)
+        if latest.status == WorkflowExecutionStatus.COMPLETED and await resume.is_needless():
+            typed = None if resume.last.request.value.form == "batch" else resume.step
+            return Handle(self.connection, latest.id, latest.run_id, typed)
+        return await resume.start()
 
     async def _goes_on(self, run: WorkflowExecutionDescription) -> bool:
         running = run.status == WorkflowExecutionStatus.RUNNING

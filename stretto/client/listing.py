@@ -18,7 +18,7 @@ from stretto.core.data.errors import DefinitionError, RunNotFound, StepError, Us
 from stretto.core.data.plain import Data
 from stretto.core.data.results import Status
 from stretto.core.data.usage import UNKNOWN, Usage
-from stretto.core.wire.runs import PLAN_ACTIVITY, PROJECT, RUN_WORKFLOW, STEP
+from stretto.core.wire.runs import PLAN_ACTIVITY, PROJECT, REHEARSAL, RUN_WORKFLOW, STEP
 from stretto.workers import private_queue
 from stretto.workers.worker import IDENTITY
 
@@ -108,6 +108,8 @@ class _Reader:
 
     async def is_strettos(self, run: WorkflowExecution) -> bool:
         """A namespace may hold other workflows, and a plain client's run has no label of ours."""
+        if run.workflow_type == REHEARSAL:
+            return False
         if run.workflow_type == RUN_WORKFLOW or await run.memo_value(STEP, None):
             return True
         kind = run.workflow_type, run.task_queue

@@ -1,12 +1,12 @@
 """What a resume keeps and changes, and starting it in place of the earlier run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, TypedDict
 
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from stretto.activities.storage.blobs import Blobs
 from stretto.client.archive.export_file import Export
 from stretto.client.connection import Connection
 from stretto.client.handle import Handle
@@ -14,43 +14,221 @@ from stretto.client.history.histories import Histories, LiveHistories, records, 
 from stretto.client.history.journal import write_journal
 from stretto.client.history.records import Planned, Started
 from stretto.client.launcher import Launcher
-from stretto.core.data.errors import DefinitionError, StepError, UsageError, suggest
+from stretto.client.rehearsing import by_step, rehearse_there
+from stretto.client.waiting import closed
+from stretto.core.data.errors import DefinitionError, StepError, UsageError, listed, suggest
+from stretto.core.data.limits import checked_budget
+from stretto.core.data.results import Result
 from stretto.core.data.usage import Budget
-from stretto.core.data.values import Value
+from stretto.core.data.values import Value, essence, to_json
 from stretto.core.steps.step import Step
 from stretto.core.wire.calls import LogEntry
-from stretto.core.wire.plans import PipelinePlan, Plan, parts
+from stretto.core.wire.plans import PipelinePlan, Plan, parts, walk
+from stretto.core.wire.reuse import Choices, PlannedStep, Rehearsal
 from stretto.core.wire.runs import FORMAT, RunRequest
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import is_private
 
 
-async def carry_on(
-    source: Histories,
-    blobs: Blobs,
-    id: str,
-    run_ids: list[str],
-    plan: Plan | None,
-    from_stage: str | int | None,
-) -> RunRequest:
-    """The last of `run_ids` is the run to resume. The others count if they had the same job."""
-    try:
-        last = await start_of(source, id, run_ids[-1])
-        request, redo = last.request, dict(last.request.redo)
-        if request.parent:
-            raise UsageError(f'"{id}" is part of a run. Resume that: {request.parent.root}')
-        if from_stage is not None:
-            path = await _path_of(str(from_stage), source, id, run_ids[-1], request.name, plan)
-            redo[path] = redo.get(path, 0) + 1
-        alike = [run for run in run_ids[:-1] if await _same_job(source, id, run, last)]
-        journal = await write_journal(source, blobs, id, [*alike, run_ids[-1]])
-    except StepError as error:
-        raise UsageError(f'run "{id}" can\'t be resumed: {error}') from None
-    fields = {"plan": plan, "lineage": last.lineage, "journal": journal, "redo": redo}
-    old_keys = request.old_keys or await _began_in_format_1(source, id, run_ids[-1])
-    return request.model_copy(
-        update={**fields, "stretto": FORMAT, "old_keys": old_keys, "doubt": True}
-    )
+class Starter(Protocol):
+    connection: Connection
+    plugin: StrettoPlugin
+    launcher: Launcher
+    task_queue: str | None
+
+
+class ResumeOptions(TypedDict, total=False):
+    """What is left out stays as the earlier run had it."""
+
+    model: str | None
+    """Replaces the model of every agent in the run."""
+    budget: float | Budget | None
+    """The new total, earlier runs included. A cap that it doesn't name stays."""
+    context: dict[str, Any] | None
+    """JSON values for `Context.values`. They are stored with the run, so hold no secrets."""
+    redo: Sequence[str] | None
+    """Steps that have acted and changed since, and are to act again."""
+    keep: Sequence[str] | None
+    """Steps that have acted and changed since, and whose recorded results are to stand."""
+
+
+@dataclass(frozen=True)
+class Changes:
+    options: ResumeOptions
+    from_stage: str | int | None = None
+    rows: Value | None = None
+
+    def __post_init__(self) -> None:
+        for unknown in self.options.keys() - ResumeOptions.__annotations__.keys():
+            known = ResumeOptions.__annotations__
+            raise UsageError(f'there is no option "{unknown}".{suggest(unknown, known)}')
+
+    @property
+    def choices(self) -> Choices:
+        redo = listed(self.options.get("redo") or (), "`redo`")
+        keep = listed(self.options.get("keep") or (), "`keep`")
+        for both in set(redo) & set(keep):
+            raise UsageError(f'"{both}" can\'t be both redone and kept. Choose one.')
+        steps: dict[str, Any] = dict.fromkeys(redo, "redo") | dict.fromkeys(keep, "keep")
+        return Choices(steps=steps, new=list(steps))
+
+    def made_to(self, request: RunRequest) -> RunRequest:
+        budget, context = checked_budget(self.options.get("budget")), self.options.get("context")
+        if budget and request.budget:  # raising one cap must not lift the other
+            budget = request.budget.model_copy(update=budget.model_dump(exclude_none=True))
+        new = {
+            "budget": budget,
+            "values": context and to_json(context),
+            "model": self.options.get("model"),
+            "value": self.rows,
+        }
+        return request.model_copy(update={field: given for field, given in new.items() if given})
+
+
+@dataclass
+class Resume:
+    """Carries on the runs of `was`, the last of which is the latest, as a run of `id`."""
+
+    client: Starter
+    source: Histories
+    was: str
+    run_ids: list[str]
+    id: str
+    last: Started
+    step: Step[Any, Any] | None
+    changes: Changes
+    task_queue: str | None = None
+
+    @staticmethod
+    async def of(
+        client: Starter,
+        latest: WorkflowExecutionDescription | Export,
+        id: str,
+        step: Step[Any, Any] | None,
+        changes: Changes,
+    ) -> "Resume":
+        """Finds today's step, and who is to run it."""
+        live, host, standing = LiveHistories(client.connection.temporal), client.plugin.host, None
+        source: Histories = live
+        if isinstance(latest, Export):
+            source, was, run_ids = latest, latest.manifest.id, latest.manifest.run_ids
+            last = await start_of(source, was, run_ids[-1])
+        else:
+            was, last = id, await start_of(source, id, latest.run_id)
+            # A plain client's runs don't carry a journal, so those before them are read too.
+            run_ids = [latest.run_id] if last.request.journal else await live.runs_up_to(latest)
+            standing = None if is_private(latest.task_queue) else latest.task_queue
+        earlier, task_queue = last.request, client.task_queue
+        if earlier.parent:
+            raise UsageError(f'"{was}" is part of a run. Resume that: {earlier.parent.root}')
+        if step and step.name != earlier.name:
+            raise UsageError(f'run "{was}" is of "{earlier.name}", not of "{step.name}".')
+        if task_queue is None and earlier.ad_hoc is None:
+            own = host.own_runs.get(id)
+            own = own if own and own.name == earlier.name else None
+            step = step or host.catalog.steps.get(earlier.name) or own
+        if task_queue is None and step is None:
+            task_queue = standing
+            if source is not live:  # a file's plan has no more rights than a submitted one
+                host.catalog.admit(
+                    earlier.plan or host.catalog.plan_for(earlier.name, earlier.ad_hoc)
+                )
+        return Resume(client, source, was, run_ids, id, last, step, changes, task_queue)
+
+    async def start(self) -> Handle[Any]:
+        request = await self._request(None)
+        try:
+            return await self.client.launcher.launch(
+                self.id, request, self.step, self.task_queue, again=True
+            )
+        except WorkflowAlreadyStartedError:  # someone else resumed it just now
+            return Handle(self.client.connection, self.id, None, self.step)
+
+    async def is_needless(self) -> bool:
+        """Whether the run, which has completed, would only give the same result again."""
+        earlier, changes = self.last.request, self.changes
+        if changes.made_to(earlier) != earlier or changes.from_stage or changes.choices.steps:
+            return False
+        found = await self._rehearse()
+        if found is None or found.result is None:
+            return False
+        now = Result.model_validate(found.result)
+        then = (await closed(self.client.connection, self.id, self.run_ids[-1])).result
+        return now.error is None and essence(now) == essence(then)
+
+    async def plan(self) -> list[PlannedStep]:
+        if (found := await self._rehearse()) is None:
+            raise UsageError(
+                f'no worker serves "{self.task_queue}", so nobody can tell what has changed. '
+                "Start one, or name the project with --project."
+            )
+        error = found.result and Result.model_validate(found.result).error
+        if error and error.kind in ("config", "missing_blob", "blob_store"):
+            raise UsageError(f'run "{self.was}" can\'t be resumed: {error.step}: {error.message}')
+        return by_step(found)
+
+    async def _rehearse(self) -> Rehearsal | None:
+        """None if its task queue has no worker to ask."""
+        drafts: dict[str, bytes] = {}
+        request, connection = await self._request(drafts), self.client.connection
+        if self.task_queue:
+            return await rehearse_there(connection, self.task_queue, self.id, request, drafts)
+        from stretto.workers.rehearsal import rehearse
+
+        async with self.client.plugin.serving():
+            return await rehearse(
+                connection.temporal, self.client.plugin.services, self.id, request, drafts
+            )
+
+    async def _request(self, drafts: dict[str, bytes] | None) -> RunRequest:
+        source, id, run_id, earlier = self.source, self.was, self.run_ids[-1], self.last.request
+        plan, redo = self.step.plan if self.step else earlier.plan, dict(earlier.redo)
+        request, choices = self.changes.made_to(earlier), self.changes.choices
+        try:
+            if (stage := self.changes.from_stage) is not None:
+                path = await _path_of(str(stage), source, id, run_id, earlier.name, plan)
+                redo[path] = redo.get(path, 0) + 1
+            await _check_names(choices, source, id, run_id, plan)
+            alike = [
+                run for run in self.run_ids[:-1] if await _same_job(source, id, run, self.last)
+            ]
+            blobs = self.client.connection.blobs
+            journal = await write_journal(source, blobs, id, [*alike, run_id], drafts)
+        except StepError as error:
+            raise UsageError(f'run "{id}" can\'t be resumed: {error}') from None
+        return request.model_copy(
+            update={
+                "stretto": FORMAT,
+                "old_keys": earlier.old_keys or await _began_in_format_1(source, id, run_id),
+                "plan": plan,
+                "lineage": self.last.lineage,
+                "journal": journal,
+                "doubt": True,
+                "redo": redo,
+                "choices": choices,
+            }
+        )
+
+
+async def _check_names(
+    choices: Choices, source: Histories, id: str, run_id: str, plan: Plan | None
+) -> None:
+    """A flow's steps, and tools that are given by name, are known only as they run."""
+    steps = [step for step, _ in walk(plan)] if plan and choices.steps else []
+    if not steps or any(
+        s.kind in ("flow", "saved") or getattr(s, "named_tools", ()) for s in steps
+    ):
+        return
+    known = {step.name for step in steps}
+    known |= {
+        part.name for step in steps for part in getattr(step, "nodes", getattr(step, "tools", ()))
+    }
+    async for record in records(source, id, run_id):
+        if isinstance(record, LogEntry):
+            known.add(record.path.rpartition("/")[2])
+    for name in choices.steps:
+        if "/" not in name and name.partition("#")[0] not in known:
+            raise UsageError(f'run "{id}" has no step "{name}".{suggest(name, known - {""})}')
 
 
 async def _began_in_format_1(source: Histories, id: str, run_id: str) -> bool:
@@ -101,90 +279,3 @@ async def _path_of(
     if stage in paths:
         return paths[stage]
     raise UsageError(f'run "{id}" has no stage "{stage}".{suggest(stage, {*stages, *paths})}')
-
-
-@dataclass(frozen=True)
-class Changes:
-    """What is not given stays as the earlier run had it."""
-
-    from_stage: str | int | None = None
-    model: str | None = None
-    budget: Budget | None = None
-    values: dict[str, Any] | None = None
-    rows: Value | None = None
-
-    def made_to(self, request: RunRequest) -> RunRequest:
-        budget = self.budget
-        if budget and request.budget:  # raising one cap must not lift the other
-            budget = request.budget.model_copy(update=budget.model_dump(exclude_none=True))
-        new = {
-            "budget": budget,
-            "values": self.values,
-            "model": self.model,
-            "value": self.rows,
-        }
-        return request.model_copy(update={field: given for field, given in new.items() if given})
-
-
-class Takeover:
-    def __init__(
-        self,
-        connection: Connection,
-        plugin: StrettoPlugin,
-        launcher: Launcher,
-        task_queue: str | None,
-    ) -> None:
-        self._connection = connection
-        self._host = plugin.host
-        self._launcher = launcher
-        self._task_queue = task_queue
-        self._source = LiveHistories(connection.temporal)
-
-    async def of_run(
-        self, latest: WorkflowExecutionDescription, step: Step[Any, Any] | None, changes: Changes
-    ) -> Handle[Any]:
-        id, source = latest.id, self._source
-        earlier = (await start_of(source, id, latest.run_id)).request
-        # A plain client's runs don't carry a journal, so those before them are read too.
-        run_ids = [latest.run_id] if earlier.journal else await source.runs_up_to(latest)
-        standing = None if is_private(latest.task_queue) else latest.task_queue
-        return await self._start(source, id, run_ids, id, step, standing, changes)
-
-    async def of_export(
-        self, export: Export, id: str, step: Step[Any, Any] | None, changes: Changes
-    ) -> Handle[Any]:
-        was, run_ids = export.manifest.id, export.manifest.run_ids
-        return await self._start(export, was, run_ids, id, step, None, changes)
-
-    async def _start(
-        self,
-        source: Histories,
-        was: str,
-        run_ids: list[str],
-        id: str,
-        step: Step[Any, Any] | None,
-        standing: str | None,
-        changes: Changes,
-    ) -> Handle[Any]:
-        """Starts `id` from the runs of `was`, whose step a worker of `standing` may know."""
-        earlier = (await start_of(source, was, run_ids[-1])).request
-        if step and step.name != earlier.name:
-            raise UsageError(f'run "{was}" is of "{earlier.name}", not of "{step.name}".')
-        task_queue, catalog = self._task_queue, self._host.catalog
-        if task_queue is None and earlier.ad_hoc is None:
-            own = self._host.own_runs.get(id)
-            own = own if own and own.name == earlier.name else None
-            step = step or catalog.steps.get(earlier.name) or own
-        if task_queue is None and step is None:
-            task_queue = standing
-            if source is not self._source:  # a file's plan has no more rights than a submitted one
-                catalog.admit(earlier.plan or catalog.plan_for(earlier.name, earlier.ad_hoc))
-        plan = step.plan if step else earlier.plan
-        blobs = self._connection.blobs
-        request = await carry_on(source, blobs, was, run_ids, plan, changes.from_stage)
-        try:
-            return await self._launcher.launch(
-                id, changes.made_to(request), step, task_queue, again=True
-            )
-        except WorkflowAlreadyStartedError:  # someone else resumed it just now
-            return Handle(self._connection, id, None, step)

@@ -5,7 +5,6 @@ from typing import Any
 from temporalio import activity, client, worker
 
 from stretto.activities.models.prices import has_price, spend_of
-from stretto.core.data.plain import digest
 from stretto.core.data.settings import Price, Settings
 from stretto.core.wire.calls import CallNote, PriceCheck
 from stretto.core.wire.payloads import pack, unpack
@@ -38,7 +37,7 @@ class Rerouting(client.Interceptor, worker.Interceptor):
         return _Inbound(next, self)
 
     async def turn(self, turn: Turn, note: CallNote) -> Turn:
-        self._script.steps[digest(note.name)] = note.path
+        self._script.steps[note.idempotency_key] = note.path
         if turn.setup is None:
             return turn
         setup = turn.setup.model_copy(update={"model": await self.stand_in(turn.setup.model)})

@@ -1,11 +1,10 @@
-"""One call as an activity: answered from the journal, or made, counted and retried."""
+"""One call as an activity: made, counted and retried."""
 
 from __future__ import annotations
 
 import asyncio
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cached_property
 
 from pydantic import BaseModel, ValidationError
 from temporalio import workflow
@@ -17,11 +16,11 @@ from stretto.core.data.plain import Json
 from stretto.core.data.usage import Account
 from stretto.core.wire.calls import ELSEWHERE, BlobLoad, CallKind, CallNote, Outcome
 from stretto.core.wire.payloads import pack, unpack
-from stretto.core.wire.runs import PRIVATE_QUEUE, Ambient, Journal
+from stretto.core.wire.reuse import Needs
+from stretto.core.wire.runs import PRIVATE_QUEUE, Ambient
 from stretto.workflows.runtime.budgets.reservations import Release
 from stretto.workflows.runtime.budgets.tallies import Tally
 from stretto.workflows.runtime.host import host
-from stretto.workflows.runtime.recall import Recall
 from stretto.workflows.runtime.run import Run
 
 MAX_IN_FLIGHT = 500
@@ -64,11 +63,7 @@ class Calls:
         self._run = run
         self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
         self._turn = asyncio.Lock()
-        self._task = self._started = 0
-
-    @cached_property
-    def recall(self) -> Recall:
-        return Recall(self._run.journal, self.pause)
+        self._task = self._started = self.in_flight = 0
 
     async def pause(self) -> None:
         """Go on in the next workflow task: one that computes for 2 s counts as deadlocked."""
@@ -94,31 +89,28 @@ class Calls:
         self._task = task
         return task
 
-    async def load_journal(self) -> None:
-        run = self._run
-        if blob := run.request.journal:
-            run.journal = Journal.model_validate(await self.free_call("load", BlobLoad(blob=blob)))
-            run.keep_running(self.recall.keep_answering())
-
     async def free_call(self, kind: CallKind, request: BaseModel) -> Json:
         """A call that is free and safe to repeat."""
         run = self._run
         # Calls of one name are joined on a worker, also those of different workflows of the run.
         key = run.key(kind, request.model_dump())
         note = CallNote(run=run.id, lineage=run.lineage, key=key, path="", quiet=True)
-        return _value(await self._activity(kind, request, note, None))
+        for _ in range(_MAX_DETOURS):
+            if (outcome := await self._activity(kind, request, note, None)).origin != ELSEWHERE:
+                break
+        return _succeeded(outcome).value
 
     async def make(
-        self, scope: Caller, kind: CallKind, request: BaseModel, identity: Json, retries: int
-    ) -> Json:
+        self,
+        scope: Caller,
+        kind: CallKind,
+        request: BaseModel,
+        key: str,
+        needs: Needs,
+        retries: int,
+    ) -> Outcome:
+        """Raises a `StepError` once no try is left."""
         run, ambient = self._run, scope.ambient
-        key = run.key(ambient.salt, scope.path, kind, identity)
-        if wasted := run.journal.wasted.get(key):
-            scope.tally.add(Account(total=wasted))
-        if self.recall.has(key):
-            outcome = await self.recall.outcome(key)
-            scope.tally.add(Account(total=outcome.spend, reused=1))
-            return outcome.value
         attempt, detours = 1, 0
         while True:
             async with self._room:
@@ -133,6 +125,8 @@ class Calls:
                     path=scope.path,
                     span=scope.span,
                     attempt=attempt,
+                    retries=retries - attempt + 1,
+                    hurried=ambient.hurried,
                     pulse=self._heartbeat_interval(ambient.pulse),
                     timeout=scope.call_timeout,
                     deadline=ambient.deadline,
@@ -142,6 +136,8 @@ class Calls:
                     quiet=ambient.quiet,
                     roomy=self._has_room(),
                     marks=run.log.take(),
+                    needs=needs,
+                    place=ambient.place,
                 )
                 outcome = await self._activity(kind, request, note, scope, release)
             if outcome.origin == ELSEWHERE and (detours := detours + 1) < _MAX_DETOURS:
@@ -149,7 +145,7 @@ class Calls:
             # A worker may have aborted it for a workflow task that then didn't count.
             spurious = outcome.error is not None and outcome.origin == "aborted"
             if not spurious and (outcome.retry_in is None or attempt > retries):
-                return _value(outcome)
+                return _succeeded(outcome)
             if outcome.retry_in:
                 await workflow.sleep(outcome.retry_in, summary=f"retry {scope.path}")
             attempt += 1
@@ -192,6 +188,8 @@ class Calls:
     ) -> Outcome:
         if self._run.open_work.closing:
             raise asyncio.CancelledError
+        if rehearsal := host().rehearsal:
+            return rehearsal.perform(kind, request, note)
         handle = workflow.start_activity(
             f"stretto.{kind}",
             args=[pack(request), pack(note)],
@@ -204,13 +202,16 @@ class Calls:
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
         stopped = False
+        self.in_flight += 1
 
         async def settle() -> Outcome:
             try:
                 outcome = unpack(Outcome, await handle)
             except ActivityError as error:
                 outcome = _failure(error)
-            if scope:
+            finally:
+                self.in_flight -= 1
+            if scope and kind != "mcp_tools":
                 scope.tally.add(Account(total=outcome.spend, fresh=outcome.spend, made=1))
             if release:  # only now, since a cancelled call spends until it has ended
                 release(outcome)
@@ -225,10 +226,10 @@ class Calls:
         return await self._run.open_work.follow(settle(), stop)
 
 
-def _value(outcome: Outcome) -> Json:
+def _succeeded(outcome: Outcome) -> Outcome:
     if error := outcome.error:
         raise StepError(error.message, error.kind, transient=error.transient)
-    return outcome.value
+    return outcome
 
 
 def _failure(error: ActivityError) -> Outcome:

@@ -16,6 +16,7 @@ from stretto.core.data.values import Value
 from stretto.core.wire.failure import failed_run
 from stretto.core.wire.payloads import pack, unpack
 from stretto.core.wire.plans import Plan, SavedPlan
+from stretto.core.wire.reuse import Change
 from stretto.core.wire.runs import CLOSING, RUN_WORKFLOW, TASK_TIMEOUT, Closing, Parent, RunRequest
 from stretto.core.wire.search import BY_PROJECT, searchable
 from stretto.workflows.runtime.scope import Scope
@@ -52,6 +53,8 @@ async def in_child(
         )
     key = key or run.key("child", ambient.salt, path, value.key)
     await scope.calls.check_history()
+    place = ambient.place.below(label)
+    key, passed_over = await scope.reuse.before_child(place, key)
     journal = run.journal.children.get(key, journal)
     if not journal:  # one that has run before may need nothing new
         await run.budgets.afford(scope.tally)
@@ -69,6 +72,8 @@ async def in_child(
         journal=journal,
         doubt=run.may_repeat,
         redo=run.request.redo,
+        choices=scope.reuse.choices,
+        passed_over=passed_over,
         parent=Parent(
             root=run.id,
             key=key,
@@ -80,9 +85,16 @@ async def in_child(
             **run.budgets.lend(id, scope.tally),
         ),
     )
+    if scope.reuse.rehearsal:
+        return await scope.reuse.rehearse_child(path, request, here=not elsewhere)
     child = _Child(scope, request, id, elsewhere, background, on_start)
     run.details.started(id, path, plan, None)
-    return await run.open_work.follow(child.result(), child.stop, background=background)
+    result, changes = await run.open_work.follow(child.result(), child.stop, background=background)
+    if changes:
+        await scope.reuse.stop(*changes)
+    if result.error:
+        raise RunFailed(result)
+    return result
 
 
 async def saved(plan: SavedPlan, value: Value, scope: Scope) -> Result[Any]:
@@ -113,7 +125,7 @@ class _Child:
             self._stopped = True
             self._cancel()
 
-    async def result(self) -> Result[Any]:
+    async def result(self) -> tuple[Result[Any], list[Change]]:
         run = self._scope.run
         run.children[self._id] = self._scope.tally
         closing = Closing()
@@ -124,9 +136,7 @@ class _Child:
             run.budgets.ended(self._id, closing)
             del run.children[self._id]
             run.details.ended(self._id)
-        if result.error:
-            raise RunFailed(result)
-        return result
+        return result, closing.changes
 
     async def _end(self) -> tuple[Result[Any], Closing]:
         named = not self._queue and workflow.info().workflow_type != RUN_WORKFLOW

@@ -18,13 +18,16 @@ from stretto.core.data.results import Result, StageResult
 from stretto.core.data.values import Value
 from stretto.core.wire.calls import CallKind
 from stretto.core.wire.plans import AgentPlan, FunctionPlan, Options, Plan, PoolPlan, parts
+from stretto.core.wire.reuse import Needs, changed_error
 from stretto.core.wire.turns import PoolRoom
 from stretto.workflows.runtime.budgets.tallies import Tally
 from stretto.workflows.runtime.calls import Caller, Calls
 from stretto.workflows.runtime.host import host
+from stretto.workflows.runtime.resume.reuse import Reuse
 from stretto.workflows.runtime.run import Run
 
 MAX_NESTING = 64
+_NOTHING_NEEDED = Needs()
 
 
 Shape = Callable[[Any, Value, "Scope"], Awaitable[Result[Any]]]
@@ -36,10 +39,13 @@ class Scope(Caller):
 
     run: Run
     calls: Calls
+    reuse: Reuse
     shapes: Mapping[str, Shape]
     result: Result[Any] = field(default_factory=Result)
     """The draft that a shape adds its stages and attempts to, so that a failure has them too."""
     level: int = 0
+    memory: str = ""
+    """The key that its decisions go by, where that is not its own."""
     pool: PoolRoom | None = None
     """Set for an agent that a pool runs."""
 
@@ -62,14 +68,36 @@ class Scope(Caller):
     def redoing(self, part: str) -> Scope:
         """This scope, with new keys for all under it if a resume asked to run `part` afresh."""
         again = self.run.request.redo.get(self.below(part))
-        return self.but(salt=digest(self.ambient.salt, part, again)) if again else self
+        if not again:
+            return self
+        place = self.ambient.place
+        place = place.model_copy(update={"redone": place.redone + again})
+        return self.but(salt=digest(self.ambient.salt, part, again), place=place, pinned="")
+
+    def at(self, label: str) -> Scope:
+        """This scope, for one of its rows or rounds."""
+        return self.but(place=self.ambient.place.below(label))
+
+    def leave_out(self, label: str, *, as_before: bool = False) -> None:
+        """This part won't run. Unless that is `as_before`, its effects are passed over."""
+        course, effects, place = self.reuse.course, self.reuse.effects, self.ambient.place
+        if course and effects and not place.actor:
+            course.ended.add(site := place.below(label).site)
+            if as_before:
+                effects.drop_under(site)
 
     def enter(self, plan: Plan, value: Value, label: str | None = None) -> Scope:
         label = label or plan.name
         run, path, ambient = self.run, self.below(label), self.redoing(label).ambient
         key = run.key(ambient.salt, path, value.key)
+        ambient = ambient.model_copy(update={"place": ambient.place.below(label)})
         tally = Tally(self.tally, plan.budget, f'"{path}"')
-        shared: dict[str, Any] = {"run": run, "calls": self.calls, "shapes": self.shapes}
+        shared: dict[str, Any] = {
+            "run": run,
+            "calls": self.calls,
+            "reuse": self.reuse,
+            "shapes": self.shapes,
+        }
         scope = Scope(
             path, ambient, tally, key, result=Result(id=key), level=self.level + 1, **shared
         )
@@ -85,16 +113,22 @@ class Scope(Caller):
                     f"steps are nested {MAX_NESTING} deep. Look for a flow that runs itself.",
                     "depth",
                 )
-            if plan.approval:
-                await self.approve(plan, value)
-            with host().span(self.run.id, self.path, plan):
-                answer = await self._within_limits(plan, value)
+            with self.reuse.running(self.ambient.place, plan):
+                if plan.approval:
+                    await self.approve(plan, value)
+                with host().span(self.run.id, self.path, plan):
+                    answer = await self._within_limits(plan, value)
             result.output, result.text, result.files = answer.output, answer.text, answer.files
             result.tool_calls = result.tool_calls or answer.tool_calls
             return result
         except asyncio.CancelledError:
             result.status = "cancelled"
             result.error = describe(cancelled(), self.path)
+            if any(f"{each.path}/".startswith(f"{self.path}/") for each in self.reuse.changes):
+                result.status, result.error = (
+                    "failed",
+                    changed_error(self.run.id, self.reuse.changes),
+                )
             raise
         except Exception as error:
             result.error = describe(error, self.path)
@@ -106,26 +140,51 @@ class Scope(Caller):
             if not isinstance(sys.exception(), GeneratorExit):  # its worker has stopped
                 self._finished(started)
 
-    async def call(
-        self, kind: CallKind, request: BaseModel, identity: Json, retries: int = 0
-    ) -> Json:
-        """Make one call, unless an earlier run did. `identity` is all that shapes its answer."""
-        return await self.calls.make(self, kind, request, identity, retries)
-
     async def approve(self, plan: Options, value: Value, path: str | None = None) -> None:
         """Wait for a person's yes. A no is a `StepError`."""
-        place = self.ambient.salt, path or self.path
-        await self.run.approvals.require(plan, value, *place, self.run.format)
+        if self.ambient.pinned or self.reuse.rehearsal:  # no call can be made
+            return
+        salt, path, choices = self.ambient.salt, path or self.path, self.reuse.choices
+        if choices.about(path)[0] == "redo":  # a yes was for doing it once
+            salt = digest(salt, choices.stamp)
+        await self.run.approvals.require(plan, value, salt, path, self.run.format)
+
+    async def call(
+        self,
+        kind: CallKind,
+        request: BaseModel,
+        input: Json,
+        retries: int = 0,
+        needs: Needs = _NOTHING_NEEDED,
+    ) -> Json:
+        """Make one call, unless an earlier run did, and nothing that it `needs` has changed."""
+        key = self.run.key(self.ambient.salt, self.path, kind, input)
+        return await self.reuse.call(self, kind, request, key, needs, retries)
 
     def recall(self, *topic: Json) -> Json:
         """What an earlier run of this step decided on this topic, or None."""
         decisions = self.run.journal.decisions
-        return decisions.get(digest(self.key, topic)) if decisions else None
+        return decisions.get(digest(self.memory or self.key, topic)) if decisions else None
 
     def decide(self, decision: Json, *topic: Json) -> None:
         """Record something that timing decided, for a resumed run to recall."""
-        data = {"key": digest(self.key, topic), "value": decision}
+        data = {"key": digest(self.memory or self.key, topic), "value": decision}
         self.run.log.add("decision", self.path, self.span, data)
+
+    async def recall_about(self, plan: Plan, *topic: Json) -> Json:
+        """Like `recall`, unless anything that could change that step's answer has changed."""
+        if self.run.old_keys:
+            return self.recall(*topic, plan.fingerprint)
+        decision, stamp = self.recall(*topic) or (None, None)
+        if decision is None or self.ambient.pinned:
+            return decision
+        return decision if stamp == await self.reuse.today.stamp(plan, self.ambient) else None
+
+    def decide_about(self, plan: Plan, decision: Json, *topic: Json) -> None:
+        if self.run.old_keys:
+            self.decide(decision, *topic, plan.fingerprint)
+        else:
+            self.decide([decision, self.reuse.today.stamp_to_record(plan, self.ambient)], *topic)
 
     def emit(self, type: str, **data: Json) -> None:
         """Add an event to the run's stream."""
@@ -152,7 +211,10 @@ class Scope(Caller):
         """Under a budget in USD, refuse a model without a price before anything is spent."""
         if not self.ambient.priced:
             self.ambient = self.ambient.model_copy(update={"priced": True})
-            models = _models(plan, self.ambient.forced_model, self.ambient.model)
+            models = (
+                self.ambient.run_model or model
+                for model in _models(plan, self.ambient.forced_model, self.ambient.model)
+            )
             await self.run.budgets.price(list(dict.fromkeys(models)), self.calls.free_call)
 
     async def _within_limits(self, plan: Plan, value: Value) -> Result[Any]:
@@ -160,11 +222,11 @@ class Scope(Caller):
             await self.require_prices(plan)
         inherited: dict[str, Any] = {}
         if plan.budget:
-            name = digest(self.key, plan.fingerprint)[:10]
+            name = digest(self.key, plan.outline)[:10]
             self.tally.earlier = self.run.journal.charged.get(name, self.tally.earlier)
             inherited["budgets"] = [*self.ambient.budgets, name]
         if plan.kind == "agent":
-            self.tally.model = self.ambient.forced_model or plan.model or self.ambient.model
+            self.tally.model = self.ambient.model_for(plan.model)
         if plan.retries is not None:
             inherited["retries"] = plan.retries
         if plan.model and plan.kind != "agent" and not self.ambient.forced_model:

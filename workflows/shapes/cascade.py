@@ -12,7 +12,7 @@ _POOR_ANSWERS = ("invalid_output", "missing_output", "truncated", "exhausted")
 
 
 async def cascade(plan: ContestPlan, value: Value, scope: Scope) -> Result[Any]:
-    with Contest(plan, value, scope) as contest:
+    async with Contest(plan, value, scope) as contest:
         for index in range(len(plan.candidates)):
             attempt = await contest.attempt(index, **contest.hurried(index))
             if attempt.outcome == "won":

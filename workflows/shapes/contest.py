@@ -22,18 +22,22 @@ class Contest:
         # Keys of its own, since a resumed contest makes fewer calls than it first did.
         self._scope = scope.but(salt=scope.key)
         self._draft = scope.result
+        self._racing = plan.kind == "race"
         labels = Labels()
         self.labels = [labels(candidate.step) for candidate in plan.candidates]
-        earlier = scope.recall(plan.fingerprint) or []
-        self.earlier = {each["index"]: Attempt.model_validate(each) for each in earlier}
+        self.earlier: dict[int, Attempt] = {}
         self.results: dict[int, Result[Any]] = {}
 
-    def __enter__(self) -> Self:
+    async def __aenter__(self) -> Self:
+        for each in map(Attempt.model_validate, await self._scope.recall_about(self._plan) or []):
+            self.earlier[each.index] = each
+            if each.outcome in ("failed", "cancelled") or (self._racing and each.outcome != "won"):
+                self._scope.leave_out(each.step, as_before=True)
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, Exception):
-            self._scope.decide(None, self._plan.fingerprint)
+            self._scope.decide_about(self._plan, None)
 
     async def attempt(self, index: int, **ambient: Any) -> Attempt:
         """A candidate's own failure is part of the attempt. Its judge's failure is raised."""
@@ -67,7 +71,7 @@ class Contest:
 
     def hurried(self, index: int) -> dict[str, Any]:
         """While another candidate is left, moving on beats retrying."""
-        return {"retries": 0} if index < len(self.labels) - 1 else {}
+        return {"retries": 0, "hurried": True} if index < len(self.labels) - 1 else {}
 
     def failure(self, attempt: Attempt) -> Exception:
         """The candidate's own error, as the contest's."""
@@ -86,10 +90,9 @@ class Contest:
     def _scored(self, attempt: Attempt) -> Attempt:
         self._draft.attempts.sort(key=lambda each: each.index)
         self._scope.emit("attempt_finished", step=attempt.step, outcome=attempt.outcome)
-        racing = self._plan.kind == "race"
-        if attempt.outcome == ("won" if racing else "failed"):
-            kept = [a.model_dump() for a in self._draft.attempts if racing or a.error]
-            self._scope.decide(kept, self._plan.fingerprint)
+        if attempt.outcome == ("won" if self._racing else "failed"):
+            kept = [a.model_dump() for a in self._draft.attempts if self._racing or a.error]
+            self._scope.decide_about(self._plan, kept)
         return attempt
 
     def _for_judge(self, result: Result[Any]) -> Value:

@@ -10,7 +10,7 @@ from stretto.workflows.shapes.contest import Contest
 
 
 async def failover(plan: ContestPlan, value: Value, scope: Scope) -> Result[Any]:
-    with Contest(plan, value, scope) as contest:
+    async with Contest(plan, value, scope) as contest:
         for index in range(len(plan.candidates)):
             attempt = await contest.attempt(index, **contest.hurried(index))
             if attempt.outcome == "won":

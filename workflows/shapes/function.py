@@ -8,6 +8,7 @@ from stretto.core.data.results import Result
 from stretto.core.data.values import Value, returned
 from stretto.core.wire.calls import FunctionCall, Returned
 from stretto.core.wire.plans import FunctionPlan
+from stretto.core.wire.reuse import Needs
 from stretto.workflows.runtime.scope import Scope
 
 
@@ -15,9 +16,12 @@ async def function(plan: FunctionPlan, value: Value, scope: Scope) -> Result[Any
     request = FunctionCall(
         code=plan.code, metered=plan.metered, value=value, values=scope.run.request.values
     )
-    # The fingerprint alone: an inline function's place moves when a stage is put before it.
-    identity = [version_of(plan.code).rpartition("@")[2], value.key]
-    return result_of(await scope.call("function", request, identity, plan.retries or 0))
+    input: Json = value.key
+    if scope.run.old_keys:
+        input = [version_of(plan.code).rpartition("@")[2], input]
+    context = scope.reuse.today.context
+    needs = Needs(subjects=[f"code:{plan.code}"], context=context, read_only=plan.read_only)
+    return result_of(await scope.call("function", request, input, plan.retries or 0, needs))
 
 
 def result_of(answer: Json) -> Result[Any]:

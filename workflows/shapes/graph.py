@@ -32,6 +32,7 @@ async def graph(plan: GraphPlan, initial: Value, outer: Scope) -> Result[Any]:
         if edges and not sources:
             outer.result.stages.append(StageResult(type="serial", name=node.name, skipped=True))
             outer.emit("stage_skipped", name=node.name)
+            outer.leave_out(node.name)
         else:
             followed.update(sources)
             results[node.name] = await run(node, sources, len(edges) > 1)

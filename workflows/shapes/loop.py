@@ -6,14 +6,18 @@ from stretto.core.data.errors import StepError
 from stretto.core.data.results import Result
 from stretto.core.data.values import Value
 from stretto.core.wire.plans import LoopPlan
+from stretto.core.wire.reuse import ROUND
 from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.verdict import holds
 
 
 async def loop(plan: LoopPlan, value: Value, outer: Scope) -> Result[Any]:
     draft = outer.result
-    for _ in range(plan.max_iterations):
-        with outer.stage(type="serial", name=plan.step.name) as (scope, _about):
+    for round in range(plan.max_iterations):
+        with outer.at(f"{ROUND}{round}").stage(type="serial", name=plan.step.name) as (
+            scope,
+            _about,
+        ):
             result = await scope(plan.step, value)
             draft.output, draft.text, draft.files = result.output, result.text, result.files
             value = Value.after(result)

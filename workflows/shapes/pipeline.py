@@ -78,4 +78,7 @@ async def _branch(
             "Add that case, or a default.",
             "no_case",
         )
+    for other in (*stage.cases.values(), stage.default):
+        if other and other.name != chosen.name:
+            scope.leave_out(labels.next(other))
     return await scope(chosen, value, labels(chosen))

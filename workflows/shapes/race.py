@@ -18,7 +18,7 @@ _HEARTBEAT_INTERVAL = 0.25
 
 
 async def race(plan: ContestPlan, value: Value, scope: Scope) -> Result[Any]:
-    with Contest(plan, value, scope) as contest:
+    async with Contest(plan, value, scope) as contest:
         field = _Field(contest)
         try:
             with scope.run.races.running(plan.name, field.stop):

@@ -9,17 +9,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from stretto.cli.connecting import folder_of, load, open_client, standing_queue, step_named
-from stretto.cli.inputs import read_budget
+from stretto.cli.inputs import read_budget, read_context
 from stretto.cli.options import (
     BudgetTokens,
     BudgetUsd,
+    Context,
     Detach,
     JsonFlag,
+    Keep,
     Model,
     ProjectFolder,
+    Redo,
     TaskQueue,
 )
-from stretto.cli.output import command
+from stretto.cli.output import command, emit, emit_json
 from stretto.core.data.errors import DefinitionError, RunNotFound, UsageError
 from stretto.core.steps.catalog import Catalog
 from stretto.core.wire.runs import PROJECT, RunRequest
@@ -27,6 +30,8 @@ from stretto.core.wire.runs import PROJECT, RunRequest
 if TYPE_CHECKING:
     from temporalio.client import WorkflowExecution
 
+    from stretto.client.client import Client
+    from stretto.core.wire.reuse import PlannedStep
     from stretto.project import Project
 
 
@@ -38,6 +43,10 @@ async def resume(
     model: Model = None,
     budget: BudgetUsd = None,
     budget_tokens: BudgetTokens = None,
+    context: Context = None,
+    redo: Redo = None,
+    keep: Keep = None,
+    dry_run: bool = False,
     out: Path | None = None,
     concurrency: int | None = None,
     detach: Detach = False,
@@ -51,6 +60,7 @@ async def resume(
     Args:
         id: The run's id, or a file from `stretto export`.
         from_stage: Run afresh from this stage: its name, or its number from 1.
+        dry_run: Only say what would be reused, run again, or stopped at.
         out: For a run with --each: another file for the results.
         concurrency: For a run with --each: how many rows run at once.
         new_id: For a file: the run's id on this server, if its own is taken.
@@ -59,7 +69,7 @@ async def resume(
 
     cap = read_budget(budget, budget_tokens)
     latest, request = await _earlier(id)
-    if latest is None and request.value.form == "batch" and out is None:
+    if latest is None and request.value.form == "batch" and out is None and not dry_run:
         raise UsageError(f"{id} is a run with --each. Say where its results go, with --out.")
     if request.value.form != "batch" and (out or concurrency is not None):
         raise UsageError("--out and --concurrency are for a run with --each. Leave them out.")
@@ -70,6 +80,9 @@ async def resume(
         queue = queue or standing_queue(project)
     async with open_client(loaded, queue) as client:
         options: dict[str, Any] = {"from_stage": from_stage, "model": model, "budget": cap}
+        options |= {"context": read_context(context or ()), "redo": redo, "keep": keep}
+        if dry_run:
+            return _show(await _plan(client, id, latest is None, request, options), json=json)
         if latest is None:
             handle = await client.resume_export(id, id=new_id, **options)
             id, options = handle.id, {}
@@ -84,6 +97,27 @@ async def resume(
         if detach:
             return await leave(handle, json=json)
         return await attend(handle, json=json, project=project)
+
+
+async def _plan(
+    client: Client, id: str, exported: bool, request: RunRequest, options: dict[str, Any]
+) -> list[PlannedStep]:
+    if exported:
+        return await client.plan_resume_export(id, **options)
+    if request.value.form == "batch":
+        from stretto.cli.each import rows_today
+
+        options["rows"] = await rows_today(client, id, request)
+    return await client.plan_resume(id, **options)
+
+
+def _show(steps: list[PlannedStep], *, json: bool) -> int:
+    if json:
+        emit_json([step.model_dump() for step in steps])
+    width = max((len(step.path) for step in steps), default=0)
+    for step in () if json else steps:
+        emit(f"{step.action:<8} {step.path:<{width}}  {step.reason}")
+    return 0
 
 
 async def _earlier(id: str) -> tuple[WorkflowExecution | None, RunRequest]:

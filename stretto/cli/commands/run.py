@@ -1,7 +1,7 @@
 """`stretto run`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -10,10 +10,13 @@ from stretto.cli.inputs import read_budget, read_context, read_input
 from stretto.cli.options import (
     BudgetTokens,
     BudgetUsd,
+    Context,
     Detach,
     JsonFlag,
+    Keep,
     Model,
     ProjectFolder,
+    Redo,
     TaskQueue,
 )
 from stretto.core.data.errors import UsageError
@@ -30,7 +33,9 @@ async def run(
     model: Model = None,
     budget: BudgetUsd = None,
     budget_tokens: BudgetTokens = None,
-    context: Annotated[list[str] | None, Parameter(metavar="KEY=VALUE")] = None,
+    context: Context = None,
+    redo: Redo = None,
+    keep: Keep = None,
     conversation: str | None = None,
     each: Path | None = None,
     out: Path | None = None,
@@ -48,8 +53,7 @@ async def run(
         input: The input, as text. Put -- before one that starts with a hyphen.
         input_file: Read the input from this file; - is stdin. A .json file is parsed.
         file: Attach this file. Can be repeated.
-        id: The run's id. Given again, it attaches, gives the result, or resumes a failure.
-        context: A value for Context.values, or a JSON object of them. Can be repeated.
+        id: The run's id. Given again, it attaches to that run, or resumes it.
         conversation: Make this the next turn of the agent's conversation of this name.
         each: Run once for each row of this CSV or JSONL file.
         out: With --each: the file for the results.
@@ -61,14 +65,18 @@ async def run(
     if each and (input is not None or input_file or file or conversation):
         raise UsageError("with --each, the rows are the input. Leave out any other.")
     given = read_input(input, input_file, file or ())
-    values, cap = read_context(context or ()), read_budget(budget, budget_tokens)
+    options: dict[str, Any] = {"id": id, "model": model, "redo": redo, "keep": keep}
+    options |= {
+        "context": read_context(context or ()),
+        "budget": read_budget(budget, budget_tokens),
+    }
     # Standing workers have their own definitions, so with --task-queue none are needed here.
     loaded = None if task_queue else load_steps(project)
     if loaded:
         step_named(name, loaded)
     queue = task_queue or (standing_queue(project) if detach else None)
 
-    from stretto.cli.attending import attend, leave, tell_if_finished
+    from stretto.cli.attending import attend, leave
 
     async with open_client(loaded, queue) as client:
         if each:
@@ -81,17 +89,11 @@ async def run(
                 out=out,
                 key=key,
                 concurrency=concurrency,
-                id=id,
-                budget=cap,
-                model=model,
-                context=values,
                 detach=detach,
                 json=json,
+                **options,
             )
-        await tell_if_finished(client, id)
-        handle = await client.start(
-            name, given, id=id, model=model, budget=cap, context=values, conversation=conversation
-        )
+        handle = await client.start(name, given, conversation=conversation, **options)
         if detach:
             return await leave(handle, json=json)
         return await attend(handle, json=json, project=project if loaded else None)

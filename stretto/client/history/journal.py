@@ -1,46 +1,58 @@
 """Reads what earlier runs finished into the journal that a resumed run starts from."""
 
-from stretto.activities.storage.blobs import Blobs
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from stretto.activities.storage.blobs import Blobs, receipt_key
 from stretto.client.history.family import walk
 from stretto.client.history.histories import Histories
-from stretto.client.history.records import CallEnded, Record, Started
-from stretto.core.data.plain import digest
+from stretto.client.history.records import CallEnded, CallStarted, Record, Started
+from stretto.core.data.plain import blob_id, digest
 from stretto.core.data.usage import NOTHING, Spend
-from stretto.core.wire.calls import FREE_KINDS, Answer, LogEntry
-from stretto.core.wire.runs import Journal, RunRequest
+from stretto.core.wire.calls import FREE_KINDS, Answer, CallNote, LogEntry, Outcome
+from stretto.core.wire.reuse import Place
+from stretto.core.wire.runs import FORMAT, Journal, RunRequest
+from stretto.workflows.runtime.resume.effects import standing
 
 
-async def write_journal(source: Histories, blobs: Blobs, id: str, run_ids: list[str]) -> str:
+async def write_journal(
+    source: Histories, blobs: Blobs, id: str, run_ids: list[str], drafts: dict[str, bytes] | None
+) -> str:
     """The journal's blob. Whatever of these runs is still open is stopped first.
 
+    With `drafts`, nothing is stopped or stored, and the blobs go there.
     Each run starts from the journal of those before it, so the latest one knows them all.
     """
-    blob, drafts = None, list[_Draft]()
+    blob, content = "", b""
+    open: list[_Draft] = []
     for run_id in run_ids:
-        async for record in walk(source, id, run_id, stop=True):
+        async for record in walk(source, id, run_id, stop=drafts is None):
             if isinstance(record, Started):
-                start = record.request.journal or (None if drafts else blob)
-                drafts.append(_Draft(record.request, start and await blobs.get(start)))
+                start = record.request.journal
+                earlier = await blobs.get(start) if start else b"" if open else content
+                open.append(_Draft(record.request, earlier))
             elif record:
-                drafts[-1].take_in(record)
+                open[-1].take_in(record)
             else:
-                draft = drafts.pop()
-                blob = await blobs.put(draft.encoded())
-                if drafts and draft.request.parent:
-                    drafts[-1].journal.children[draft.request.parent.key] = blob
-                if drafts:
-                    for budget, spend in draft.spent.items():
-                        drafts[-1].charge([budget], spend)
-    assert blob
+                draft = open.pop()
+                await draft.read_receipts(blobs)
+                content = draft.encoded()
+                blob = await blobs.put(content) if drafts is None else blob_id(content)
+                if drafts is not None:
+                    drafts[blob] = content
+                if open:
+                    open[-1].take_child(draft, blob)
     return blob
 
 
 class _Draft:
-    def __init__(self, request: RunRequest, earlier: bytes | str | None) -> None:
+    def __init__(self, request: RunRequest, earlier: bytes) -> None:
         self.request = request
         self.spent: dict[str, Spend] = {}
         """In this run: by each step's budget, and under the empty name in all."""
-        self.journal = Journal.model_validate_json(earlier) if earlier else Journal(version=1)
+        self.journal = Journal.model_validate_json(earlier) if earlier else Journal(version=FORMAT)
+        self._unanswered: dict[str, CallStarted] = {}
         if request.old_keys and self.journal.context not in (None, digest(request.values)):
             self.journal.answers.clear()
 
@@ -53,20 +65,24 @@ class _Draft:
     def encoded(self) -> bytes:
         spent = self.journal.spent + self.spent.get("", NOTHING)
         context = digest(self.request.values) if self.journal.answers else None
-        journal = self.journal.model_copy(update={"spent": spent, "context": context})
-        return journal.model_dump_json(exclude_defaults=True).encode()
+        fields = {"version": FORMAT, "spent": spent, "context": context}
+        return (
+            self.journal.model_copy(update=fields).model_dump_json(exclude_defaults=True).encode()
+        )
 
     def take_in(self, record: Record) -> None:
         journal = self.journal
         match record:
+            case CallStarted(kind, note) if kind not in FREE_KINDS:
+                self._unanswered[note.key] = record
             case CallEnded(kind, note, outcome) if kind not in FREE_KINDS:
-                self.charge(["", *note.budgets], outcome.spend)
-                if outcome.error is None:
-                    journal.calls[note.key] = outcome
-                elif outcome.spend != NOTHING:
-                    journal.wasted[note.key] = journal.wasted.get(note.key, NOTHING) + outcome.spend
+                self._ended(note, outcome, kind == "model" or kind == "function")
+                if outcome.error is None or outcome.origin not in (None, "aborted"):
+                    del self._unanswered[note.key]
             case LogEntry(type="decision", data=decision):
                 journal.decisions[decision["key"]] = decision["value"]
+            case LogEntry(type="restored", data=data) if data["version"] in journal.earlier:
+                self._answered(data["key"], journal.earlier.pop(data["version"]), True)
             case Answer():
                 journal.answers.setdefault(record.id, record)
             case LogEntry(type="approval_resolved", data=answer):
@@ -74,3 +90,62 @@ class _Draft:
                 journal.answers.pop(answer["id"], None)
                 if answer["approved"]:
                     journal.answers[answer["id"]] = Answer.model_validate(answer)
+
+    async def read_receipts(self, blobs: Blobs) -> None:
+        """A call may have finished after it was cancelled, or on a worker that then died."""
+        for call in self._unanswered.values():
+            note, known = call.note, self.journal.calls.get(call.note.key)
+            with suppress(ValidationError):
+                receipt = await blobs.noted(receipt_key(note.lineage, note.key))
+                outcome = Outcome.model_validate_json(receipt)
+                if outcome.error is None and not (known and known.depends == outcome.depends):
+                    self._ended(note, outcome, True)
+                if outcome.depends:
+                    self._started(note, outcome.effect)
+                    continue
+            self._started(note, call.kind in ("function", "mcp") and not note.needs.read_only)
+
+    def take_child(self, child: "_Draft", blob: str) -> None:
+        journal, parent = self.journal, child.request.parent
+        for budget, spend in child.spent.items():
+            self.charge([budget], spend)
+        if parent is None:  # a run of its own, which a flow started
+            return
+        journal.children[parent.key] = blob
+        around = parent.ambient.place
+        if around.within.keys() & child.journal.acted.keys():
+            self._acted(around)
+        if not around.actor and child.journal.effects and self.request.value.form != "batch":
+            journal.effects[parent.key] = [each.place for each in standing(child.journal)]
+
+    def _ended(self, note: CallNote, outcome: Outcome, keep_replaced: bool) -> None:
+        journal = self.journal
+        self.charge(["", *note.budgets], outcome.spend)
+        self._started(note, outcome.effect)
+        if outcome.error is None:
+            self._answered(note.key, outcome, keep_replaced)
+            if outcome.effect and note.place and not note.place.actor:
+                journal.effects[note.key] = [_bare(note.place)]
+        elif outcome.spend != NOTHING:
+            journal.wasted[note.key] = journal.wasted.get(note.key, NOTHING) + outcome.spend
+
+    def _answered(self, key: str, outcome: Outcome, keep_replaced: bool) -> None:
+        replaced = self.journal.calls.pop(key, None)
+        if replaced and keep_replaced and not replaced.effect:
+            self.journal.earlier[digest(key, replaced.depends)] = replaced
+        self.journal.calls[key] = outcome
+
+    def _started(self, note: CallNote, effect: bool) -> None:
+        if effect and note.place:
+            self.journal.acted[note.key] = 1
+            self._acted(note.place)
+
+    def _acted(self, place: Place) -> None:
+        acted = self.journal.acted
+        acted.update({key: max(n, acted.get(key, 0)) for key, n in place.within.items()})
+        if place.actor:
+            self.journal.effects[place.actor] = [_bare(place)]
+
+
+def _bare(place: Place) -> Place:
+    return place.model_copy(update={"within": {}})

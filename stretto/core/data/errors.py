@@ -42,6 +42,7 @@ ErrorKind = (
         "no_case",
         "exhausted",
         "denied",
+        "changed",
         "depth",
         "limit",
         "config",

@@ -4,15 +4,18 @@ from typing import Literal
 
 from stretto.core.data.errors import ErrorInfo
 from stretto.core.data.files import File
-from stretto.core.data.plain import Data, Json
+from stretto.core.data.plain import Data, Json, digest
 from stretto.core.data.usage import NOTHING, Spend
 from stretto.core.data.values import Value
+from stretto.core.wire.reuse import Depends, Needs, Place
 from stretto.core.wire.turns import ToolSpec
 
-CallKind = Literal["model", "function", "mcp_tools", "mcp", "skill", "prices", "seat", "load"]
+CallKind = Literal[
+    "model", "function", "mcp_tools", "mcp", "skill", "prices", "seat", "load", "today"
+]
 """Each is the activity type `stretto.<kind>`."""
 
-FREE_KINDS = ("prices", "load")
+FREE_KINDS = ("prices", "load", "today")
 """The kinds that are free and safe to repeat, so nothing remembers them."""
 
 ELSEWHERE = "elsewhere"
@@ -41,6 +44,10 @@ class CallNote(Data):
     path: str
     span: str = ""
     attempt: int = 1
+    retries: int = 0
+    """How many are left after this try."""
+    hurried: bool = False
+    """Another candidate waits for its turn."""
     pulse: float = 1.0
     """Seconds between heartbeats, which is how soon a cancellation arrives from another host."""
     timeout: float | None = None
@@ -56,10 +63,17 @@ class CallNote(Data):
     roomy: bool = False
     """The outcome may stay in history up to `MEDIUM`, not only `SMALL`."""
     marks: list[LogEntry] = []
+    needs: Needs = Needs()
+    place: Place | None = None
 
     @property
     def name(self) -> str:
         return f"{self.lineage}/{self.key}"
+
+    @property
+    def idempotency_key(self) -> str:
+        """A function's is its identity alone. A model that is asked something else gets another."""
+        return digest(self.name, *self.needs.depends.values())
 
 
 class Outcome(Data):
@@ -72,6 +86,10 @@ class Outcome(Data):
     """Seconds to wait before another try; None where another try is pointless."""
     origin: str | None = None
     """The try that failed, so that a redelivery of it gives the same failure."""
+    depends: Depends = {}
+    effect: bool = False
+    stale: bool = False
+    """An earlier run's effect, which has ended only now, and has other dependencies."""
 
 
 class FunctionCall(Data):

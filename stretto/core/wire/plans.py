@@ -40,6 +40,11 @@ class Options(Data):
         """Changes with an edit to what the step does, but not with one to its limits."""
         return digest(_substance(self))
 
+    @cached_property
+    def outline(self) -> str:
+        """The same without its functions' source, of which their dependencies tell more."""
+        return digest(_substance(self, outline=True))
+
 
 class FunctionPlan(Options):
     kind: Literal["function"]
@@ -234,7 +239,12 @@ class Labels:
         self._seen: dict[str, int] = {}
 
     def __call__(self, plan: Options) -> str:
-        count = self._seen[plan.name] = self._seen.get(plan.name, 0) + 1
+        label = self.next(plan)
+        self._seen[plan.name] = self._seen.get(plan.name, 0) + 1
+        return label
+
+    def next(self, plan: Options) -> str:
+        count = self._seen.get(plan.name, 0) + 1
         return plan.name if count == 1 else f"{plan.name}#{count}"
 
 
@@ -254,20 +264,21 @@ def grown(plan: Any, field: str, part: Data) -> Any:
 _LIMITS = {"timeout", "retries", "budget", "approval", "max_tokens", "max_turns", "output_type"}
 
 
-def _substance(part: Any) -> Json:
+def _substance(part: Any, outline: bool = False) -> Json:
     match part:
         case BaseModel():
             return {
-                name: version_of(value) if name == "code" else _substance(value)
+                name: version_of(value) if name == "code" else _substance(value, outline)
                 for name, field in type(part).model_fields.items()
                 if name not in _LIMITS
+                and not (outline and name in ("code", "description") and isinstance(part, Options))
                 and not (name == "read_only" and isinstance(part, FunctionPlan))
                 and (value := getattr(part, name)) != field.get_default(call_default_factory=True)
             }
         case list():
-            return [_substance(item) for item in part]
+            return [_substance(item, outline) for item in part]
         case dict():
-            return {key: _substance(item) for key, item in part.items()}
+            return {key: _substance(item, outline) for key, item in part.items()}
     return part
 
 

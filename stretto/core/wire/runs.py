@@ -15,11 +15,14 @@ from stretto.core.data.values import Value
 from stretto.core.wire.budgets import Answers, Grant
 from stretto.core.wire.calls import Answer, LogEntry, Outcome
 from stretto.core.wire.plans import Plan
+from stretto.core.wire.reuse import Change, Choices, Place
 
 FORMAT: Final = 2
 RUN_WORKFLOW = "stretto.run"
 AD_HOC = ("failover", "race", "cascade")
 PLAN_ACTIVITY = "stretto.plan"
+REHEARSAL = "stretto.rehearsal"
+"""The workflow, and its activity, by which a standing worker says what a resume would do."""
 PRIVATE_QUEUE = "stretto-private-"
 """Starts the name of a task queue that only one process serves."""
 
@@ -47,12 +50,21 @@ class Ambient(Data):
     model: str | None = None
     forced_model: str | None = None
     retries: int | None = None
+    hurried: bool = False
     pulse: float = 1.0
     priced: bool = False
     budgets: list[str] = []
     """Names the steps around this one that have budgets."""
     quiet: bool = False
     depth: int = 0
+    run_model: str | None = None
+    """The run's own choice, which holds for delegates too."""
+    place: Place = Place()
+    pinned: Literal["", "answers", "all"] = ""
+    """An agent has acted on these calls' results, so they are reused whatever has changed."""
+
+    def model_for(self, own: str | None) -> str | None:
+        return self.run_model or self.forced_model or own or self.model
 
 
 class Parent(Data):
@@ -123,6 +135,9 @@ class RunRequest(Data):
     doubt: bool = False
     redo: dict[str, int] = {}
     """How often each path was asked to run afresh. `review/#2` is that stage and all later ones."""
+    choices: Choices = Choices()
+    passed_over: list[Place] = []
+    """Effects that the workflows above this child have recorded, and will not come to."""
     parent: Parent | None = None
 
     @staticmethod
@@ -167,9 +182,15 @@ def _names_steps(given: Json) -> bool:
 class Journal(Data):
     """What the earlier runs of one workflow finished or decided."""
 
-    version: Literal[1]
+    version: Literal[1, 2]
     calls: dict[str, Outcome] = {}
     """By key, in the order in which they finished."""
+    earlier: dict[str, Outcome] = {}
+    """Answers that an edit has replaced, by their key and dependencies."""
+    effects: dict[str, list[Place]] = {}
+    """Where effects were made, by the key of the call, agent or child that answers for them."""
+    acted: dict[str, int] = {}
+    """The keys of effects that were started, and of the agents and flows around them."""
     wasted: dict[str, Spend] = {}
     """What failed and cancelled tries of each call cost."""
     decisions: dict[str, Json] = {}
@@ -192,3 +213,4 @@ class Closing(Data):
     """What its parent hasn't been told yet."""
     answers: Answers = {}
     transcript: str | None = None
+    changes: list[Change] = []

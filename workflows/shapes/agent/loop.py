@@ -9,15 +9,17 @@ from stretto.core.data.values import Value
 from stretto.core.wire.plans import AgentPlan
 from stretto.core.wire.turns import WRITE_FILE, Message, Reply, Setup, Turn
 from stretto.workflows.runtime.scope import Scope
+from stretto.workflows.shapes.agent.identity import Identity
 from stretto.workflows.shapes.agent.toolbox import Toolbox
 
 RETRIES = 4
 
 
 async def agent(plan: AgentPlan, value: Value, scope: Scope) -> Result[Any]:
-    model = scope.ambient.forced_model or plan.model or scope.ambient.model
+    model = scope.ambient.model_for(plan.model)
     async with Toolbox(plan, value, scope, model) as tools:
         talk = _Conversation(plan, scope, model, tools)
+        await talk.identity.settle(tools.steps, can_act=bool(tools.specs))
         messages = [Message(role="user", text=value.prompt, files=value.files)]
         turns = 0
         while True:
@@ -32,10 +34,11 @@ async def agent(plan: AgentPlan, value: Value, scope: Scope) -> Result[Any]:
                         "Raise max_turns, then resume.",
                         "max_turns",
                     )
-                messages = await tools.use(reply.tool_requests)
+                messages = await tools.use(reply, talk.identity)
             elif complaint := talk.complaint(reply):
                 messages = [Message(role="user", text=complaint)]
             else:
+                talk.identity.finish(tools.steps)
                 output = reply.text if plan.output is None else reply.output
                 return Result(output=output, text=reply.text, files=list(talk.files.values()))
 
@@ -52,6 +55,7 @@ class _Conversation:
             temperature=plan.temperature,
             options=plan.options,
         )
+        self.identity = Identity(plan, scope, self._setup)
         self._followed = scope.run.request.conversation if scope.level == 1 else None
         self._prior = self._followed.prior if self._followed else None
         self._keep = self._followed is not None or tools.can_work_in_background
@@ -71,8 +75,10 @@ class _Conversation:
             repairs=plan.repairs,
         )
         retries = RETRIES if scope.ambient.retries is None else scope.ambient.retries
-        reply = Reply.model_validate(await scope.call("model", turn, _identity(turn), retries))
-        self._prior, self._setup = reply.transcript, None
+        reply = Reply.model_validate(await self.identity.ask(turn, retries))
+        if not self.identity.scope_after(self._prior).ambient.pinned:  # or it had another setup
+            self._setup = None
+        self._prior = reply.transcript
         self.files.update((file.path, file) for file in reply.files)
         scope.result.tool_calls += reply.tool_calls
         if self._followed:
@@ -103,13 +109,3 @@ class _Conversation:
             return f"You have not written {', '.join(missing)}. Do so now with {WRITE_FILE}."
         faults = "".join(f"\n- {problem}" for problem in reply.problems)
         return f"Your answer doesn't fit the schema:{faults}\nAnswer again, with the JSON alone."
-
-
-def _identity(turn: Turn) -> Any:
-    """Without limits: an answer that came in full stays good when `max_tokens` is raised."""
-    setup = turn.setup and turn.setup.model_dump(exclude_defaults=True)
-    said = [
-        [m.text, m.tool_id, m.is_error, [(file.path, file.blob) for file in m.files]]
-        for m in turn.messages
-    ]
-    return [turn.prior, setup, said, turn.keep]

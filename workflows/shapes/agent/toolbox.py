@@ -1,21 +1,21 @@
 """An agent's tools: which it has, and answering the model's requests for them."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
 from stretto.core.data.errors import DefinitionError, suggest
-from stretto.core.data.plain import Json
 from stretto.core.data.results import ToolCall
 from stretto.core.data.values import Value
 from stretto.core.wire.events import brief
-from stretto.core.wire.plans import AgentPlan
-from stretto.core.wire.turns import WRITE_FILE, Message, ToolRequest, ToolSpec
+from stretto.core.wire.plans import AgentPlan, ToolPlan
+from stretto.core.wire.turns import WRITE_FILE, Message, Reply, ToolSpec
 from stretto.workflows.runtime.calls import MAX_IN_FLIGHT
 from stretto.workflows.runtime.open_work import together
 from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.agent.background import Background
+from stretto.workflows.shapes.agent.identity import Identity
 from stretto.workflows.shapes.agent.tools import AnyTool, StepTool, Told, Use, gather_tools
 
 _SHOWN = 500
@@ -26,7 +26,7 @@ class Toolbox:
         self._plan, self._value, self._scope, self._model = plan, value, scope, model
         self._tools: dict[str, AnyTool] = {}
         self._room = asyncio.Semaphore(plan.parallelism or MAX_IN_FLIGHT)
-        self._untold: dict[str, tuple[Json, str]] = {}
+        self._untold: dict[str, Callable[[bool], None]] = {}
         self.background = Background(scope)
 
     async def __aenter__(self) -> Self:
@@ -42,6 +42,10 @@ class Toolbox:
     @property
     def specs(self) -> list[ToolSpec]:
         return [tool.spec for tool in self._tools.values()]
+
+    @property
+    def steps(self) -> dict[str, ToolPlan]:
+        return {name: tool.plan for name, tool in self._tools.items() if isinstance(tool, StepTool)}
 
     @property
     def can_work_in_background(self) -> bool:
@@ -66,21 +70,21 @@ class Toolbox:
         told = [
             self._untold.pop(id) for id in list(self._untold) if id not in self.background.pending
         ]
-        for topic, message in told:
-            self._scope.decide(message, *topic)
+        for remember in told:
+            remember(True)
         try:
             yield
         except Exception:
-            for topic, _ in told:
-                self._scope.decide(None, *topic)
+            for remember in told:
+                remember(False)
             raise
 
-    async def use(self, requests: list[ToolRequest]) -> list[Message]:
-        """The answers to these requests. With none, it waits for a background task instead."""
-        if not requests:
+    async def use(self, reply: Reply, identity: Identity) -> list[Message]:
+        """The answers to its requests. With none, it waits for a background task instead."""
+        if not (requests := reply.tool_requests):
             await self.background.wait()
             return []
-        told = await together([self._answer(request) for request in requests])
+        told = await together([self._answer(reply, n, identity) for n in range(len(requests))])
         messages = []
         for request, (text, failed, files) in zip(requests, told, strict=True):
             self._scope.result.tool_calls.append(
@@ -97,8 +101,9 @@ class Toolbox:
             )
         return messages
 
-    async def _answer(self, request: ToolRequest) -> Told:
-        scope, name = self._scope, request.name
+    async def _answer(self, reply: Reply, number: int, identity: Identity) -> Told:
+        request = reply.tool_requests[number]
+        scope, name = identity.scope_after(reply.transcript), request.name
         scope.emit("tool_started", id=request.id, tool=name, arguments=brief(request.arguments))
         if request.problem:
             told = Told(request.problem, True, [])
@@ -108,9 +113,17 @@ class Toolbox:
             told = Told(f'There is no tool "{name}".{suggest(name, self._tools)}', True, [])
         else:
             # Keys of its own: a resumed run recalls a tool's failure rather than repeat the call.
-            key = scope.run.key("tool", scope.ambient.salt, scope.path, name, request.arguments)
+            key = identity.tool_key(reply.transcript, number, name, request.arguments)
             inner = scope.but(salt=key, model=self._model, forced_model=None)
-            use = Use(key, request.arguments, self._value, inner, self.background, self._untold)
+            use = Use(
+                key,
+                request.arguments,
+                self._value,
+                inner,
+                identity.outlasting,
+                self.background,
+                self._untold,
+            )
             async with self._room:
                 told = await self._tools[name](use)
         scope.emit("tool_finished", id=request.id, tool=name, is_error=told.failed)

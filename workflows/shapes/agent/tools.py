@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from temporalio import workflow
+
 from stretto.core.code.registry import version_of
 from stretto.core.code.skills import SkillRef
 from stretto.core.data.errors import DefinitionError, StepError, suggest
@@ -25,6 +27,7 @@ from stretto.core.wire.plans import (
     ToolPlan,
     changed,
 )
+from stretto.core.wire.reuse import Needs
 from stretto.core.wire.turns import ToolSpec
 from stretto.workflows.runtime.children import in_child
 from stretto.workflows.runtime.host import host
@@ -52,23 +55,33 @@ class Use:
     task: Value
     """The agent's own input."""
     scope: Scope
+    outlasting: str
+    """What is `pinned` for work that a later turn hears of."""
     background: Background
-    untold: dict[str, tuple[Json, str]]
-    """Delegates' failures that no turn has carried yet: topic and message, by task id."""
+    untold: dict[str, Callable[[bool], None]]
+    """Delegates' failures that no turn has carried yet, to remember or forget, by task id."""
 
     @property
     def task_id(self) -> str:
         return f"task-{self.key[:10]}"
 
     async def guarded(
-        self, version: str, work: Callable[[], Awaitable[Result[Any]]], *, resumable: bool = False
+        self,
+        about: Plan | str,
+        work: Callable[[], Awaitable[Result[Any]]],
+        *,
+        resumable: bool = False,
     ) -> Told:
         """A failure goes back to the model, and is remembered: the tool may have had effects.
 
         Work that is `resumable` may be tried again, until the model has acted on its failure.
         """
-        topic = "tool", self.key, version
-        if (message := self.scope.recall(*topic)) is not None:
+        scope, topic = self.scope, ("tool", self.key)
+        if isinstance(about, str):
+            message = scope.recall(*topic, about)
+        else:
+            message = await scope.recall_about(about, *topic)
+        if message is not None:
             return Told(message, True, [])
         try:
             result = await work()
@@ -78,10 +91,17 @@ class Use:
                 raise
             if error.kind == "budget":  # the tool's own, or one that stops the agent too
                 await self.scope.run.budgets.afford(self.scope.tally)
-            if resumable:
-                self.untold[self.task_id] = topic, error.message
-            else:
-                self.scope.decide(error.message, *topic)
+
+            def remember(told: bool) -> None:
+                if isinstance(about, str):
+                    scope.decide(error.message if told else None, *topic, about)
+                else:
+                    scope.decide_about(about, error.message if told else None, *topic)
+
+            if resumable and not scope.ambient.pinned:
+                self.untold[self.task_id] = remember
+            elif not scope.ambient.pinned:
+                remember(True)
             return Told(error.message, True, [])
         return Told(result.text, False, result.files)
 
@@ -115,10 +135,11 @@ class StepTool:
             if refusal.failed:
                 return refusal
         if mode == "background":
+            use.scope = use.scope.but(pinned=use.outlasting)
             receipt = use.background.start(use.task_id, self._report(use, value, True))
             return Told(receipt, False, [])
         if isinstance(self._step, FunctionPlan):
-            return await use.guarded(self._step.fingerprint, lambda: self._run(use, value, False))
+            return await use.guarded(self._step, lambda: self._run(use, value, False))
         report = await self._report(use, value, False)
         return Told(as_text(report), report["status"] != "completed", [])
 
@@ -128,7 +149,7 @@ class StepTool:
 
     async def _report(self, use: Use, value: Value, background: bool) -> dict[str, Json]:
         told = await use.guarded(
-            self._step.fingerprint,
+            self._step,
             lambda: self._run(use, value, background),
             resumable=not isinstance(self._step, FunctionPlan),
         )
@@ -144,9 +165,12 @@ class StepTool:
 
 class McpTool:
     def __init__(
-        self, server: str, spec: ToolSpec, name: str, options: NamedTool, gated: bool
+        self, server: str, spec: ToolSpec, name: str, options: NamedTool, listing: McpTools
     ) -> None:
-        self._server, self._tool, self._options, self._gated = server, spec.name, options, gated
+        self._server, self._tool, self._options = server, spec.name, options
+        self._gated = spec.name in listing.gated
+        said = spec.name in listing.read_only if options.read_only is None else options.read_only
+        self._needs = Needs(read_only=said)
         description = options.description or spec.description
         self.spec = ToolSpec(name=name, description=description, parameters=spec.parameters)
 
@@ -159,7 +183,7 @@ class McpTool:
             if self._gated or self._options.approval:
                 named = Options(name=f"mcp:{self._server}/{self._tool}")
                 await scope.approve(named, Value(data=use.arguments))
-            return result_of(await scope.call("mcp", request, request.model_dump()))
+            return result_of(await scope.call("mcp", request, request.model_dump(), 0, self._needs))
 
         return await use.guarded("mcp", work)
 
@@ -209,6 +233,8 @@ async def gather_tools(plan: AgentPlan, scope: Scope) -> list[AnyTool]:
     for named in plan.named_tools:
         if named.step.startswith("mcp:"):
             tools += await _mcp_tools(named, scope, {tool.spec.name for tool in tools})
+        elif scope.run.format > 1:
+            tools.append(StepTool(await scope.reuse.today.tool(named)))
         else:
             options = named.model_dump(exclude={"step"})
             tools.append(StepTool(host().catalog[named.step].as_tool(**options).plan))
@@ -222,11 +248,27 @@ def _delegate(saga: AgentPlan) -> ToolPlan:
     return part.as_tool(name="delegate", description="Hand one part of the job to a helper.").plan
 
 
+async def _listing(server: str, scope: Scope) -> McpTools:
+    """Today's. A server that is gone needn't stop a resume, but its tools then need an approval."""
+    key = scope.run.key(scope.ambient.salt, scope.path, "mcp_tools", server)
+    request, recorded = McpListing(server=server), scope.reuse.recorded(key)
+    if scope.run.format == 1:
+        return McpTools(**await scope.reuse.call(scope, "mcp_tools", request, key, Needs(), 2))
+    try:
+        needs = Needs(depends={"run": workflow.info().run_id})  # so no receipt answers for it
+        return McpTools(
+            **(await scope.calls.make(scope, "mcp_tools", request, key, needs, 2)).value
+        )
+    except StepError:
+        if not recorded:
+            raise
+        listing = McpTools(**recorded)
+        return listing.model_copy(update={"gated": [tool.name for tool in listing.tools]})
+
+
 async def _mcp_tools(named: NamedTool, scope: Scope, taken: set[str]) -> list[McpTool]:
     server, _, only = named.step.removeprefix("mcp:").partition("/")
-    listing = McpTools.model_validate(
-        await scope.call("mcp_tools", McpListing(server=server), server, retries=2)
-    )
+    listing = await _listing(server, scope)
     specs = [spec for spec in listing.tools if only in ("", spec.name)]
     if only and not specs:
         known = [spec.name for spec in listing.tools]
@@ -235,5 +277,5 @@ async def _mcp_tools(named: NamedTool, scope: Scope, taken: set[str]) -> list[Mc
     for spec in specs:
         name = tool_name((only and named.name) or spec.name)
         name = tool_name(f"{server}_{name}") if name in taken else name
-        tools.append(McpTool(server, spec, name, named, spec.name in listing.gated))
+        tools.append(McpTool(server, spec, name, named, listing))
     return tools

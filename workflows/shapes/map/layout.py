@@ -30,7 +30,7 @@ from stretto.core.wire.shards import (
     shard_size,
 )
 from stretto.workflows.runtime.scope import Scope
-from stretto.workflows.shapes.map.rows import Rows, row_of
+from stretto.workflows.shapes.map.rows import Rows, row_of, rows_are
 from stretto.workflows.shapes.map.shards import Shards, work_on_shard
 
 MAX_SHARED_FILES = 100
@@ -55,6 +55,7 @@ async def map(plan: MapPlan, value: Value, scope: Scope) -> Result[Any]:
     rows = value.data if isinstance(value.data, list) else restore(value.data, list)
     whole, common = await _named(plan, rows, value, scope)
     layout = _layout(plan, whole.jobs, scope)
+    rows_are(scope, layout.salt, whole.jobs, here=not layout.seating, loose=False)
     if layout.seating:
         shards = Shards(plan, scope, common, layout.salt, layout.journal, keep=True)
         reports = await shards.run(list(_divided(whole, layout.seating)))

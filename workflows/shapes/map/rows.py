@@ -12,6 +12,7 @@ from stretto.core.data.files import File
 from stretto.core.data.plain import Json, digest
 from stretto.core.data.values import Value
 from stretto.core.wire.plans import MapPlan
+from stretto.core.wire.reuse import ROW
 from stretto.core.wire.shards import Job, Key, Report, Shard
 from stretto.workflows.runtime.scope import Scope
 
@@ -24,6 +25,18 @@ def row_of(key: Key, output: Json, error: ErrorInfo | None) -> dict[str, Json]:
         return {"key": key, "status": "completed", "output": output, "error": None}
     status = "cancelled" if error.kind == "cancelled" else "failed"
     return {"key": key, "status": status, "output": None, "error": error.model_dump()}
+
+
+def row_stem(salt: str) -> str:
+    """Starts the label of each row of one run of a map."""
+    return ROW + salt[:6]
+
+
+def rows_are(scope: Scope, salt: str, jobs: list[Job], *, here: bool, loose: bool) -> None:
+    """Tells a resumed run which rows the map has today."""
+    if (effects := scope.reuse.effects) and not scope.ambient.place.actor:
+        stem = scope.ambient.place.below(row_stem(salt)).site
+        effects.rows_are(stem, {job[2] for job in jobs}, here=here, loose=loose)
 
 
 class Rows:
@@ -61,7 +74,7 @@ class Rows:
         self._waiting.clear()
 
     async def run(self, slots: int, on_idle: Callable[[], None] = lambda: None) -> Report:
-        self.widen(slots)
+        self.widen(len(self._waiting) if self._scope.reuse.rehearsal else slots)
         try:
             while self._lanes and not self._stopped:
                 await self._change()
@@ -106,7 +119,9 @@ class Rows:
         files = self._common.files + self._shard.files.get(index, [])
         value = Value(data=data, text=self._common.text, files=files)
         try:
-            result = await self._scope.but(salt=digest(self._salt, id))(self._plan.step, value)
+            result = await self._scope.at(row_stem(self._salt) + id).but(
+                salt=digest(self._salt, id)
+            )(self._plan.step, value)
         except RunFailed as failure:
             result = failure.result
         error = result.error

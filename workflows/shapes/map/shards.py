@@ -14,11 +14,12 @@ from stretto.core.data.results import Result
 from stretto.core.data.values import Value
 from stretto.core.wire.calls import BlobLoad
 from stretto.core.wire.plans import MapPlan, changed
+from stretto.core.wire.reuse import STEP
 from stretto.core.wire.shards import SHARD_SLOTS, Order, Report, Shard
 from stretto.workflows.runtime.children import in_child
 from stretto.workflows.runtime.messaging import parent_id
 from stretto.workflows.runtime.scope import Scope
-from stretto.workflows.shapes.map.rows import Rows
+from stretto.workflows.shapes.map.rows import Rows, rows_are
 
 _THRIFT = ((400, 8.0), (150, 1.0), (-1, 0.25))
 """The more shards, the bigger the lots in which they hand back slots: each lot adds to history."""
@@ -76,6 +77,8 @@ class Shards:
 
     def _lend(self, waiting: deque[tuple[int, Shard]]) -> None:
         free = self._plan.concurrency - sum(each.slots for each in self._open)
+        if self._scope.reuse.rehearsal:  # where a row that would run never frees its slot
+            free = len(waiting) * SHARD_SLOTS
         for each in self._open:
             more = min(free, each.wanted)
             free -= more  # kept for it, if it has yet to start
@@ -120,9 +123,12 @@ class Shards:
         fields = {"data": order, "form": "shard", "identity": name}
         # A shard has the map's own path, so that rows have the same keys with shards as without.
         above, _, label = scope.path.rpartition("/")
+        place = scope.ambient.place
+        if not place.actor:
+            place = place.model_copy(update={"site": place.site.rpartition(STEP)[0]})
         try:
             result = await in_child(
-                replace(scope, path=above).but(quiet=True),
+                replace(scope, path=above).but(quiet=True, place=place),
                 self._plan,
                 self._common.model_copy(update=fields),
                 label,
@@ -151,6 +157,7 @@ async def work_on_shard(plan: MapPlan, value: Value, scope: Scope) -> Result[Any
         shard = Shard.model_validate(await scope.calls.free_call("load", BlobLoad(blob=shard.blob)))
     assert run.request.parent
     scope = replace(scope, key=run.request.parent.span, level=order.level).but(quiet=order.quiet)
+    rows_are(scope, order.salt, shard.jobs, here=True, loose=True)
     rows = Rows(plan, scope, value, order.salt, shard, keep=order.keep)
 
     async def lent(sender: str, more: Json) -> None:

@@ -7,7 +7,6 @@ from itertools import count
 
 from temporalio import workflow
 
-from stretto.core.wire.calls import Outcome
 from stretto.core.wire.runs import Journal
 
 _HITS_PER_TASK = 500
@@ -19,26 +18,27 @@ class Recall:
     So a race keeps its winner, and identical calls in a flow each get the answer they had.
     """
 
-    def __init__(self, journal: Journal, pause: Callable[[], Awaitable[object]]) -> None:
-        self.journal = journal
+    def __init__(
+        self, journal: Journal, pause: Callable[[], Awaitable[object]], held: Callable[[], bool]
+    ) -> None:
         self._order = {key: place for place, key in enumerate(journal.calls)}
-        self._asked: list[tuple[int, asyncio.Future[None]]] = []
-        self._pause = pause
+        self._asked: list[tuple[int, int, asyncio.Future[None]]] = []
+        self._pause, self._held, self._numbers = pause, held, count()
 
-    def has(self, key: str) -> bool:
-        return key in self._order
+    @property
+    def busy(self) -> bool:
+        return bool(self._asked)
 
-    async def outcome(self, key: str) -> Outcome:
+    async def turn_of(self, key: str) -> None:
         turn = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._asked, (self._order.pop(key), turn))
+        heapq.heappush(self._asked, (self._order[key], next(self._numbers), turn))
         await turn
-        return self.journal.calls[key]
 
     async def keep_answering(self) -> None:
         for hits in count(1):
             # Conditions are checked only once all other code has gone as far as it can.
-            await workflow.wait_condition(lambda: bool(self._asked))
-            _, turn = heapq.heappop(self._asked)
+            await workflow.wait_condition(lambda: self.busy and not self._held())
+            *_, turn = heapq.heappop(self._asked)
             if not turn.done():
                 turn.set_result(None)
             if hits % _HITS_PER_TASK == 0:

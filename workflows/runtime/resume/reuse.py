@@ -1,0 +1,386 @@
+"""Decides for each call of a resumed run: answer it from the journal, make it, or stop."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from pydantic import BaseModel
+from temporalio import workflow
+
+from stretto.core.data.errors import StepError
+from stretto.core.data.failures import RunFailed
+from stretto.core.data.plain import Json, digest
+from stretto.core.data.results import Result
+from stretto.core.data.usage import Account
+from stretto.core.wire.calls import BlobLoad, CallKind, Outcome
+from stretto.core.wire.plans import FunctionPlan, Plan
+from stretto.core.wire.reuse import (
+    BASE_URL,
+    OWN_CODE,
+    STEP,
+    Action,
+    Basis,
+    Change,
+    Choices,
+    Needs,
+    Place,
+    PlannedStep,
+    Rehearsal,
+)
+from stretto.core.wire.runs import Journal, RunRequest
+from stretto.workflows.runtime.calls import Caller, Calls
+from stretto.workflows.runtime.host import host
+from stretto.workflows.runtime.resume.course import Course
+from stretto.workflows.runtime.resume.effects import Effect, Effects
+from stretto.workflows.runtime.resume.recall import Recall
+from stretto.workflows.runtime.resume.today import Today
+from stretto.workflows.runtime.run import Run
+
+_CHOICES = "choices"
+
+
+class Reuse:
+    """A choice about a call or an agent is a decision under its key.
+
+    `use` is the key that stands for it from then on, and `kept` what it was kept in spite of.
+    """
+
+    course: Course | None = None
+    effects: Effects | None = None
+
+    def __init__(self, run: Run, calls: Calls) -> None:
+        self._run, self._calls = run, calls
+        self.today = Today(run, calls)
+        self.choices = run.request.choices
+        self.changes: list[Change] = []
+        self.rehearsal = host().rehearsal
+        self.planned: list[PlannedStep] = []
+        self._recall = Recall(run.journal, self._pause, self._is_held)
+        self._main = asyncio.current_task()
+        self._steps = self._undecided = 0
+
+    async def load(self) -> None:
+        run = self._run
+        if blob := run.request.journal:
+            loaded = await self._calls.free_call("load", BlobLoad(blob=blob))
+            run.journal = Journal.model_validate(loaded)
+            self._recall = Recall(run.journal, self._pause, self._is_held)
+            run.keep_running(self._recall.keep_answering())
+
+    async def begin(self, outside: Caller, plan: Plan, label: str) -> None:
+        """Once the plan is known, and before its first step."""
+        run, request = self._run, self._run.request
+        if run.journal.effects or request.passed_over or self.rehearsal:
+            self.course = Course(outside.ambient.place.site + STEP + label, plan)
+            self.effects = Effects(run.journal, self.course, request)
+        if not request.journal or run.format == 1:
+            return
+        stamp = await self.today.stamp(plan, outside.ambient)  # one look-up for the whole plan
+        if request.parent is None:
+            rows = request.value.data["shards"] if request.value.form == "batch" else None
+            stamp = digest(stamp, request.redo, rows)
+            earlier = run.journal.decisions.get(_CHOICES)
+            # What it came to has a decision of its own, so this is for what it didn't.
+            steps = earlier["steps"] if earlier and earlier["stamp"] == stamp else {}
+            self.choices = Choices(
+                steps=steps | self.choices.steps, new=self.choices.new, stamp=stamp
+            )
+            if earlier or self.choices.steps:
+                self._decide(_CHOICES, {"stamp": stamp, "steps": self.choices.steps})
+
+    @contextmanager
+    def running(self, place: Place, plan: Plan) -> Iterator[None]:
+        self._steps += 1
+        if self.course is None or place.actor:
+            yield
+        else:
+            with self.course.running(place.site, plan):
+                yield
+
+    def has(self, key: str) -> bool:
+        return self._used(key) in self._run.journal.calls
+
+    async def call(
+        self,
+        caller: Caller,
+        kind: CallKind,
+        request: BaseModel,
+        own: str,
+        needs: Needs,
+        retries: int,
+    ) -> Json:
+        journal, key, outcome, reason = self._run.journal, own, None, "it has not run"
+        if self._run.request.journal or self.effects:
+            key, outcome, reason = await self._recorded(caller, own, needs)
+        if wasted := journal.wasted.get(key):
+            caller.tally.add(Account(total=wasted))
+        if outcome:
+            await self._recall.turn_of(key)
+            caller.tally.add(Account(total=outcome.spend, reused=1))
+            if self.rehearsal and kind != "seat":
+                self.planned.append(PlannedStep(path=caller.path, action="reuse", reason=reason))
+            return outcome.value
+        if self.changes and not self.rehearsal:
+            await self.stop()
+        if self.rehearsal:
+            await self.foresee(PlannedStep(path=caller.path, action="run", reason=reason))
+        made = await self._calls.make(caller, kind, request, key, needs, retries)
+        if made.stale:
+            today = await self.today.basis(needs)
+            reason = f"has acted, and {has_changed(today.differences(made.depends))}"
+            if (again := await self.choose(caller, own, today, reason)) != key:
+                made = await self._calls.make(caller, kind, request, again, needs, retries)
+        return made.value
+
+    async def _recorded(
+        self, caller: Caller, own: str, needs: Needs
+    ) -> tuple[str, Outcome | None, str]:
+        """The key to use, the outcome if it is reused, and why."""
+        journal, pinned = self._run.journal, caller.ambient.pinned
+        key = self.claim(own)
+        outcome = journal.calls.get(key)
+        if outcome is None:
+            if pinned:
+                raise StepError("this step was not part of the recorded run.")
+            old = None if key in journal.acted else await self._before_call(caller, own, needs)
+            if old is None:
+                return key, None, "it has no finished call for this input"
+            return old, journal.calls[old], "it is kept"
+        if pinned == "all" or (pinned and not outcome.effect):
+            return key, outcome, "its agent has acted since"
+        if not outcome.depends:
+            return key, outcome, "nothing has changed"
+        today = await self.today.basis(needs)
+        if not (differences := self.differences(own, outcome.depends, today)):
+            return key, outcome, "nothing has changed"
+        if earlier := journal.earlier.get(version := digest(key, today.depends)):
+            self._run.log.add("restored", caller.path, "", {"key": key, "version": version})
+            return key, earlier, "an edit was undone"
+        reason = has_changed(differences)
+        if differences == [BASE_URL] or (outcome.effect and not needs.read_only):
+            done = "has acted" if outcome.effect else "has answered"
+            if (new := await self.choose(caller, own, today, f"{done}, and {reason}")) == key:
+                return key, outcome, "it is kept"
+            key = new
+        return key, None, reason
+
+    def recorded(self, key: str) -> Json:
+        outcome = self._run.journal.calls.get(key)
+        return outcome and outcome.value
+
+    def claim(self, own: str) -> str:
+        """The key that stands for this one. Whatever was done under it is accounted for."""
+        key = self._used(own)
+        if self.effects:
+            self.effects.claim(key)
+        return key
+
+    def is_stand_in(self, own: str, key: str) -> bool:
+        """Whether another input's record has just been kept in this one's place."""
+        return key != self._used(own)
+
+    def differences(self, own: str, then: dict[str, str], today: Basis) -> list[str]:
+        kept = (self._run.journal.decisions.get(own) or {}).get("kept")
+        return [] if kept and kept == digest(today.depends) else today.differences(then)
+
+    async def choose(self, caller: Caller, own: str, today: Basis, reason: str) -> str:
+        """The key to go on with, after a change: the same if it is kept. Stops without a choice."""
+        key = self._used(own)
+        match self.choices.about(caller.path)[0]:
+            case "keep":
+                self._decide(own, {"use": key, "kept": digest(today.depends)})
+                return key
+            case "redo":
+                for place in self._run.journal.effects.get(key, ()):
+                    self._decide(Effect(key, place).id, True)
+                self._decide(own, {"use": digest(key, "again")})
+                return digest(key, "again")
+        return await self.stop(Change(path=caller.path, reason=reason))
+
+    async def _before_call(self, caller: Caller, own: str, needs: Needs) -> str | None:
+        place = caller.ambient.place
+        if not self.effects or not self.effects.passed_over(place):
+            return None
+        today = await self.today.basis(needs)
+        if today.effect:
+            return await self.before_effect(caller, own, today, agent=False)
+        if needs.read_only and not place.actor:  # it was taken for an effect, and now says not
+            self.effects.drop_under(place.site)
+        return None
+
+    async def before_effect(
+        self, caller: Caller, own: str, today: Basis, *, agent: bool, only_here: bool = False
+    ) -> str | None:
+        """Stops if something new might repeat what was passed over. If that is kept, its key."""
+        journal, place = self._run.journal, caller.ambient.place
+        passed = await self._passed_over(place)
+        if agent:  # an effect that has become its tool is met when the model asks for it
+            passed = [e for e in passed if e.place.site == place.site or self._is_agent(e)]
+        if only_here:
+            passed = [effect for effect in passed if effect.place.site == place.site]
+        if not passed:
+            return None
+
+        def likeness(effect: Effect) -> tuple[bool, bool]:
+            outcome, code = journal.calls.get(effect.key), today.depends.get(OWN_CODE)
+            same_code = bool(outcome and code and outcome.depends.get(OWN_CODE) == code)
+            return effect.place.path == caller.path, same_code
+
+        old = max(passed, key=lambda effect: (effect.place.site == place.site, likeness(effect)))
+        at_hand = self._is_agent(old) if agent else old.key in journal.calls
+        action, step = self.choices.about(caller.path)
+        alike = any(likeness(old)) or f"/{caller.path}".endswith(f"/{step}")
+        by_old: Action | None = None if action else self.choices.about(old.place.path)[0]
+        if "keep" in (action, by_old) and alike and at_hand and self.effects:
+            self.effects.drop(old)
+            self._decide(own, {"use": old.key, "kept": digest(today.depends)})
+            return old.key
+        if "redo" in (action, by_old) or (by_old and not alike):
+            self._retire(old)
+            return None
+        reason = "has acted, and now has another input"
+        if old.place.path != caller.path:
+            reason = f'would act, and "{old.place.path}", which has acted, is no longer run'
+        return await self.stop(Change(path=caller.path, reason=reason, can_keep=at_hand))
+
+    async def before_child(self, place: Place, key: str) -> tuple[str, list[Place]]:
+        """The key of the child whose journal this one gets, and what it must not repeat."""
+        if not self.effects:
+            return key, []
+        self.effects.claim(key)
+        children, passed = self._run.journal.children, await self._passed_over(place)
+        for effect in passed if key not in children else ():
+            if effect.key in children and (effect.place.site + STEP).startswith(place.site + STEP):
+                return await self.before_child(place, effect.key)  # it had another input
+        redone = [each for each in passed if self.choices.about(each.place.path)[0] == "redo"]
+        for effect in redone:
+            self._retire(effect)
+        return key, [effect.place for effect in passed if effect not in redone][:1]
+
+    async def _passed_over(self, place: Place) -> list[Effect]:
+        """Another branch may be about to ask for one, so it waits until none can."""
+        effects, still = self.effects, False
+        self._undecided += 1
+        try:
+            while effects and (passed := effects.passed_over(place)):
+                if afresh := [each for each in passed if each.place.redone < place.redone]:
+                    for effect in afresh:
+                        self._retire(effect)
+                elif still:
+                    return passed
+                else:
+                    still = await self._stillness(effects.claims)
+            return []
+        finally:
+            self._undecided -= 1
+
+    async def _stillness(self, claims: int) -> bool:
+        """Waits until nothing moves (True), or more has been claimed."""
+        effects = self.effects
+        assert effects
+        while True:
+            await workflow.wait_condition(
+                lambda: self._is_idle() and (not self._run.open_work or effects.claims != claims)
+            )
+            if effects.claims != claims:
+                return False
+            if await self._stays_still():
+                return True
+
+    async def _stays_still(self) -> bool:
+        """Other code may have been woken together with the caller."""
+        steps = self._steps
+        await workflow.wait_condition(lambda: True)
+        return steps == self._steps and self._is_idle() and not self._run.open_work
+
+    async def stop(self, *changes: Change) -> NoReturn:
+        """Ends the run as `changed`, once the calls that are paid for have ended."""
+        for change in changes if self.rehearsal else ():
+            await self.foresee(
+                PlannedStep(action="changed", path=change.path, reason=change.reason)
+            )
+        self.changes += changes
+        work = self._run.open_work
+        try:
+            await workflow.wait_condition(lambda: self._is_idle() and not self._calls.in_flight)
+            if not work.closing:
+                self.changes += [change async for change in self._changed_later()]
+        finally:
+            if not work.closing and self._main:
+                work.closing = True  # even a flow that catches all can start nothing
+                self._main.cancel()
+        raise asyncio.CancelledError
+
+    async def _changed_later(self) -> AsyncIterator[Change]:
+        for effect in self.effects or ():
+            plan = self.course and self.course.ahead(effect.place.site)
+            outcome, path = self._run.journal.calls.get(effect.key), effect.place.path
+            if outcome and isinstance(plan, FunctionPlan) and not plan.read_only:
+                today = await self.today.basis(Needs(subjects=[f"code:{plan.code}"]))
+                differences = self.differences(effect.key, outcome.depends, today)
+                if differences and not self.choices.about(path)[0]:
+                    yield Change(path=path, reason=f"has acted, and {has_changed(differences)}")
+
+    async def foresee(self, step: PlannedStep) -> None:
+        """In a rehearsal, nothing behind this step can be known, so it never returns."""
+        self.planned.append(step)
+        await asyncio.get_running_loop().create_future()
+
+    async def rehearse_child(self, path: str, request: RunRequest, *, here: bool) -> Result[Any]:
+        assert self.rehearsal
+        elsewhere = PlannedStep(path=path, action="unknown", reason="another worker defines it")
+        child = self.rehearsal.child(request) if here else Rehearsal(steps=[elsewhere])
+        self.planned = list(dict.fromkeys([*self.planned, *child.steps]))
+        if child.result is None:
+            await asyncio.get_running_loop().create_future()
+        if (result := Result.model_validate(child.result)).error:
+            raise RunFailed(result)
+        return result
+
+    async def rehearsed(self, run: asyncio.Task[Any]) -> None:
+        """Waits until the rehearsal has gone as far as it can."""
+        while not run.done():
+            await workflow.wait_condition(lambda: self._is_idle() and not self._undecided)
+            if await self._stays_still() and not self._undecided:
+                break
+        if not run.done() and self.course:
+            later = [change async for change in self._changed_later()]
+            self.planned += [
+                PlannedStep(action="changed", path=c.path, reason=c.reason) for c in later
+            ]
+            behind = "it comes after a step that runs or has changed"
+            unreached = self.course.unreached()
+            self.planned += [
+                PlannedStep(path=p, action="unknown", reason=behind) for p in unreached
+            ]
+
+    def _used(self, own: str) -> str:
+        return str((self._run.journal.decisions.get(own) or {}).get("use", own))
+
+    def _is_agent(self, effect: Effect) -> bool:
+        return effect.key == effect.place.actor
+
+    def _retire(self, effect: Effect) -> None:
+        assert self.effects
+        self.effects.drop(effect)
+        self._decide(effect.id, True)
+
+    def _decide(self, key: str, decision: Json) -> None:
+        self._run.log.add("decision", "", "", {"key": key, "value": decision})
+
+    def _is_idle(self) -> bool:
+        return not (self._recall.busy or self.today.waiting)
+
+    def _is_held(self) -> bool:
+        """A call that waits for a look-up may have finished before those that are ready."""
+        return bool(self.today.waiting)
+
+    async def _pause(self) -> None:
+        await self._calls.pause()
+
+
+def has_changed(names: list[str]) -> str:
+    some = names if len(names) <= 6 else [*names[:5], f"{len(names) - 5} more"]
+    listed = f"{', '.join(some[:-1])} and {some[-1]}" if len(some) > 1 else some[0]
+    return f"there is a change in {listed}"
