@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Set
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ from stretto.activities.models.tool_schemas import acceptable
 from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.queues import Queues
 from stretto.activities.runtime.services import Services
+from stretto.activities.runtime.throttles import Throttles
 from stretto.core.data.errors import StepError
 from stretto.core.data.plain import Json
 from stretto.core.wire.turns import Message, Setup
@@ -141,12 +143,18 @@ async def ask(
     servers = services.get(Servers)
     await servers.prepare(endpoint)
     limits = endpoint.limits.max_concurrency, endpoint.limits.requests_per_second
-    async with services.get(Queues).place(f"provider {endpoint.name}", *limits):
-        if any(message.files for message in messages):
-            messages = await asyncio.to_thread(lambda: [with_contents(m) for m in messages])
-        request = _request(model, endpoint, setup, messages, max_tokens)
+    room = functools.partial(services.get(Queues).place, f"provider {endpoint.name}", *limits)
+
+    async def send(accepted: Callable[[], None]) -> Answer:
+        whole = messages
+        if any(message.files for message in messages):  # only now, or a queue would hold them all
+            whole = await asyncio.to_thread(lambda: [with_contents(m) for m in messages])
+        request = _request(model, endpoint, setup, whole, max_tokens)
         async with loading_price(model, services.settings), call.timed():
-            answer = await servers.send(model, endpoint, request, setup.options, call, lambda: None)
+            return await servers.send(model, endpoint, request, setup.options, call, accepted)
+
+    account = endpoint.base, model.partition(":")[2], endpoint.credentials
+    answer = await services.get(Throttles).of(model, account).send(call, room, send)
     return answer.message()
 
 

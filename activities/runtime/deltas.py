@@ -9,7 +9,7 @@ import asyncio
 import io
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
@@ -50,6 +50,8 @@ class Excerpt(Data):
     text: str = ""
     tools: dict[int, ToolUse] = {}
     """By their number in the call."""
+    limited: str = ""
+    """The model for whose rate limit the call is waiting."""
 
 
 class Hub:
@@ -84,6 +86,7 @@ class Stream:
         self.origin = ""
         self.fresh = False
         """Whether there is more than the last heartbeat carried."""
+        self.limited: Callable[[], str] = str
 
     def text(self, delta: str) -> None:
         """More of the answer."""
@@ -116,6 +119,8 @@ class Stream:
     def details(self) -> list[RawValue]:
         """What the next heartbeat carries to readers on other hosts."""
         self.fresh = False
+        if model := self.limited():
+            return [pack(Excerpt(attempt=self._note.attempt, limited=model))]
         if not self.origin or self._note.quiet:
             return []
         tail = self.since(max(0, self._length() - TAIL), len(self._tools) - TAIL_TOOLS)

@@ -15,6 +15,8 @@ class Progress:
         self.ended = 0
         self.failed = 0
         self.cost_usd: float | None = 0.0
+        self.waiting = ""
+        """What holds the batch up."""
         self._left = unfinished
         self._history = deque([(time.monotonic(), unfinished)], maxlen=_WINDOW)
 

@@ -174,7 +174,7 @@ class _Job:
         def on_row(row: dict[str, Any]) -> None:
             progress.add(row, new=results.add(row["index"], row))
 
-        with cancelling_on_interrupt(handle, again), showing(progress) as paused:
+        with cancelling_on_interrupt(handle, again), showing(progress, handle) as paused:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(follow_rows(source, id, handle.run_id, self.name, on_row))
                 result = await ending_of(handle, paused)

@@ -3,19 +3,37 @@
 import asyncio
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 from stretto.batch.progress import Progress
 from stretto.cli.asking import Pause
-from stretto.cli.output import dollars, note
+from stretto.cli.output import dollars, note, one_line
+from stretto.client.events.rate_limits import watch_rate_limits
+from stretto.client.handle import Handle
 
 _LOG_EVERY = 10
 _BAR_WIDTH = 20
 
 
-def showing(progress: Progress) -> AbstractContextManager[Pause]:
+@contextmanager
+def showing(progress: Progress, handle: Handle[Any]) -> Iterator[Pause]:
     """Gives a way to keep the display off the screen for a while."""
-    return _bar(progress) if sys.stderr.isatty() else _lines(progress)
+    drawn, told = sys.stderr.isatty(), False
+
+    def tell(waiting: str) -> None:
+        nonlocal told
+        progress.waiting = one_line(waiting)
+        if waiting and not (drawn or told):
+            told = True
+            note(_facts(progress))
+
+    watching = asyncio.create_task(watch_rate_limits(handle.connection, handle.id, tell))
+    try:
+        with _bar(progress) if drawn else _lines(progress) as pause:
+            yield pause
+    finally:
+        watching.cancel()
 
 
 def _facts(progress: Progress) -> str:
@@ -26,6 +44,7 @@ def _facts(progress: Progress) -> str:
         f"{rate:,.1f}/s" if rate >= 1 else f"{rate * 60:.1f}/min",
         "cost unknown" if progress.cost_usd is None else dollars(progress.cost_usd),
         "" if left is None else f"{left} left",
+        progress.waiting,
     ]
     return "  ".join(filter(None, facts))
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from stretto.cli.output import note, one_line
 from stretto.cli.views import words
 from stretto.cli.views.tree import Tree
+from stretto.client.events.rate_limits import watch_rate_limits
 from stretto.client.handle import Handle
 from stretto.core.wire.events import CallFinished, Event, StepFinished
 
@@ -33,6 +34,7 @@ class View:
     def __init__(self) -> None:
         self.tree = Tree(keep=_TALLEST)
         self.on_screen = False
+        self._waiting = ""
         self._lines = 0
         self._reported_at = time.monotonic()
 
@@ -44,13 +46,18 @@ class View:
     def take_in(self, event: Event) -> None:
         self.tree.take_in(event)
         node = self.tree.nodes.get(event.span)
-        if self._lines >= _MOST_LINES or node is None or node.parent is None:
+        if self._lines >= _MOST_LINES or node is None:
             return
-        if isinstance(event, StepFinished) and node.parent is self.tree.root:
+        if isinstance(event, StepFinished) and node.parent and node.parent is self.tree.root:
             told = words.figures(event.duration_ms / 1000, event.usage)
             self._say(f"{event.path}: {'resumed' if event.resumed else event.status} ({told})")
         elif isinstance(event, CallFinished) and event.error and event.error.transient:
             self._say(f"{event.path}: try {event.attempt} failed: {event.error.message}")
+
+    def waits(self, waiting: str) -> None:
+        if waiting and (not self._waiting or time.monotonic() - self._reported_at > _REPORT_EVERY):
+            self._waiting = waiting
+            self._say(waiting)
 
     def refresh(self) -> None:
         root, due = self.tree.root, time.monotonic() - self._reported_at > _REPORT_EVERY
@@ -87,6 +94,9 @@ class _TreeView(View):
     def take_in(self, event: Event) -> None:
         self.tree.take_in(event)
 
+    def waits(self, waiting: str) -> None:
+        self._waiting = one_line(waiting)
+
     def refresh(self) -> None:
         from rich.console import Console
         from rich.live import Live
@@ -103,7 +113,10 @@ class _TreeView(View):
             self.on_screen = True
         width, height = self._live.console.size
         lines = max(2, min(height - 3, _TALLEST))
-        self._live.update(frame(self.tree, datetime.now(UTC), width - 2, lines), refresh=True)
+        drawing = frame(self.tree, datetime.now(UTC), width - 2, lines)
+        if self._waiting and not self.tree.result:
+            drawing.append(f"\n{self._waiting}", "yellow")
+        self._live.update(drawing, refresh=True)
 
     def close(self) -> None:
         """The last frame stays, if it shows the end."""
@@ -137,7 +150,8 @@ async def live(handle: Handle[Any]) -> AsyncIterator[View]:
                 view.refresh()
 
     reading = asyncio.create_task(read())
-    tasks = reading, asyncio.create_task(draw())
+    watching = watch_rate_limits(handle.connection, handle.id, view.waits)
+    tasks = reading, asyncio.create_task(draw()), asyncio.create_task(watching)
     try:
         yield view
         if view.on_screen:

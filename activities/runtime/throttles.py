@@ -1,0 +1,155 @@
+"""Rate limits: a worker's calls to one model pause together, then feel their way back up.
+
+A call that is refused while others get through waits here, which costs no retry, none of its
+timeout and no history. Only pauses after which nothing got through count as retries.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import TypeVar
+
+from stretto.activities.runtime.call import Call
+from stretto.activities.runtime.pace import Pace
+from stretto.activities.runtime.running_call import MAX_RETRY_AFTER
+from stretto.activities.runtime.services import Services
+from stretto.core.data.errors import TransientError
+
+_T = TypeVar("_T")
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
+"""Seconds, where the server names none."""
+_ALL_RETRIES = 1000
+
+
+class Throttle:
+    def __init__(self, model: str, retry_delay: float) -> None:
+        self.model = model
+        self._retry_delay = retry_delay
+        self._now = asyncio.get_running_loop().time
+        self._front = asyncio.Lock()
+        self._pace = Pace()
+        self._calls: set[Call] = set()
+        self._unanswered: set[Call] = set()
+        self._accepted = 0
+        self._pauses = self._pauses_at_acceptance = 0
+        self._paused_until = -math.inf
+        self._refusal = ""
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._now() < self._paused_until or (self._pace.is_limited and self._front.locked())
+
+    async def send(
+        self,
+        call: Call,
+        room: Callable[[], AbstractAsyncContextManager[None]],
+        request: Callable[[Callable[[], None]], Awaitable[_T]],
+    ) -> _T:
+        """Makes `request` inside `room` when its turn comes, and again while it is rate limited.
+
+        `request` is given a function, to call once the server has accepted it.
+        """
+        pauses, accepted = self._pauses, self._accepted
+
+        def in_vain() -> int:
+            if self._accepted == accepted:
+                return self._pauses - pauses
+            return self._pauses - self._pauses_at_acceptance - 1
+
+        self._calls.add(call)
+        try:
+            while True:
+                async with AsyncExitStack() as held:
+                    await self._wait(call, lambda: held.enter_async_context(room()), in_vain)
+                    sent_after = self._pauses
+                    self._unanswered.add(call)
+                    try:
+                        answer = await request(lambda: self._accept(call))
+                    except TransientError as error:
+                        if error.kind != "rate_limit":
+                            raise
+                        self._unanswered.discard(call)
+                        alone = len(self._calls) == 1 and self._pauses == pauses
+                        self._pause(error, sent_after, in_vain(), alone)
+                        # The workflow's retry shows in events, and holds no budget meanwhile.
+                        if (alone and self._accepted == accepted) or _has_successor(call):
+                            raise
+                    else:
+                        self._accept(call)
+                        return answer
+        finally:
+            self._calls.discard(call)
+            self._unanswered.discard(call)
+
+    async def _wait(
+        self, call: Call, enter: Callable[[], Awaitable[None]], in_vain: Callable[[], int]
+    ) -> None:
+        if _has_successor(call):
+            if self._now() >= self._paused_until:
+                await enter()
+            if self._now() < self._paused_until:
+                raise self._given_up()
+            return
+        call.stream.limited = lambda: self.model if self.is_waiting else ""
+        async with self._front:
+            entered = False
+            while True:
+                now = self._now()
+                if in_vain() > call.note.retries:
+                    if not self._unanswered:
+                        raise self._given_up()
+                    await asyncio.sleep(0.05)  # one of those may have got through
+                elif (delay := max(self._paused_until - now, self._pace.delay(now))) > 0:
+                    await asyncio.sleep(delay)
+                elif entered:
+                    break
+                else:
+                    await enter()  # at the front, or all behind it would go during a pause
+                    entered = True
+            self._pace.start(now)
+        call.stream.limited = str
+
+    def _accept(self, call: Call) -> None:
+        if call in self._unanswered:
+            self._unanswered.remove(call)
+            self._accepted, self._pauses_at_acceptance = self._accepted + 1, self._pauses
+
+    def _pause(self, error: TransientError, sent_after: int, in_vain: int, alone: bool) -> None:
+        now, seconds, self._refusal = self._now(), error.retry_after, str(error)
+        if not alone and (sent_after == self._pauses or now < self._paused_until):
+            self._pace.refused(now)
+        if seconds is not None and seconds > MAX_RETRY_AFTER:
+            self._pauses += _ALL_RETRIES
+            return
+        if sent_after == self._pauses:  # those sent before a pause tell nothing new
+            self._pauses += 1
+            if seconds is None and alone:
+                seconds = self._retry_delay / 2
+            elif seconds is None:
+                first = max(self._retry_delay, _SHORTEST_PAUSE) if in_vain >= 0 else _SHORTEST_PAUSE
+                seconds = min(first * 2 ** max(in_vain, 0), _LONGEST_PAUSE)
+        self._paused_until = max(self._paused_until, now + (seconds or 0))
+
+    def _given_up(self) -> TransientError:
+        return TransientError(self._refusal, "rate_limit", retry_after=math.inf)
+
+
+def _has_successor(call: Call) -> bool:
+    return call.note.hurried and not call.note.retries
+
+
+class Throttles:
+    def __init__(self, services: Services) -> None:
+        self._retry_delay = services.settings.retry_delay
+        self._throttles: dict[object, Throttle] = {}
+
+    def of(self, model: str, account: object) -> Throttle:
+        """`account` is all that tells whose limit it is."""
+        if account not in self._throttles:
+            self._throttles[account] = Throttle(model, self._retry_delay)
+        return self._throttles[account]
+
+    def waiting(self) -> str | None:
+        """A model for whose rate limit calls are waiting."""
+        return next((each.model for each in self._throttles.values() if each.is_waiting), None)

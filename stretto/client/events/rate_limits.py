@@ -1,0 +1,48 @@
+"""Whether a run's calls are waiting for a rate limit. That never enters history."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from temporalio.common import RawValue
+from temporalio.service import RPCError
+
+from stretto.activities.runtime.deltas import Excerpt
+from stretto.activities.runtime.throttles import Throttles
+from stretto.client.connection import Connection
+from stretto.client.history.histories import LiveHistories
+from stretto.core.data.errors import RunNotFound
+from stretto.core.wire.payloads import unpack
+from stretto.core.wire.runs import PRIVATE_QUEUE
+
+_NEAR_POLL, _FAR_POLL = 0.5, 1.5
+_SAMPLE = 2
+"""The children of a workflow that are looked into. They share their limits with the rest."""
+
+
+async def watch_rate_limits(connection: Connection, id: str, tell: Callable[[str], None]) -> None:
+    """Keeps telling what the run waits for, which may be nothing. It runs until it is cancelled."""
+    source, near = LiveHistories(connection.temporal), None
+    while True:
+        await asyncio.sleep(_FAR_POLL if near is False else _NEAR_POLL)
+        with contextlib.suppress(RPCError, RunNotFound):
+            if near is None:
+                near = (await source.describe(id, None)).task_queue.startswith(PRIVATE_QUEUE)
+            if near and connection.services:
+                model = connection.services.get(Throttles).waiting()
+            else:
+                model = await _in_heartbeats(source, id)
+            tell(f"waiting for the rate limit of {model}" if model else "")
+
+
+async def _in_heartbeats(source: LiveHistories, id: str) -> str | None:
+    described = (await source.describe(id, None)).raw_description
+    calls = (p for p in described.pending_activities if p.activity_type.name == "stretto.model")
+    details = [payload for call in calls for payload in call.heartbeat_details.payloads[:1]]
+    for raw in await source.converter.decode(details, [RawValue] * len(details)):
+        if model := unpack(Excerpt, raw).limited:
+            return model
+    for child in described.pending_children[:_SAMPLE]:
+        if found := await _in_heartbeats(source, child.workflow_id):
+            return found
+    return None
