@@ -36,6 +36,7 @@ from stretto.core.wire.payloads import pack, unpack
 from stretto.core.wire.plans import Plan
 from stretto.core.wire.reuse import Basis
 from stretto.core.wire.runs import FORMAT, PLAN_ACTIVITY, REHEARSAL, RunRequest
+from stretto.core.wire.search import has_search_attributes
 from stretto.workers.storage import TOO_LARGE, enrol, open_blobs, with_blobs
 from stretto.workers.telemetry import Traced, traced_by
 from stretto.workflows.entry import NamedWorkflow, RehearsalWorkflow, RunWorkflow
@@ -127,6 +128,7 @@ class WorkerHost(Interceptor):
         self.own_runs: dict[str, Step[Any, Any] | None] = {}
         """Runs that this process started, whose plans are therefore its own."""
         self._services = services
+        self._indexed: dict[str, bool] = {}
         self._around: Callable[[Handler], Handler] | None = None
         self._span: Callable[[str, str, Plan], AbstractContextManager[None]] | None = None
 
@@ -172,7 +174,11 @@ class WorkerHost(Interceptor):
         except DefinitionError as error:
             benign = ApplicationErrorCategory.BENIGN
             raise ApplicationError(str(error), non_retryable=True, category=benign) from None
-        return pack(RunRequest(stretto=FORMAT, name=request.name, plan=plan))
+        namespace = activity.info().namespace
+        if namespace not in self._indexed:
+            self._indexed[namespace] = await has_search_attributes(activity.client())
+        indexed = self._indexed[namespace]
+        return pack(RunRequest(stretto=FORMAT, name=request.name, plan=plan, indexed=indexed))
 
 
 def _passing_through(runner: WorkflowRunner | None) -> WorkflowRunner:

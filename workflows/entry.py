@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -25,10 +26,12 @@ from stretto.core.wire.runs import (
     REHEARSAL,
     RUN_WORKFLOW,
     STEP,
+    TRANSCRIPT,
     Ambient,
     Closing,
     RunRequest,
 )
+from stretto.core.wire.search import searchable
 from stretto.workflows.runtime.budgets.tallies import Allowance, amounts
 from stretto.workflows.runtime.calls import Calls
 from stretto.workflows.runtime.host import host
@@ -81,6 +84,7 @@ async def _run(arguments: Sequence[RawValue]) -> RawValue:
         if len(arguments) > 1:
             raise DefinitionError("a run takes one argument. Put several values in an object.")
         request = RunRequest.read(info.workflow_type, content(arguments[0]) if arguments else b"")
+        request = request.under(info.workflow_id)
         if request.parent and info.parent is None:
             raise DefinitionError("only a child workflow has a `parent`. Leave that field out.")
     except Exception as error:
@@ -172,8 +176,22 @@ async def _plan(run: Run) -> Plan:
         raise DefinitionError(getattr(error.cause or error, "message", str(error))) from None
     recorded = unpack(RunRequest, found)
     run.format = min(run.format, recorded.stretto)  # a plain client's input names none
+    if recorded.indexed:
+        _index(request.name)
     assert recorded.plan
     return recorded.plan
+
+
+def _index(step: str) -> None:
+    """Sets the search attributes that a plain client has left out."""
+    info = workflow.info()
+    missing = [
+        pair.key.value_set(pair.value)
+        for pair in searchable(info.task_queue, step)
+        if not info.typed_search_attributes.get(pair.key)
+    ]
+    if missing:
+        workflow.upsert_search_attributes(missing)
 
 
 async def _close(run: Run, result: Result[Any], changes: list[Change]) -> RawValue:
@@ -191,23 +209,27 @@ async def _close(run: Run, result: Result[Any], changes: list[Change]) -> RawVal
         else:
             run.log.add("run_cancelled", "", "", result.model_dump(mode="json"))
         run.log.flush()
-        run.close()
+        run.close(result)
         raise asyncio.CancelledError
-    run.close()
-    if result.error is None and _for_plain_client() and (bare := _bare(result)):
+    run.close(result)
+    if result.error is None and _wants_bare(run) and (bare := _bare(result)):
+        if run.request.conversation and run.format > 1:
+            run.log.publish(TRANSCRIPT, run.transcript)
         run.log.flush()
         return bare
     inline = SMALL if run.request.parent else LARGE
     left = Closing(marks=run.log.take(), **closing)
     if result.error:
-        raise _failure(result, left, inline)
+        raise _failure(result, left, inline, resumable=workflow.info().parent is None)
     packed = pack(result, inline=inline, whole=run.request.parent is None)
     packed.payload.metadata[CLOSING] = content(pack(left))
     return packed
 
 
-def _for_plain_client() -> bool:
-    return workflow.info().parent is None and workflow.memo_value(STEP, None) is None
+def _wants_bare(run: Run) -> bool:
+    """In format 1, only a plain client's run did."""
+    is_root = workflow.info().parent is None
+    return is_root and (run.format > 1 or workflow.memo_value(STEP, None) is None)
 
 
 def _bare(result: Result[Any]) -> RawValue | None:
@@ -225,10 +247,15 @@ def _refusal(error: Exception, path: str) -> Result[Any]:
     )
 
 
-def _failure(result: Result[Any], closing: Closing, inline: int) -> ApplicationError:
+def _failure(
+    result: Result[Any], closing: Closing, inline: int, *, resumable: bool = False
+) -> ApplicationError:
     assert result.error
+    message = f"{result.error.step}: {result.error.message}"[:2000]
+    if resumable and result.error.kind != "changed":  # which names its own ways on
+        message += f"\nTo carry on: {shlex.join(['stretto', 'resume', result.id])}"
     return PlainFailure(
-        f"{result.error.step}: {result.error.message}"[:2000],
+        message,
         pack(result, inline=inline, whole=True),
         pack(closing, inline=inline),
         type=result.error.kind,

@@ -57,7 +57,7 @@ class Client:
         self.task_queue = task_queue
         self._source = LiveHistories(connection.temporal)
         self.launcher = Launcher(connection, plugin)
-        self._conversations = Conversations(connection)
+        self._conversations = Conversations(connection, self.launcher.ownership, task_queue)
 
     @property
     def temporal(self) -> temporalio.client.Client:
@@ -122,6 +122,7 @@ class Client:
         except WorkflowAlreadyStartedError:
             pass
         latest = await self._source.describe(id)
+        await self.launcher.ownership.check_id(latest, self.task_queue)
         if not same_job((await start_of(self._source, id, latest.run_id)).request, request):
             raise id_taken(id)
         if await self._goes_on(latest):
@@ -160,6 +161,7 @@ class Client:
         `rows` is for `stretto run --each`: the batch as its file has it now.
         """
         latest = await self._source.describe(id)
+        await self.launcher.ownership.check_resume(latest)
         if not await self._goes_on(latest):
             return await self._carry_on(latest, step, Changes(options, from_stage, rows))
         if any(given not in (None, "", [], (), {}) for given in (from_stage, *options.values())):

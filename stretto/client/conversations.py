@@ -11,13 +11,17 @@ from stretto.client import waiting
 from stretto.client.connection import Connection
 from stretto.client.handle import Handle
 from stretto.client.history.histories import LiveHistories
+from stretto.client.projects import Ownership
 from stretto.core.data.errors import RunNotFound
-from stretto.core.wire.runs import Conversation
+from stretto.core.wire.runs import TRANSCRIPT, Conversation
 
 
 class Conversations:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(
+        self, connection: Connection, ownership: Ownership, task_queue: str | None
+    ) -> None:
+        self._connection, self._ownership, self._task_queue = connection, ownership, task_queue
+        self._source = LiveHistories(connection.temporal)
         self._queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def next_turn(
@@ -28,6 +32,9 @@ class Conversations:
         async with queue:
             while True:
                 count = await self._turns(name)
+                if count:
+                    last = await self._source.describe(f"{name}/{count}")
+                    await self._ownership.check_id(last, self._task_queue, conversation=name)
                 so_far = Conversation(prior=await self._transcript(name, count))
                 try:
                     return await launch(f"{name}/{count + 1}", so_far)
@@ -47,7 +54,7 @@ class Conversations:
 
     async def _exists(self, name: str, number: int) -> bool:
         try:
-            await LiveHistories(self._connection.temporal).describe(f"{name}/{number}")
+            await self._source.describe(f"{name}/{number}")
         except RunNotFound:
             return False
         return True
@@ -57,5 +64,6 @@ class Conversations:
         for number in range(count, 0, -1):
             end = await waiting.closed(self._connection, f"{name}/{number}", None)
             if end.result.status == "completed":
-                return end.transcript
+                run = await self._source.describe(f"{name}/{number}")
+                return end.transcript or await run.memo_value(TRANSCRIPT, None)
         return None

@@ -12,7 +12,7 @@ from stretto.client.connection import Connection
 from stretto.client.events.reading import read_events
 from stretto.client.history.histories import LiveHistories, known
 from stretto.client.history.progress import progress
-from stretto.client.liveness import has_worker
+from stretto.client.liveness import latest_state
 from stretto.core.data.errors import RunNotFound, UsageError, suggest
 from stretto.core.data.failures import RunFailed
 from stretto.core.data.files import File
@@ -91,8 +91,7 @@ class Handle(Generic[Out]):
         return (await progress(self.connection, self.id, self.run_id)).files
 
     async def status(self) -> Status:
-        run = await self._source.describe(self.id, self.run_id)
-        return await status_of(run)
+        return await status_of(await latest_state(self.connection, self.id, self.run_id))
 
     async def cancel(self) -> None:
         """Ask the run to stop. What it has finished is kept for a resume."""
@@ -102,8 +101,7 @@ class Handle(Generic[Out]):
         try:
             with known(self.id):
                 await self._workflow.cancel()
-                if not await has_worker(self.connection, run):  # nobody would act on the request
-                    await self._workflow.terminate(reason="cancelled while it had no worker")
+            await latest_state(self.connection, self.id)
         except RunNotFound:
             pass  # it ended meanwhile
 
@@ -113,6 +111,7 @@ class Handle(Generic[Out]):
 
     async def approvals(self) -> list[Approval]:
         """The requests that wait for an answer, however deep in the run they were made."""
+        await latest_state(self.connection, self.id, self.run_id)
         return list((await open_approvals(self._source, self.id, self.run_id)).values())
 
     async def approve(self, request: str | Approval, *, always: bool = False) -> None:
@@ -125,6 +124,7 @@ class Handle(Generic[Out]):
 
     async def _answer(self, request: str | Approval, **answer: Any) -> None:
         id = request if isinstance(request, str) else request.id
+        await latest_state(self.connection, self.id, self.run_id)
         pending = await open_approvals(self._source, self.id, self.run_id)
         if id in pending:
             await self._send(Answer(id=id, **answer))

@@ -2,14 +2,12 @@
 
 import asyncio
 import contextvars
+import shlex
 from contextlib import AsyncExitStack
 from datetime import timedelta
 from typing import Any
 
-from temporalio.api.enums.v1 import IndexedValueType
-from temporalio.api.operatorservice.v1 import ListSearchAttributesRequest
 from temporalio.common import TypedSearchAttributes, WorkflowIDReusePolicy
-from temporalio.service import RPCError
 from temporalio.worker import Worker
 
 from stretto.client.connection import Connection
@@ -19,7 +17,7 @@ from stretto.client.projects import OWNER, Ownership
 from stretto.core.steps.step import Step
 from stretto.core.wire.payloads import LARGE, pack
 from stretto.core.wire.runs import PROJECT, RUN_WORKFLOW, STEP, TASK_TIMEOUT, RunRequest
-from stretto.core.wire.search import SEARCH_ATTRIBUTES, searchable
+from stretto.core.wire.search import has_search_attributes, searchable
 from stretto.workers.home import private_home
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import private_queue
@@ -55,6 +53,8 @@ class Launcher:
         if task_queue is None:
             own_runs.setdefault(id, step)  # the id may turn out to be another step's
             memo[PROJECT] = (owner or self.ownership.owner).folder
+        if request.lineage:
+            request = request.model_copy(update={"written_for": id})
         named = task_queue is None or await self._knows_names(task_queue)
         policies = WorkflowIDReusePolicy
         started = await self._connection.temporal.start_workflow(
@@ -67,6 +67,7 @@ class Launcher:
             memo=memo,
             search_attributes=await self._search_attributes(request.name, task_queue),
             static_summary=None if named else request.name,
+            static_details=None if task_queue else _served_by_one_process(id),
             request_eager_start=task_queue is None,
         )
         if task_queue is None:
@@ -83,7 +84,7 @@ class Launcher:
         self, step: str, queue: str | None
     ) -> TypedSearchAttributes | None:
         if self._indexed is None:
-            self._indexed = await has_search_attributes(self._connection)
+            self._indexed = await has_search_attributes(self._connection.temporal)
         project = queue or self.ownership.owner.queue
         return searchable(project, step) if self._indexed else None
 
@@ -106,18 +107,16 @@ class Launcher:
         return self._own_queue
 
 
+def _served_by_one_process(id: str) -> str:
+    """For the web UI, which can show this with no worker."""
+    return (
+        "Only the process that started this run serves its task queue. Once that has ended, "
+        "nothing acts on a reset, a signal, a cancel or a copy.\n\n"
+        f"To carry on, also after a reset:\n\n    stretto resume {shlex.quote(id)}\n\n"
+        f"To close it:\n\n    stretto cancel {shlex.quote(id)}"
+    )
+
+
 async def _stop(worker: Worker, serving: asyncio.Task[None]) -> None:
     await worker.shutdown()
     await serving
-
-
-async def has_search_attributes(connection: Connection) -> bool:
-    temporal = connection.temporal
-    try:
-        known = await temporal.operator_service.list_search_attributes(
-            ListSearchAttributesRequest(namespace=temporal.namespace), timeout=timedelta(seconds=2)
-        )
-    except RPCError:  # not every account may ask
-        return False
-    keyword = IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD
-    return all(known.custom_attributes.get(name) == keyword for name in SEARCH_ATTRIBUTES)

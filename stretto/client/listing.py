@@ -14,6 +14,7 @@ from stretto.client.connection import Connection
 from stretto.client.handle import status_of
 from stretto.client.history.histories import LiveHistories, narrowed_to, start_of
 from stretto.client.history.progress import progress
+from stretto.client.liveness import latest_state
 from stretto.core.data.errors import DefinitionError, RunNotFound, StepError, UsageError, suggest
 from stretto.core.data.plain import Data
 from stretto.core.data.results import Status
@@ -137,7 +138,7 @@ class _Reader:
     ) -> RunInfo | None:
         """None unless this is the latest run of its id, and has the wanted status and step."""
         try:
-            run = await self._source.describe(listed.id)  # the index lags; this does not
+            run = await latest_state(self._connection, listed.id)  # the index lags; this does not
             status = await status_of(run)
             if run.run_id != listed.run_id or wanted not in (None, status):
                 return None

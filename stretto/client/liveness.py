@@ -1,5 +1,6 @@
 """Whether a task queue, or a run, has a worker."""
 
+from contextlib import suppress
 from datetime import timedelta
 
 from temporalio.api.enums.v1 import TaskQueueType
@@ -9,6 +10,8 @@ from temporalio.client import WorkflowExecutionDescription, WorkflowQueryFailedE
 from temporalio.service import RPCError
 
 from stretto.client.connection import Connection
+from stretto.client.history.histories import LiveHistories, known
+from stretto.core.data.errors import RunNotFound
 from stretto.workers import private_queue
 
 _ANSWER_WITHIN = timedelta(seconds=3)
@@ -24,6 +27,21 @@ async def pollers(connection: Connection, task_queue: str) -> list[str]:
     )
     described = await temporal.workflow_service.describe_task_queue(request, retry=True)
     return [poller.identity for poller in described.pollers]
+
+
+async def latest_state(
+    connection: Connection, id: str, run_id: str | None = None
+) -> WorkflowExecutionDescription:
+    """Describes a run. One that was asked to cancel and has no worker is closed first."""
+    source = LiveHistories(connection.temporal)
+    run = await source.describe(id, run_id)
+    asked = run.raw_description.workflow_extended_info.cancel_requested
+    if not asked or run.close_time or await has_worker(connection, run):
+        return run
+    with suppress(RunNotFound), known(id):  # it ended meanwhile
+        handle = connection.temporal.get_workflow_handle(id, run_id=run.run_id)
+        await handle.terminate(reason="cancelled while it had no worker")
+    return await source.describe(id, run.run_id)
 
 
 async def has_worker(connection: Connection, run: WorkflowExecutionDescription) -> bool:

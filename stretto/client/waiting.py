@@ -12,7 +12,7 @@ from temporalio.service import RPCError
 from stretto.client.connection import Connection
 from stretto.client.history.histories import LiveHistories, end_of, known
 from stretto.client.history.records import Closed, Reader
-from stretto.client.liveness import has_worker
+from stretto.client.liveness import has_worker, latest_state
 from stretto.core.data.errors import RunNotFound, ServerError, UsageError
 from stretto.core.wire.outages import MAX_OUTAGE, Outage
 from stretto.workers.private_queue import is_private
@@ -85,7 +85,7 @@ class _Watch:
             await self._check(self._id, self._run_id)
 
     async def _check(self, id: str, run_id: str | None) -> None:
-        run = await self._source.describe(id, run_id)
+        run = await latest_state(self._connection, id, run_id)
         task = run.raw_description.pending_workflow_task
         if run.status != WorkflowExecutionStatus.RUNNING:
             return

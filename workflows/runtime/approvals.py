@@ -6,13 +6,14 @@ from functools import partial
 
 from temporalio import workflow
 from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError
 
 from stretto.core.data.errors import StepError
 from stretto.core.data.plain import Json, digest
 from stretto.core.data.values import Value
 from stretto.core.wire.approvals import APPROVE, ASK, DENY, read_answer
 from stretto.core.wire.calls import Answer, Approval
-from stretto.core.wire.payloads import pack, unpack
+from stretto.core.wire.payloads import is_packed, pack, unpack
 from stretto.core.wire.plans import Options
 from stretto.core.wire.runs import WAITING, Journal, RunRequest
 from stretto.workflows.runtime.details import Details
@@ -44,14 +45,20 @@ class Approvals:
         self.always = list(parent.always if parent else journal.decisions.get(_ALWAYS, []))
         messaging.handlers.update(approval=self._child_asks, always=self._learn)
         if parent:
+            for name in (APPROVE, DENY):
+                on_signal(name, partial(self._pass_up, parent.root, name))
             return
+
+        def only_from_a_call(approval: RawValue) -> None:
+            if not is_packed(approval):
+                raise ApplicationError("only Stretto sends this. To answer, signal `approve`.")
 
         async def ask(approval: RawValue) -> RawValue:
             return pack(await self._decide(unpack(Approval, approval)))
 
         on_signal(APPROVE, partial(self._receive, APPROVE))
         on_signal(DENY, partial(self._receive, DENY))
-        workflow.set_update_handler(ASK, ask)
+        workflow.set_update_handler(ASK, ask, validator=only_from_a_call)
 
     async def require(self, plan: Options, value: Value, salt: str, path: str, format: int) -> None:
         """A yes is for this step, input, files and context, so it outlasts a mended function.
@@ -120,6 +127,11 @@ class Approvals:
     def _publish(self) -> None:
         self._log.publish(WAITING, len(self._open))
         self._details.waiting(self._open.values())
+
+    def _pass_up(self, root: str, signal: str, given: Json) -> None:
+        """In the UI, people answer on the page of the child that waits."""
+        if self._request.stretto > 1 and read_answer(signal, given):
+            self._messaging.signal(root, signal, given)
 
     def _receive(self, signal: str, given: Json) -> None:
         answer = read_answer(signal, given)

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio import workflow
-from temporalio.common import RawValue
+from temporalio.common import RawValue, WorkflowIDReusePolicy
 from temporalio.exceptions import ChildWorkflowError
 
 from stretto.core.data.errors import StepError
@@ -140,7 +140,9 @@ class _Child:
 
     async def _end(self) -> tuple[Result[Any], Closing]:
         named = not self._queue and workflow.info().workflow_type != RUN_WORKFLOW
-        policies = workflow.ParentClosePolicy
+        run, policies, reuse = self._scope.run, workflow.ParentClosePolicy, WorkflowIDReusePolicy
+        # A child that is replaced must not cancel the calls of its own children.
+        with_parent = policies.TERMINATE if run.request.parent else policies.REQUEST_CANCEL
         project = workflow.info().typed_search_attributes.get(BY_PROJECT)
         self._scope.run.log.flush()  # so that the child's events come after them
         handle = await workflow.start_child_workflow(
@@ -152,7 +154,9 @@ class _Child:
             task_timeout=timedelta(seconds=TASK_TIMEOUT),
             search_attributes=searchable(project, self._request.name) if project else None,
             static_summary=self._request.name,
-            parent_close_policy=policies.ABANDON if self._background else policies.REQUEST_CANCEL,
+            parent_close_policy=policies.ABANDON if self._background else with_parent,
+            # A reset leaves the old child open. Its calls outlive it, for the new one to join.
+            id_reuse_policy=reuse.TERMINATE_IF_RUNNING if run.may_repeat else reuse.ALLOW_DUPLICATE,
         )
         self._cancel = handle.cancel
         self._scope.run.budgets.started(self._id)

@@ -44,6 +44,12 @@ class Details:
         ] + _more(approvals)
         self._stale = True
 
+    def closed(self, result: Result[Any]) -> None:
+        how = f"**{result.status.capitalize()}**"
+        if error := result.error:
+            how += f" at {_literal(error.step or result.id)}: {_literal(error.message)}"
+        workflow.set_current_details(f"{how}\n\n**Spent:** {_spent(self._tally.spent.usage)}")
+
     async def keep_current(self) -> None:
         while True:
             await workflow.wait_condition(lambda: self._stale)

@@ -13,6 +13,7 @@ from stretto.core.data.failures import describe
 from stretto.core.data.plain import Data, Json
 from stretto.core.wire.payloads import pack, unpack
 from stretto.workflows.runtime.open_work import OpenWork
+from stretto.workflows.runtime.signals import on_internal_signal
 
 _SIGNAL = "stretto.message"
 
@@ -39,7 +40,7 @@ class Messaging:
         self._numbers = count(1)
         self._asked: dict[int, asyncio.Future[_Message]] = {}
         self._answering: dict[tuple[str, int], asyncio.Task[None]] = {}
-        workflow.set_signal_handler(_SIGNAL, self._receive)
+        on_internal_signal(_SIGNAL, self._receive)
 
     async def ask(self, to: str, topic: str, data: Json) -> Json:
         number = next(self._numbers)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from temporalio import workflow
 
 from stretto.core.data.plain import Json, digest
+from stretto.core.data.results import Result
 from stretto.core.data.usage import Account
 from stretto.core.wire.runs import Journal, RunRequest
 from stretto.workflows.runtime.approvals import Approvals
@@ -21,7 +22,7 @@ from stretto.workflows.runtime.details import Details
 from stretto.workflows.runtime.event_log import EventLog
 from stretto.workflows.runtime.messaging import Messaging
 from stretto.workflows.runtime.open_work import OpenWork
-from stretto.workflows.runtime.signals import CANCEL_RACE, RaceOrders, on_signal
+from stretto.workflows.runtime.signals import CANCEL_RACE, RaceOrder, RaceOrders, on_signal
 
 
 class Run:
@@ -66,7 +67,8 @@ class Run:
         )
         on_signal(CANCEL_RACE, self._cancel_race)
 
-    def close(self) -> None:
+    def close(self, result: Result[Any]) -> None:
+        self.details.closed(result)
         for task in self._tasks:
             task.cancel()
 
@@ -99,7 +101,8 @@ class Run:
     async def _child_spent(self, child: str, account: Json) -> None:
         self.children.get(child, self.tally).add(Account.model_validate(account))
 
-    def _cancel_race(self, order: Json) -> None:
-        self.races.receive(order)
+    def _cancel_race(self, given: Json) -> None:
+        if order := RaceOrder.read(given):
+            self.races.receive(order)
         for child in self.children:
-            self.messaging.signal(child, CANCEL_RACE, order)
+            self.messaging.signal(child, CANCEL_RACE, given)

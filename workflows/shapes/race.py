@@ -11,6 +11,7 @@ from stretto.core.data.values import Value
 from stretto.core.wire.plans import ContestPlan
 from stretto.workflows.runtime.open_work import until_done
 from stretto.workflows.runtime.scope import Scope
+from stretto.workflows.runtime.signals import Race
 from stretto.workflows.shapes.contest import Contest
 
 _HEARTBEAT_INTERVAL = 0.25
@@ -20,8 +21,9 @@ _HEARTBEAT_INTERVAL = 0.25
 async def race(plan: ContestPlan, value: Value, scope: Scope) -> Result[Any]:
     async with Contest(plan, value, scope) as contest:
         field = _Field(contest)
+        path = scope.path if scope.run.format > 1 else None
         try:
-            with scope.run.races.running(plan.name, field.stop):
+            with scope.run.races.running(Race(plan.name, path, contest.labels, field.stop)):
                 while field.waiting or field.running:
                     field.start(1 if plan.stagger else len(field.waiting))
                     if winner := await field.next_end(plan.stagger if field.waiting else None):

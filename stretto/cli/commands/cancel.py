@@ -23,7 +23,7 @@ async def cancel(id: RunId, /, *, race: str | None = None, candidate: str | None
     """Cancel a run, or a race in it. Finished calls are kept for a resume.
 
     Args:
-        race: Stop only the race of this name.
+        race: Stop only the race of this name or path.
         candidate: Stop only this candidate, in that race or else in every race.
     """
     async with open_client() as client:
@@ -63,6 +63,12 @@ async def _check_names(handle: Handle[Any], race: str | None, candidate: str | N
     ):
         return  # its races are known only as they start
     races = [plan for plan in plans if isinstance(plan, ContestPlan) and plan.kind == "race"]
+    if race and "/" in race:  # the path of a race, or of one of its candidates
+        *_, above, last = race.split("/")
+        is_race = last.partition("#")[0] in {plan.name for plan in races}
+        race, candidate = (last, candidate) if is_race else (above, last)
+        race = race.partition("#")[0]
+    candidate = candidate and candidate.rpartition("/")[2]
     named = [plan for plan in races if race in (None, plan.name)]
     if not named:
         which = f' "{race}".{suggest(race, {plan.name for plan in races})}' if race else "."

@@ -25,7 +25,7 @@ from stretto.cli.options import (
 from stretto.cli.output import command, emit, emit_json
 from stretto.core.data.errors import DefinitionError, RunNotFound, UsageError
 from stretto.core.steps.catalog import Catalog
-from stretto.core.wire.runs import PROJECT, RunRequest
+from stretto.core.wire.runs import RunRequest
 
 if TYPE_CHECKING:
     from temporalio.client import WorkflowExecution
@@ -148,16 +148,20 @@ async def _place(
 
     Another project's step of the same name would pay for every call again, so it is never assumed.
     """
+    from stretto.client.projects import Owner, owner_of
+    from stretto.project import load_settings
     from stretto.workers.private_queue import is_private
 
     if latest and project is None:
         if not is_private(latest.task_queue):
             return None, latest.task_queue
-        origin = await latest.memo_value(PROJECT, None)
-        if origin and Path(origin) != folder_of(None):
+        owner, here = await owner_of(latest), Owner.of(load_settings(folder_of(None)))
+        if owner and owner.folder != here.folder:
+            if owner.includes(here) and request.name in (loaded := load(None)).steps:
+                return loaded, None
             raise UsageError(
-                f'run "{latest.id}" belongs to the project in {origin}. Resume it there, or say '
-                f"where that project is now: {command('resume', latest.id, '--project', origin)}"
+                f'run "{latest.id}" belongs to {owner}. Resume it there, or say where that '
+                f"project is now: {command('resume', latest.id, '--project', owner.folder)}"
             )
     loaded = load(project)
     if request.name in loaded.steps or request.ad_hoc:

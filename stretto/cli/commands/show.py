@@ -15,9 +15,8 @@ from stretto.cli.views import timeline, words
 from stretto.cli.views.lines import Log
 from stretto.cli.views.tree import Tree
 from stretto.client.handle import Handle, status_of
-from stretto.client.history.histories import LiveHistories
 from stretto.client.history.progress import progress
-from stretto.client.liveness import has_worker
+from stretto.client.liveness import has_worker, latest_state
 from stretto.core.data.plain import as_text
 from stretto.core.data.results import Result, StageResult
 from stretto.core.data.usage import Usage
@@ -36,6 +35,7 @@ async def show(id: RunId, /, *, json: JsonFlag = False) -> None:
     """Show a run's steps as a timeline, with their cost."""
     async with open_client() as client:
         handle = client.handle(id)
+        await handle.status()  # which closes a run that was cancelled with no worker
         tree, result = await _so_far(handle, Tree(keep=None if json else _MOST_SIBLINGS))
         approvals = [] if tree.result else await handle.approvals()
         stalled = None if tree.result else await _stalled(handle)
@@ -104,7 +104,7 @@ async def _so_far(handle: Handle[Any], tree: Tree) -> tuple[Tree, Result[Any]]:
 
 async def _stalled(handle: Handle[Any]) -> str | None:
     """What to do, if the run is open and has no worker."""
-    run = await LiveHistories(handle.connection.temporal).describe(handle.id)
+    run = await latest_state(handle.connection, handle.id)
     is_open = await status_of(run) in ("running", "waiting")
     if not is_open or await has_worker(handle.connection, run):
         return None

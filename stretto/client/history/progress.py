@@ -1,13 +1,15 @@
 """What a run has done so far, with its children and the runs that it resumed. Changes nothing."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from stretto.activities.storage.blobs import Blobs
 from stretto.client.connection import Connection
 from stretto.client.history.family import walk
 from stretto.client.history.histories import LiveHistories
-from stretto.client.history.records import CallEnded, ChildLost, Started
+from stretto.client.history.records import CallEnded, ChildLost, Reset, Started
+from stretto.core.data.errors import RunNotFound
 from stretto.core.data.files import File
 from stretto.core.data.usage import UNKNOWN, Usage
 from stretto.core.wire.calls import FREE_KINDS, Outcome
@@ -26,7 +28,7 @@ class Progress:
 async def progress(connection: Connection, id: str, run_id: str | None) -> Progress:
     finished: set[str] = set()
     files: dict[tuple[str | None, str, str], File] = {}
-    usage = Usage()
+    usage, before_reset = Usage(), []
 
     def take(key: str, outcome: Outcome) -> None:
         finished.add(key)
@@ -48,7 +50,12 @@ async def progress(connection: Connection, id: str, run_id: str | None) -> Progr
                     take(note.key, outcome)
             case ChildLost():
                 usage += UNKNOWN
-    return Progress(len(finished), usage, list(files.values()))
+            case Reset() if record.id == id:
+                with suppress(RunNotFound):
+                    before_reset = [await progress(connection, id, record.run_id)]
+    own = Progress(len(finished), usage, list(files.values()))
+    # A reset drops calls from history, but they are paid for, and come back from their receipts.
+    return max([own, *before_reset], key=lambda each: each.calls)
 
 
 async def _journals(blobs: Blobs, blob: str, is_root: bool) -> AsyncIterator[tuple[Journal, bool]]:

@@ -1,5 +1,6 @@
 """Reads Temporal's history events as what they mean to a run. Needs no worker."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -11,11 +12,11 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.common import RawValue
 from temporalio.converter import DataConverter
 
-from stretto.core.data.errors import DefinitionError, ErrorInfo, ErrorKind
+from stretto.core.data.errors import DefinitionError, ErrorInfo, ErrorKind, StepError
 from stretto.core.data.results import Result
 from stretto.core.wire.approvals import APPROVE, DENY, read_answer
 from stretto.core.wire.calls import Answer, CallKind, CallNote, LogEntry, Outcome
-from stretto.core.wire.payloads import content, unpack
+from stretto.core.wire.payloads import can_be_stored, content, unpack
 from stretto.core.wire.runs import CLOSING, EVENT_LOG, PLAN_ACTIVITY, Closing, RunRequest
 
 _marks = TypeAdapter(list[LogEntry])
@@ -65,6 +66,14 @@ class ChildLost:
 
 
 @dataclass(frozen=True)
+class Reset:
+    """Temporal's reset made this run of the workflow `id`, from that earlier one."""
+
+    id: str
+    run_id: str
+
+
+@dataclass(frozen=True)
 class Closed:
     result: Result[Any]
     transcript: str | None = None
@@ -79,6 +88,7 @@ Record = (
     | ChildStarted
     | ChildLost
     | Answer
+    | Reset
     | Closed
 )
 
@@ -127,8 +137,9 @@ class Reader:
                 return [ChildStarted(child.workflow_id, child.run_id)]
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED:
                 if about.signal_name in (APPROVE, DENY) and about.input.payloads:
-                    [given] = await self._converter.decode(about.input.payloads[:1])
-                    return [answer] if (answer := read_answer(about.signal_name, given)) else []
+                    return await self._answer(about.signal_name, about.input.payloads)
+            case EventType.EVENT_TYPE_WORKFLOW_TASK_FAILED if about.base_run_id:
+                return [Reset(self._id, about.base_run_id)]
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_COMPLETED:
                 raw = await self._raw(about.result.payloads[0])
                 result = unpack(Result, raw)
@@ -151,6 +162,16 @@ class Reader:
             return RawValue(payload)  # it is no reference to a blob, so decoding would only copy it
         return cast(RawValue, (await self._converter.decode([payload], [RawValue]))[0])
 
+    async def _answer(self, signal: str, arguments: Sequence[Payload]) -> list[Record]:
+        try:
+            given, *_ = await self._converter.decode(arguments)
+        except StepError:
+            raise
+        except Exception:  # the workflow drops such a signal too
+            return []
+        answer = read_answer(signal, given) if can_be_stored(given) else None
+        return [answer] if answer else []
+
     async def _started(self, about: Any) -> Started:
         given = about.input.payloads
         raw = await self._raw(given[0]) if given else None
@@ -161,7 +182,7 @@ class Reader:
                 "client that has its payload codec to connect(temporal=)."
             )
         argument = content(raw) if raw else b""
-        request = RunRequest.read(about.workflow_type.name, argument)
+        request = RunRequest.read(about.workflow_type.name, argument).under(self._id)
         lineage = request.lineage or about.original_execution_run_id
         return Started(request, lineage, about.task_queue.name)
 

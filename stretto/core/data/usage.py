@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, PlainSerializer, model_validator
 
 from stretto.core.data.plain import Data
 
 _Number = TypeVar("_Number", int, float)
+
+
+def _rounded(usd: float) -> float:
+    """Far below any token's price, and above the noise of adding floats."""
+    return round(usd, 11)
 
 
 def _sum(a: _Number | None, b: _Number | None) -> _Number | None:
@@ -23,7 +28,7 @@ class Usage(Data):
 
     input_tokens: int | None = 0
     output_tokens: int | None = 0
-    cost_usd: float | None = 0.0
+    cost_usd: Annotated[float, AfterValidator(_rounded)] | None = 0.0
     estimated: bool = False
 
     def __add__(self, other: Usage) -> Usage:
@@ -43,7 +48,7 @@ class Spend(Data):
 
     usage: Usage = Usage()
     tokens: int = 0
-    usd: float = 0.0
+    usd: Annotated[float, PlainSerializer(_rounded)] = 0.0
 
     def __add__(self, other: Spend) -> Spend:
         if other is NOTHING or self is NOTHING:

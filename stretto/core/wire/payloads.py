@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 from pydantic import BaseModel
+from pydantic_core import to_json
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
@@ -35,6 +36,23 @@ def payload_of(json: bytes, inline: int = SMALL) -> RawValue:
     return RawValue(
         Payload(metadata={"encoding": b"json/plain", INLINE: b"%d" % inline}, data=json)
     )
+
+
+def is_packed(*arguments: object) -> bool:
+    """Whether these are one payload of ours, and not something that a person typed."""
+    match arguments:
+        case [RawValue(payload=payload)]:
+            return INLINE in payload.metadata or MISSING in payload.metadata
+    return False
+
+
+def can_be_stored(given: object) -> bool:
+    """Other clients can send what we couldn't write again, such as half a surrogate pair."""
+    try:
+        to_json(given)
+    except ValueError:
+        return False
+    return True
 
 
 def content(payload: Payload | RawValue) -> bytes:

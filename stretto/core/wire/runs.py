@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Final, Literal
 
 from pydantic import AliasChoices, Field, ValidationError
@@ -37,8 +38,11 @@ STEP = "stretto.step"
 """The memo field with the name of the step that Stretto's own client started."""
 PROJECT = "stretto.project"
 """The memo field with the project's folder, for a run on the starter's own worker."""
+TRANSCRIPT = "stretto.transcript"
+"""The memo field with the blob that a conversation's next turn goes on from."""
 CLOSING = "stretto-closing"
-"""The metadata of a result that holds its `Closing`. A failure has it as its second detail."""
+"""The metadata that holds a result's `Closing`. A failure has it as its second detail."""
+_OURS = re.compile(rb'\{"stretto":1,|\s*\{\s*"stretto"\s*:\s*2\s*,')
 
 
 class Ambient(Data):
@@ -127,6 +131,10 @@ class RunRequest(Data):
     budget: Budget | None = None
     values: dict[str, Json] = {}
     conversation: Conversation | None = None
+    indexed: bool = False
+    """In the answer to a look-up by name: the server has Stretto's search attributes."""
+    written_for: str | None = None
+    """The id under which what earlier runs did counts."""
     lineage: str | None = None
     old_keys: bool = False
     """The lineage began in format 1, whose keys hold the definitions too."""
@@ -140,11 +148,20 @@ class RunRequest(Data):
     """Effects that the workflows above this child have recorded, and will not come to."""
     parent: Parent | None = None
 
+    def under(self, id: str) -> RunRequest:
+        """The request as it holds for that id. The UI can start any run's input under another."""
+        if self.written_for is None:
+            return self
+        if self.written_for == id:
+            return self.model_copy(update={"written_for": None})
+        job = ("name", "value", "plan", "ad_hoc", "model", "budget", "values", "conversation")
+        return RunRequest(stretto=FORMAT, **{field: getattr(self, field) for field in job})
+
     @staticmethod
     def read(workflow_type: str, argument: bytes) -> RunRequest:
         """From Stretto's own client, or from a plain one in any language."""
         try:
-            if argument.startswith((b'{"stretto":1,', b'{"stretto":2,')):
+            if _OURS.match(argument):
                 return RunRequest.model_validate_json(argument)
             given, ad_hoc = json.loads(argument or b"null"), None
             if too_deep(given):
