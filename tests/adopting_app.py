@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import PurePath
 
 from pydantic import BaseModel
 from temporalio import activity, workflow
 
-from stretto import Agent, RunFailed, pipeline, step
+from stretto import Agent, RunFailed, compose, pipeline, step
 
 
 @dataclass
@@ -86,4 +87,32 @@ class Twins:
         return [(await twin.run(text)).output for twin in (second, first)]
 
 
-WORKFLOWS = [Review, Careful, Plain, Buggy, Twins]
+@dataclass
+class Account:
+    token: str
+
+
+def whose(account, text):
+    return account.token
+
+
+@workflow.defn
+class Letter:
+    @workflow.run
+    async def run(self, name: str) -> list[str]:
+        self.name, account = name, Account(name)
+        ways = [
+            lambda text: f"Dear {self.name}",
+            lambda text: account.token,
+            lambda text, account=account: account.token,
+            partial(whose, account),
+            self.sign,
+            lambda text: text.upper(),
+        ]
+        return [(await compose("l", way).run(name)).output for way in ways]
+
+    def sign(self, text):
+        return self.name
+
+
+WORKFLOWS = [Letter, Review, Careful, Plain, Buggy, Twins]

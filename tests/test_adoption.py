@@ -116,6 +116,16 @@ async def test_steps_from_one_factory_stay_apart_in_the_sandbox(app, own_worker,
         assert await (await start(temporal, app.Twins, "")).result() == ["second", "first"]
 
 
+@pytest.mark.parametrize("cached", [0, 10])
+async def test_each_workflow_runs_the_functions_that_it_made(app, own_worker, id, cached):
+    async with own_worker(max_cached_workflows=cached) as temporal:
+        for name in ("Alice", "Bob"):
+            letters = await temporal.execute_workflow(
+                app.Letter.run, name, id=f"{id}-{name}", task_queue=id
+            )
+            assert letters == [f"Dear {name}", name, name, name, name, name.upper()]
+
+
 async def test_an_uncaught_failure_fails_the_workflow(app, own_worker, start, models):
     models.on("judge", Fail(401))
     async with own_worker() as temporal:

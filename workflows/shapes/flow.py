@@ -8,6 +8,7 @@ from typing import Any
 
 from stretto.core.code import registry
 from stretto.core.code.context import Context
+from stretto.core.code.dependencies import dependencies
 from stretto.core.code.signatures import Signature
 from stretto.core.code.typed import restore
 from stretto.core.data.errors import DefinitionError, StepError
@@ -16,18 +17,21 @@ from stretto.core.data.results import Result
 from stretto.core.data.values import Value, returned
 from stretto.core.steps import runner
 from stretto.core.steps.step import Step
-from stretto.core.wire.plans import FlowPlan
+from stretto.core.wire.plans import FlowPlan, Plan
 from stretto.workflows.runtime.calls import MAX_IN_FLIGHT
 from stretto.workflows.runtime.scope import Scope
+from stretto.workflows.shapes.flow_memory import Memory
 
 
 async def flow(plan: FlowPlan, value: Value, scope: Scope) -> Result[Any]:
     signature: Signature = registry.find(plan.code)
-    steps = _FlowRunner(scope)
+    memory = Memory(scope)
+    steps = _FlowRunner(scope, memory)
     context = _context(scope) if signature.contexts else None
     entered = runner.in_flow.set(steps)
     try:
-        given = Value.of(await signature.bind(value, context)())
+        with memory.watching():
+            given = Value.of(await signature.bind(value, context)())
     except SystemExit as error:  # it would take the worker along
         raise StepError(f"the flow called exit({error.code!r}). Return or raise instead.") from None
     except NotImplementedError as error:
@@ -57,8 +61,9 @@ def _context(scope: Scope) -> Context:
 
 
 class _FlowRunner:
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+    def __init__(self, scope: Scope, memory: Memory) -> None:
+        self._scope, self._memory = scope, memory
+        self._harmless: set[str] = set()
         self._running: dict[asyncio.Task[Any], None] = {}
         self._stopped = False
         # So that a very wide `gather` is spread over many workflow tasks.
@@ -76,9 +81,26 @@ class _FlowRunner:
                 raise asyncio.CancelledError
             self._running[task] = None
             try:
-                return step.typed(await self._scope(step.plan, Value.of(input)))
+                value = Value.of(input)
+                async with self._memory.step():
+                    return step.typed(await self._scope(step.plan, value))
             finally:
                 del self._running[task]
+
+    def check_direct_call(self, plan: Plan) -> None:
+        """A flow runs again on every replay, and with it whatever it calls without `.run`."""
+        if plan.approval:
+            harm = "skip its approval"
+        elif plan.kind != "function" or plan.read_only or self._scope.run.format == 1:
+            return None
+        elif plan.code in self._harmless or dependencies(registry.find(plan.code)).read_only:
+            return self._harmless.add(plan.code)
+        else:
+            harm = "act again on every replay and resume"
+        raise DefinitionError(
+            f'"{plan.name}" was called directly in a flow, where it would {harm}. '
+            f"Write `(await {plan.name}.run(x)).output`."
+        )
 
     def stop(self) -> None:
         """A failed `gather` leaves its other steps running, and paying."""

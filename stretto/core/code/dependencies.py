@@ -62,7 +62,7 @@ _FIELDS = (
     "_field_defaults",
     "_member_map_",
 )
-_OF_A_CLIENT = ("close", "aclose", "__enter__", "__aenter__", "addHandler")
+_OF_A_CLIENT = ("close", "aclose", "addHandler")
 _HELD = {
     "FieldInfo": "annotation default default_factory metadata validation_alias "
     "serialization_alias exclude discriminator",
@@ -315,7 +315,7 @@ class _Walk:
             else:
                 self._uncalled.add(name)
         for name, each in sorted(state(value).items()):
-            if name in passing:
+            if name in passing or (name[:1] == "_" and not project.has(kind)):
                 self._incomplete = True
             elif (whole and name not in changing) or self._is_named(name, *_TEMPLATES):
                 found.append((name, self._slot(id(value), name, each)))

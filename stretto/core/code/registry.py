@@ -41,6 +41,11 @@ class DefinedElsewhere(StepError):
     """A flow's own function is only on the workers that have run or replayed that flow."""
 
 
+def in_workflow() -> bool:
+    workflow = sys.modules.get("temporalio.workflow")
+    return bool(workflow and workflow.in_workflow())
+
+
 def register_in_flow(label: str, fingerprint: str, target: Any) -> Code:
     """Under a name that a replay gives it again, and no other run: it holds this run's values."""
     from temporalio import workflow
@@ -93,7 +98,7 @@ def find(name: str) -> Any:
     label, _, rest = name.rpartition("@")
     if _IN_FLOW in rest:
         raise DefinedElsewhere(
-            f'"{label}" was defined inside a flow that this worker has not run. '
+            f'"{label}" was defined inside a flow or workflow that this worker has not run. '
             "Define it at the top level of a module that every worker loads, then resume.",
             "config",
         )

@@ -76,11 +76,8 @@ class Function(Step[In, Out], Generic[In, Out, Rest, Raw]):
         self.__wrapped__ = signature.function
 
     def __call__(self, *args: Rest.args, **kwargs: Rest.kwargs) -> Raw:
-        if self.plan.approval and runner.in_flow.get():
-            raise DefinitionError(
-                f'"{self.name}" was called directly in a flow, where it would skip its approval. '
-                f"Write `(await {self.name}.run(x)).output`."
-            )
+        if flow := runner.in_flow.get():
+            flow.check_direct_call(self.plan)
         returned: Raw = self._signature.function(*args, **kwargs)
         return returned
 

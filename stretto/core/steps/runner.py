@@ -23,6 +23,10 @@ class Runner(Protocol):
     async def run(self, step: Any, input: Any, /, *, id: str | None = None) -> Result[Any]: ...
 
 
+class FlowRunner(Runner, Protocol):
+    def check_direct_call(self, plan: Plan) -> None: ...
+
+
 class Outside(Protocol):
     """Serves code that is in no flow. It takes a client, which is a layer above this one."""
 
@@ -32,7 +36,7 @@ class Outside(Protocol):
 
 
 current: ContextVar[Runner | None] = ContextVar("stretto_runner", default=None)
-in_flow: ContextVar[Runner | None] = ContextVar("stretto_flow", default=None)
+in_flow: ContextVar[FlowRunner | None] = ContextVar("stretto_flow", default=None)
 _loaders: list[Callable[[], Outside]] = []
 
 

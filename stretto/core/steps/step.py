@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
-from types import GenericAlias
+from types import FunctionType, GenericAlias
 from typing import Any, Generic, Literal, Self, TypedDict, Unpack, overload
 
 from typing_extensions import TypeVar
 
 from stretto.core.code import registry
 from stretto.core.code.fingerprints import fingerprint
+from stretto.core.code.objects import defaults
 from stretto.core.code.signatures import Signature, name_of
 from stretto.core.code.typed import hashable, restore
 from stretto.core.data.errors import DefinitionError, defining, no_option
@@ -270,5 +271,13 @@ def _key_function(key: object, map: str, takes: Any) -> tuple[Plan, object]:
 
 def registered(label: str, signature: Signature, version: str | None = None) -> registry.Code:
     signature.version = version
-    register = registry.register_in_flow if runner.in_flow.get() else registry.register
-    return register(label, fingerprint(signature.function, version), signature)
+    function, stamp = signature.function, fingerprint(signature.function, version)
+    if not runner.in_flow.get():
+        if not registry.in_workflow():
+            return registry.register(label, stamp, signature)
+        # A user's workflow shares a function with other runs only if it carries nothing of its own.
+        if isinstance(function, FunctionType) and not (function.__closure__ or defaults(function)):
+            shared = registry.register(label, stamp, signature)
+            if getattr(shared.target.function, "__module__", None) == function.__module__:
+                return shared
+    return registry.register_in_flow(label, stamp, signature)

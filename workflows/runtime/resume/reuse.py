@@ -1,7 +1,7 @@
 """Decides for each call of a resumed run: answer it from the journal, make it, or stop."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -56,6 +56,8 @@ class Reuse:
         self.changes: list[Change] = []
         self.rehearsal = host().rehearsal
         self.planned: list[PlannedStep] = []
+        self.catching_up: list[Callable[[], bool]] = []
+        """Each says whether a flow is being given a timer or a signal that it had before."""
         self._recall = Recall(run.journal, self._pause, self._is_held)
         self._main = asyncio.current_task()
         self._steps = self._undecided = 0
@@ -370,11 +372,11 @@ class Reuse:
         self._run.log.add("decision", "", "", {"key": key, "value": decision})
 
     def _is_idle(self) -> bool:
-        return not (self._recall.busy or self.today.waiting)
+        return not (self._recall.busy or self._is_held())
 
     def _is_held(self) -> bool:
         """A call that waits for a look-up may have finished before those that are ready."""
-        return bool(self.today.waiting)
+        return bool(self.today.waiting) or any(busy() for busy in self.catching_up)
 
     async def _pause(self) -> None:
         await self._calls.pause()

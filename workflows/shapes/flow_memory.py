@@ -1,0 +1,233 @@
+"""What a flow saw of the clock, of chance, of timers and of signals, kept for a resume.
+
+The SDK has no interceptor for these, so methods of the workflow's own event loop are replaced.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import Context, ContextVar, copy_context
+from functools import cached_property, partial
+from itertools import count, takewhile
+from random import Random
+from typing import Any
+
+from temporalio import workflow
+from temporalio.bridge.proto.workflow_activation import SignalWorkflow
+
+from stretto.core.data.plain import Json, digest
+from stretto.workflows.runtime.scope import Scope
+
+_SLEEPS = ("_set_result_unless_cancelled", ".workflow_sleep.")
+_WORTH_AN_EVENT = 1.0
+
+
+class Memory:
+    """Timers and signals come again in their order, each after as many steps as the first time."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self._loop: Any = asyncio.get_running_loop()
+        self._running = self._ended = 0
+        self._ahead: list[Json] = list(takewhile(bool, (scope.recall("saw", n) for n in count())))
+        self._numbers = count(len(self._ahead))
+        self._timeouts: list[Json] = []
+        self._timers: dict[str, tuple[asyncio.Handle, Callable[[], object]]] = {}
+        self.handlers: dict[str | None, Context] = {}
+        self._signals = count()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around the flow's code. Format 1 remembered nothing, and replays as it ran."""
+        if self.scope.run.format == 1:
+            yield
+            return
+        if "create_task" not in vars(self._loop):
+            _hook(self._loop)
+        repeating = asyncio.create_task(self._repeat()) if self._ahead else None
+        try:
+            with _as(_Task(self, "")):
+                yield
+            self._keep_timeouts()
+        finally:
+            self._ahead.clear()
+            if repeating:
+                repeating.cancel()
+
+    @asynccontextmanager
+    async def step(self) -> AsyncIterator[None]:
+        """Around a step, whose own timers and clock are none of the flow's."""
+        self._keep_timeouts()
+        self._running += 1
+        try:
+            with _as(None):
+                if self._due():  # it may be the timeout that cancelled this step
+                    await workflow.wait_condition(lambda: not self._due())
+                yield
+        finally:
+            self._running -= 1
+            self._ended += 1
+
+    def timer(self, name: str, start: Any, delay: float, callback: Any, context: Any) -> Any:
+        loop = self._loop
+        if any(each.get("timer") == name for each in self._ahead):
+            handle = asyncio.Handle(callback, (), loop, context)
+            self._timers[name] = handle, partial(loop.call_soon, callback, context=context)
+            return handle
+        is_sleep = any(each in getattr(callback.func, "__qualname__", "") for each in _SLEEPS)
+        if is_sleep and delay > _WORTH_AN_EVENT:
+            if (began := self.scope.recall(name)) is None:
+                self.scope.decide(loop.time(), name)
+                self.scope.run.log.flush()
+            else:
+                delay = max(0.001, began + delay - loop.time())
+
+        def fire() -> None:
+            # A timeout that ends the flow starts afresh on resume, so it is kept only later.
+            (self._keep if is_sleep else self._timeouts.append)(
+                {"timer": name, "after": self._ended}
+            )
+            callback()
+
+        return start(delay, callback=fire, context=context)
+
+    def signal(self, job: SignalWorkflow) -> None:
+        earlier = [each["after"] for each in self._ahead if "signal" in each]
+        sent = base64.b64encode(job.SerializeToString()).decode()
+        seen = {"signal": job.signal_name, "sent": sent, "after": max([self._ended, *earlier])}
+        self._keep(seen)
+        self.scope.run.log.flush()
+        if earlier:
+            self._ahead.append(seen)
+        else:
+            self._deliver(seen)
+
+    def _keep(self, seen: Json) -> None:
+        self.scope.decide(seen, "saw", next(self._numbers))
+
+    def _keep_timeouts(self) -> None:
+        while self._timeouts:
+            self._keep(self._timeouts.pop(0))
+
+    def _due(self) -> Json:
+        """With no step running, an edited flow may be waiting for one that came later before."""
+        for seen in self._ahead:
+            awaited = self._route(seen) if "signal" in seen else seen["timer"] in self._timers
+            if awaited and (seen["after"] <= self._ended or not self._running):
+                return seen
+        return None
+
+    def _route(self, seen: Json) -> Any:
+        defined = self._loop._signals
+        name = seen["signal"] if seen["signal"] in defined else None
+        return name in defined and name in self.handlers and (defined[name], self.handlers[name])
+
+    async def _repeat(self) -> None:
+        seen = None
+        self.scope.reuse.catching_up.append(busy := lambda: bool(seen or self._due()))
+        try:
+            while self._ahead:
+                await workflow.wait_condition(busy)
+                while seen := self._due():
+                    self._ahead.remove(seen)
+                    self._deliver(seen)
+                    await workflow.wait_condition(lambda: True)  # until the flow has taken it in
+        finally:
+            self.scope.reuse.catching_up.remove(busy)
+
+    def _deliver(self, seen: Json) -> None:
+        if "timer" in seen:
+            handle, fire = self._timers.pop(seen["timer"])
+            if not handle.cancelled():
+                fire()
+            return
+        definition, context = self._route(seen)
+        job = SignalWorkflow.FromString(base64.b64decode(seen["sent"]))
+        job.originating_event_id = 1  # its own event may be in another run's history
+        context = context.copy()
+        context.run(_task.set, _Task(self, f"signal {next(self._signals)}"))
+        context.run(type(self._loop)._process_signal_job, self._loop, definition, job)
+
+
+class _Task:
+    """One task of a flow, named by who started it: tasks may take turns in another order."""
+
+    def __init__(self, memory: Memory, name: str) -> None:
+        self.memory, self._name, self._counts = memory, name, Counter[str]()
+
+    def next(self, kind: str) -> str:
+        self._counts[kind] += 1
+        return f"{self._name}/{kind} {self._counts[kind]}"
+
+    @cached_property
+    def seed(self) -> int:
+        scope = self.memory.scope
+        return int(digest(scope.run.lineage, scope.memory or scope.key, self._name), 16)
+
+    @cached_property
+    def random(self) -> Random:
+        return Random(self.seed)
+
+    def time_ns(self, now: int) -> int:
+        scope, name = self.memory.scope, self.next("clock")
+        if (seen := scope.recall(name)) is None:
+            scope.decide(str(now), name)  # as text: tools in other languages round large numbers
+        return int(seen or now)
+
+
+_task: ContextVar[_Task | None] = ContextVar("stretto_flow_task", default=None)
+
+
+@contextmanager
+def _as(task: _Task | None) -> Iterator[None]:
+    entered = _task.set(task)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # garbage collection ends it in another context
+            _task.reset(entered)
+
+
+def _hook(loop: Any) -> None:
+    sdk, listeners = type(loop), dict[str | None, Memory | None]()
+
+    def create_task(coro: Any, *, context: Context | None = None, **options: Any) -> Any:
+        if (task := _task.get()) and context is None:
+            context = copy_context()
+            context.run(_task.set, _Task(task.memory, task.next("task")))
+        return sdk.create_task(loop, coro, context=context, **options)
+
+    def timer(delay: float, options: Any, callback: Any, *args: Any, context: Any = None) -> Any:
+        if not (task := _task.get()):
+            return sdk._timer_impl(loop, delay, options, callback, *args, context=context)
+        start = partial(sdk._timer_impl, loop, options=options)
+        return task.memory.timer(
+            task.next("timer"), start, delay, partial(callback, *args), context
+        )
+
+    def set_signal_handler(name: str | None, handler: Any) -> None:
+        task = _task.get()
+        if task:
+            task.memory.handlers[name] = copy_context()
+        listeners[name] = task and task.memory
+        sdk.workflow_set_signal_handler(loop, name, handler)
+
+    def process_signal(definition: Any, job: SignalWorkflow) -> None:
+        if memory := listeners.get(definition.name):
+            loop.call_soon(memory.signal, job)  # this may be called from outside the loop
+        else:
+            sdk._process_signal_job(loop, definition, job)
+
+    def in_flows(name: str, instead: Callable[[_Task, Any], Any]) -> None:
+        usual = getattr(loop, name)
+        setattr(loop, name, lambda: instead(task, usual()) if (task := _task.get()) else usual())
+
+    loop.create_task, loop._timer_impl = create_task, timer
+    loop.workflow_set_signal_handler, loop._process_signal_job = set_signal_handler, process_signal
+    in_flows("workflow_time_ns", _Task.time_ns)
+    in_flows("workflow_random", lambda task, _: task.random)
+    in_flows("workflow_random_seed", lambda task, _: task.seed)
