@@ -71,6 +71,7 @@ if TYPE_CHECKING:
         BackgroundStarted as BackgroundStarted,
         CallFinished as CallFinished,
         CallStarted as CallStarted,
+        Compacted as Compacted,
         Event as Event,
         RowFinished as RowFinished,
         RunFinished as RunFinished,
@@ -86,6 +87,7 @@ if TYPE_CHECKING:
         ToolStarted as ToolStarted,
     )
     from stretto.core.wire.reuse import PlannedStep as PlannedStep
+    from stretto.core.wire.turns import Compact as Compact
     from stretto.project import (
         Project as Project,
         load_project as load_project,
@@ -107,7 +109,7 @@ _HOMES = {
     "core.data.errors": "DefinitionError ErrorInfo RunNotFound ServerError StepError "
     "StrettoError TransientError UsageError",
     "core.wire.events": "ApprovalRequested ApprovalResolved ApprovalWithdrawn AttemptFinished "
-    "BackgroundFinished BackgroundStarted CallFinished CallStarted Event "
+    "BackgroundFinished BackgroundStarted CallFinished CallStarted Compacted Event "
     "RowFinished RunFinished RunStarted StageFinished StageSkipped StageStarted "
     "StepFinished StepStarted TextDelta TextVoid ToolFinished ToolStarted",
     "core.data.files": "File",
@@ -126,6 +128,7 @@ _HOMES = {
     "core.data.usage": "Budget Usage",
     "core.data.values": "Input",
     "core.wire.reuse": "PlannedStep",
+    "core.wire.turns": "Compact",
     "project": "Project load_project load_settings load_workflow named parse_workflow",
     "workers.plugin": "StrettoPlugin",
 }

@@ -27,6 +27,7 @@ class Tokens(NamedTuple):
 class Listing:
     def __init__(self, model: ModelInfo) -> None:
         self._model = model
+        self.context_window = model.context_window
         self._price: ModelPrice | None = None
         self._tiers: list[int] = []
         self._rates: dict[int, tuple[Decimal, list[Decimal]]] = {}

@@ -63,6 +63,16 @@ async def has_price(model: str, settings: Settings) -> bool:
     return _listings[key] is not None
 
 
+async def context_window(model: str, settings: Settings) -> int | None:
+    """In tokens, where it is known."""
+    if (price := settings.prices.get(model)) and price.context_window:
+        return price.context_window
+    if (key := _key(model, settings)) is None:
+        return None
+    listing = _listings[key] if key in _listings else await asyncio.to_thread(_listing, key)
+    return listing.context_window if listing else None
+
+
 def loading_price(model: str, settings: Settings) -> contextlib.AbstractAsyncContextManager[None]:
     """Loads the model's price, if need be, while the block waits for the model."""
     key = None if model in settings.prices else _key(model, settings)

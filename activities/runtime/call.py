@@ -12,6 +12,7 @@ from stretto.activities.runtime.deltas import Stream
 from stretto.activities.runtime.services import Services
 from stretto.core.data.errors import timed_out
 from stretto.core.data.files import File
+from stretto.core.data.plain import Json
 from stretto.core.data.usage import NOTHING, Spend
 from stretto.core.wire.calls import CallNote
 from stretto.core.wire.reuse import Basis
@@ -41,6 +42,8 @@ class Call:
         self.basis = basis or Basis()
         self.services = services
         self.stream = Stream(note, services)
+        self.values: dict[str, Json] = {}
+        """The run's `context=`, where the request has it."""
         self.cancelled = Stop()
         self.late: Callable[[], Awaitable[Any]] | None = None
         """Set while work goes on that can't be interrupted. Gives its answer, on any loop."""

@@ -6,8 +6,9 @@ from typing import Literal
 from pydantic import ValidationError
 
 from stretto.activities.runtime.services import Services
+from stretto.activities.storage.blobs import Blobs
 from stretto.core.data.errors import StepError
-from stretto.core.data.plain import Data
+from stretto.core.data.plain import Data, as_text
 from stretto.core.wire.turns import Message, Setup, Turn
 
 CACHE_BYTES = 32 * 2**20
@@ -18,6 +19,8 @@ class Link(Data):
     prior: str | None = None
     setup: Setup | None = None
     messages: list[Message]
+    shown: list[Message] | None = None
+    """What the model sees from here on, in place of these messages and all before them."""
 
 
 class Transcripts:
@@ -29,17 +32,25 @@ class Transcripts:
         self._bytes = 0
 
     async def load(self, turn: Turn) -> tuple[Setup, list[Message]]:
-        """The latest setup, and the whole conversation up to and including `turn`."""
+        """The latest setup, and what the model sees of the conversation, `turn` included."""
         setup, parts, blob = turn.setup, [turn.messages], turn.prior
         while blob:
             link = await self._link(blob)
-            parts.append(link.messages)
-            setup, blob = setup or link.setup, link.prior
+            parts.append(link.shown or link.messages)
+            setup, blob = setup or link.setup, None if link.shown else link.prior
         return setup or Setup(), [message for part in reversed(parts) for message in part]
 
     async def store(self, turn: Turn, reply: Message) -> str:
         """Returns the `prior` of the next turn."""
         link = Link(format=1, prior=turn.prior, setup=turn.setup, messages=[*turn.messages, reply])
+        return await self._put(link)
+
+    async def replace(self, turn: Turn, setup: Setup, shown: list[Message]) -> str:
+        """Like `store`, for a turn that has no answer yet. Loading stops at its link."""
+        link = Link(format=1, prior=turn.prior, setup=setup, messages=turn.messages, shown=shown)
+        return await self._put(link)
+
+    async def _put(self, link: Link) -> str:
         content = self._services.secrets.scrub_json(
             link.model_dump_json(exclude_defaults=True)
         ).encode()
@@ -69,3 +80,29 @@ class Transcripts:
         while self._bytes > CACHE_BYTES:
             self._bytes -= self._recent.popitem(last=False)[1][1]
         return link
+
+
+async def everything(blobs: Blobs, blob: str | None) -> list[Message]:
+    """Every message up to this link, also those that a summary has replaced."""
+    parts = []
+    while blob:
+        link = Link.model_validate_json(await blobs.get(blob))
+        parts.append(link.messages)
+        blob = link.prior
+    return [message for part in reversed(parts) for message in part]
+
+
+def as_prose(messages: list[Message], room: int | None = None) -> str:
+    """To fit `room` characters, the longest messages lose their middle."""
+    parts = []
+    for message in messages:
+        lines = [f"{message.role}{' (error)' * message.is_error}: {message.text}"]
+        lines += [f"(file {file.path})" for file in message.files]
+        lines += [f"(calls {r.name} with {as_text(r.arguments)})" for r in message.tool_requests]
+        parts.append("\n".join(lines))
+    if room:
+        for done, at in enumerate(sorted(range(len(parts)), key=lambda at: len(parts[at]))):
+            if len(parts[at]) > 2 * (half := room // (len(parts) - done) // 2 + 1):
+                parts[at] = f"{parts[at][:half]} […] {parts[at][-half:]}"
+            room -= min(room, len(parts[at]))
+    return "\n\n".join(parts)

@@ -10,13 +10,14 @@ from stretto.activities.models.structured import check_answer
 from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.queues import Queues
 from stretto.activities.turns.transcripts import Transcripts
+from stretto.activities.turns.window import Window
 from stretto.activities.turns.write_file import save_files, write_file_tool
 from stretto.core.data.errors import StepError
 from stretto.core.data.plain import as_text
 from stretto.core.data.settings import Settings
 from stretto.core.wire.budgets import Rate
 from stretto.core.wire.calls import PriceCheck
-from stretto.core.wire.turns import CLAUDE_CODE, Message, Reply, Setup, Turn
+from stretto.core.wire.turns import Compact, Message, Reply, Turn
 
 _LONG_ANSWER = 50_000
 """Characters above which checking an answer could hold up other calls."""
@@ -24,16 +25,31 @@ _LONG_ANSWER = 50_000
 
 async def take_turn(turn: Turn, call: Call) -> Reply:
     pool, capacity = (turn.seat.pool, turn.seat.capacity) if turn.seat else ("", None)
-    transcripts = call.services.get(Transcripts)
+    transcripts, call.values = call.services.get(Transcripts), turn.values
     async with call.services.get(Queues).place(f"pool {pool}", capacity):
         setup, messages = await transcripts.load(turn)
         model = _model(setup.model, call.services.settings)
         if call.note.priced:
             await _require_price(model, call.services.settings)
-        converse = _coding_agent if model.startswith("acp:") else _model_api
-        said, reply = await converse(model, setup, messages, turn, call)
+            if isinstance(turn.compact, Compact) and turn.compact.model:
+                await _require_price(turn.compact.model, call.services.settings)
+        if model.startswith("acp:"):
+            reply = await acp.converse(model, setup, messages, turn, call)
+            said = Message(role="assistant", text=reply.text, model=model)
+        else:
+            window = Window(model, setup, messages, turn, call)
+            if instead := await window.before_asking():
+                return instead
+            try:
+                said, reply = await _model_api(model, window, call)
+            except StepError as error:
+                if instead := await window.after_failure(error):
+                    return instead
+                raise
+            turn = window.turn
     call.answered = True
     if reply.tool_requests or reply.problems or turn.keep or setup.outputs:
+        said = said.model_copy(update={"tokens": call.meter().usage.input_tokens or 0})
         return reply.model_copy(update={"transcript": await transcripts.store(turn, said)})
     return reply
 
@@ -50,20 +66,17 @@ async def check_prices(request: PriceCheck, call: Call) -> list[Rate | None]:
     return rates
 
 
-async def _model_api(
-    model: str, setup: Setup, messages: list[Message], turn: Turn, call: Call
-) -> tuple[Message, Reply]:
-    if CLAUDE_CODE in setup.options:  # the agent's own tools and turns already keep to these
-        options = {name: value for name, value in setup.options.items() if name != CLAUDE_CODE}
-        setup = setup.model_copy(update={"options": options})
+async def _model_api(model: str, window: Window, call: Call) -> tuple[Message, Reply]:
+    setup, turn = window.setup, window.turn
     if setup.outputs:
         setup = setup.model_copy(update={"tools": [*setup.tools, write_file_tool(setup.outputs)]})
-    said = await ask(model, setup, messages, turn.max_tokens, call)
-    if said.tool_requests and setup.outputs:
-        requests, files = await save_files(said.tool_requests, setup.outputs, call)
+    said = await ask(model, setup, window.messages, turn.max_tokens, call)
+    requests = [await window.answering(request) for request in said.tool_requests]
+    if requests and setup.outputs:
+        requests, files = await save_files(requests, setup.outputs, call)
         return said, Reply(model=model, text=said.text, tool_requests=requests, files=files)
-    if said.tool_requests or setup.output is None:
-        return said, Reply(model=model, text=said.text, tool_requests=said.tool_requests)
+    if requests or setup.output is None:
+        return said, Reply(model=model, text=said.text, tool_requests=requests)
     checking = said.text, setup.output, turn.output_type
     if len(said.text) > _LONG_ANSWER:
         output, problems = await asyncio.to_thread(check_answer, *checking)
@@ -72,13 +85,6 @@ async def _model_api(
     # The wrapper that an API needs around a list or a number is none of the user's business.
     text = said.text if problems or isinstance(output, dict) else as_text(output)
     return said, Reply(model=model, text=text, output=output, problems=problems)
-
-
-async def _coding_agent(
-    model: str, setup: Setup, messages: list[Message], turn: Turn, call: Call
-) -> tuple[Message, Reply]:
-    reply = await acp.converse(model, setup, messages, turn, call)
-    return Message(role="assistant", text=reply.text, model=model), reply
 
 
 def _model(named: str | None, settings: Settings) -> str:

@@ -75,6 +75,8 @@ class _Uses:
         if isinstance(plan, AgentPlan):
             way = replace(way, inherited=way.forced or plan.model or way.inherited, forced=None)
             self.agents.append((plan, way))
+            if summariser := getattr(plan.compact, "model", None):
+                self.agents.append((plan, replace(way, inherited=summariser)))
             inner += [steps[tool.step].plan for tool in plan.named_tools if tool.step in steps]
         else:
             way = replace(way, forced=way.forced or plan.model)

@@ -11,10 +11,11 @@ from stretto.core.data.errors import suggest
 from stretto.project.sources import Place
 from stretto.project.yaml_tree import QUOTE_IT, Text, as_json, is_null
 
-_FREE_FORM = ("output", "options", "budget")
+_FREE_FORM = ("output", "options", "budget", "compact")
 _ITEM = re.compile(r"(?:\([^()]*+\)|[^,])++")
 _ADVICE = {
     "budget": "Give USD as a bare number, or {usd: 2, tokens: 50000}.",
+    "compact": "Give true, false, or {at: 50000, model: openai:gpt-6-luna}.",
     "timeout": "Give seconds as a bare number.",
     "stagger": "Give seconds as a bare number.",
     "prompt": QUOTE_IT,

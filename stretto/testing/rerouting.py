@@ -38,6 +38,7 @@ class Rerouting(client.Interceptor, worker.Interceptor):
 
     async def turn(self, turn: Turn, note: CallNote) -> Turn:
         self._script.steps[note.idempotency_key] = note.path
+        self._script.steps[note.for_summary.idempotency_key] = f"{note.path}/summary"
         if turn.setup is None:
             return turn
         setup = turn.setup.model_copy(update={"model": await self.stand_in(turn.setup.model)})

@@ -32,6 +32,8 @@ class Price(Data):
     input: float = Field(ge=0)
     output: float = Field(ge=0)
     cached_input: float | None = Field(default=None, ge=0)
+    context_window: int | None = Field(default=None, ge=1)
+    """The most tokens that the model takes."""
 
 
 class AcpAgent(Data):

@@ -18,6 +18,7 @@ from stretto.core.steps.functions import step
 from stretto.core.steps.step import Limits, Step
 from stretto.core.steps.tools import Tool
 from stretto.core.wire.plans import AgentPlan, NamedTool
+from stretto.core.wire.turns import Compact
 
 Out = TypeVar("Out", covariant=True, default=str)
 Answer = TypeVar("Answer")
@@ -43,6 +44,10 @@ class AgentOptions(Limits, total=False):
     """The agent may split its job and hand the parts to copies of itself."""
     parallelism: int | None
     """The most tool calls that run at once."""
+    compact: Compact | bool
+    """Whether older turns are summarised when the context fills. On by default."""
+    max_tool_result: int | None
+    """Characters above which a result is stored, and shown in part. Default: 1/4 of the window."""
 
 
 class Agent(Step[Any, Out]):

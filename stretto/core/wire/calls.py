@@ -71,6 +71,11 @@ class CallNote(Data):
         return f"{self.lineage}/{self.key}"
 
     @property
+    def for_summary(self) -> "CallNote":
+        """For the request that a turn makes in place of its own, when the context is full."""
+        return self.model_copy(update={"key": f"{self.key}-summary"})
+
+    @property
     def idempotency_key(self) -> str:
         """A function's is its identity alone. A model that is asked something else gets another."""
         return digest(self.name, *self.needs.depends.values())

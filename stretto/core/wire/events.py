@@ -104,6 +104,14 @@ class RowFinished(_Event):
     error: ErrorInfo | None = None
 
 
+class Compacted(_Event):
+    """An agent's older turns were summarised. `handle.transcript(event)` has them whole."""
+
+    type: Literal["compacted"] = "compacted"
+    summary: str
+    transcript: str
+
+
 class CallStarted(_Event):
     """A request to a model, a function or a tool server. One that a resume reuses has none."""
 
@@ -206,6 +214,7 @@ Event: TypeAlias = Annotated[
     | StageSkipped
     | AttemptFinished
     | RowFinished
+    | Compacted
     | CallStarted
     | CallFinished
     | TextDelta

@@ -13,6 +13,7 @@ from stretto.core.code.skills import SkillRef
 from stretto.core.data.files import RelativePath
 from stretto.core.data.plain import Data, Json, Schema, digest
 from stretto.core.data.usage import Budget
+from stretto.core.wire.turns import Compact
 
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f-\x9f]+$")]
 Seconds = Annotated[float, Field(gt=0, le=366 * 86400)]
@@ -109,6 +110,8 @@ class AgentPlan(Options):
     options: dict[str, Json] = {}
     saga: bool = False
     parallelism: int | None = Field(default=None, ge=1)
+    compact: Compact | bool = True
+    max_tool_result: int | None = Field(default=None, ge=1)
 
 
 class Feed(Data):
@@ -262,6 +265,7 @@ def grown(plan: Any, field: str, part: Data) -> Any:
 
 
 _LIMITS = {"timeout", "retries", "budget", "approval", "max_tokens", "max_turns", "output_type"}
+_LIMITS |= {"compact", "max_tool_result"}
 
 
 def _substance(part: Any, outline: bool = False) -> Json:

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from stretto.core.data.files import File
 from stretto.core.data.plain import Data, Json, Schema
 from stretto.core.data.results import ToolCall
@@ -11,6 +13,19 @@ WRITE_FILE = "write_file"
 
 CLAUDE_CODE = "claude_code"
 """In `options`: the limits in an agent's file that Claude Code must keep, if it is the model."""
+
+
+Effects = dict[str, tuple[int, list[str]]]
+"""By tool: how often it was called, and a line for each of its latest calls."""
+
+
+class Compact(Data):
+    """When an agent's older turns are summarised, and by which model."""
+
+    at: int | None = Field(default=None, ge=1)
+    """Tokens in a request. Default: three quarters of the model's window."""
+    model: str | None = None
+    """Default: the agent's own."""
 
 
 class ToolSpec(Data):
@@ -28,6 +43,8 @@ class ToolRequest(Data):
     name: str
     arguments: dict[str, Json] = {}
     problem: str | None = None
+    answer: str | None = None
+    """Set where the worker has answered it already."""
 
 
 class Message(Data):
@@ -40,6 +57,16 @@ class Message(Data):
     model: str | None = None
     reasoning: Json = None
     """Thinking blocks in their API's own form. They go back to `model`, and to no other."""
+    tokens: int = 0
+    """Of an answer: the size of its request, as the server counted it."""
+    is_task: bool = False
+    from_person: bool = False
+    minor: bool = False
+    """A summary may replace it altogether: no person said it, and it reports no effect."""
+    whole: str | None = None
+    """The blob with all of a result, of which `text` has only the start."""
+    effects: Effects | None = None
+    """Set on a summary: the calls that it replaces, apart from `minor` ones."""
     afresh: bool = False
     """`model` refused its earlier reasoning, and wrote this without it."""
 
@@ -80,6 +107,10 @@ class Turn(Data):
     seat: PoolRoom | None = None
     repairs: int = 2
     """For a coding agent, whose answer is mended within the turn."""
+    compact: Compact | bool = True
+    max_tool_result: int | None = None
+    values: dict[str, Json] = {}
+    """The run's `context=`, for a key that depends on it."""
 
 
 class Reply(Data):
@@ -95,3 +126,6 @@ class Reply(Data):
     files: list[File] = []
     transcript: str | None = None
     """The `prior` of a next turn. Set whenever one can follow."""
+    again: bool = False
+    """Room was made in place of an answer: ask again from `transcript`, with no new message."""
+    summary: str = ""

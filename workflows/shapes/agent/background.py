@@ -40,7 +40,8 @@ class Background:
             report = {"taskId": task_id, **await self.pending[task_id]}
             del self.pending[task_id]
             self._scope.emit("background_finished", task_id=task_id, status=report["status"])
-            messages.append(Message(role="user", text=f"Background task ended: {as_text(report)}"))
+            text = f"Background task ended: {as_text(report)}"
+            messages.append(Message(role="user", text=text, minor=True))
         return messages
 
     def cancel(self) -> None:

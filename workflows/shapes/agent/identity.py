@@ -61,10 +61,10 @@ class Identity:
         reason = f"has acted, and {has_changed(differences)}"
         return await scope.reuse.choose(scope, scope.key, basis, reason)
 
-    def finish(self, tools: dict[str, ToolPlan]) -> None:
+    def finish(self, tools: dict[str, ToolPlan], names: set[str]) -> None:
         """Records all that its answer depended on, if it has used a tool."""
         scope, today = self._scope, self._scope.reuse.today
-        if (names := {call.name for call in scope.result.tool_calls}) and not self._old:
+        if scope.result.tool_calls and not self._old:
             used = {
                 _tool(name): today.stamp_to_record(tool.step, scope.ambient)
                 for name, tool in tools.items()

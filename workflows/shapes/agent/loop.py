@@ -20,12 +20,16 @@ async def agent(plan: AgentPlan, value: Value, scope: Scope) -> Result[Any]:
     async with Toolbox(plan, value, scope, model) as tools:
         talk = _Conversation(plan, scope, model, tools)
         await talk.identity.settle(tools.steps, can_act=bool(tools.specs))
-        messages = [Message(role="user", text=value.prompt, files=value.files)]
+        messages = [Message(role="user", text=value.prompt, files=value.files, is_task=True)]
         turns = 0
         while True:
             messages += await tools.background.news()
             with tools.telling():
                 reply = await talk.say(messages)
+                while reply.again:
+                    if reply.summary:
+                        scope.emit("compacted", summary=reply.summary, transcript=reply.transcript)
+                    reply = await talk.say([])
             if reply.tool_requests or tools.background.pending:
                 turns += 1
                 if turns >= plan.max_turns:
@@ -36,9 +40,9 @@ async def agent(plan: AgentPlan, value: Value, scope: Scope) -> Result[Any]:
                     )
                 messages = await tools.use(reply, talk.identity)
             elif complaint := talk.complaint(reply):
-                messages = [Message(role="user", text=complaint)]
+                messages = [Message(role="user", text=complaint, minor=True)]
             else:
-                talk.identity.finish(tools.steps)
+                talk.identity.finish(tools.steps, tools.used)
                 output = reply.text if plan.output is None else reply.output
                 return Result(output=output, text=reply.text, files=list(talk.files.values()))
 
@@ -73,6 +77,9 @@ class _Conversation:
             keep=self._keep,
             seat=scope.pool,
             repairs=plan.repairs,
+            compact=plan.compact,
+            max_tool_result=plan.max_tool_result,
+            values=scope.run.request.values,
         )
         retries = RETRIES if scope.ambient.retries is None else scope.ambient.retries
         reply = Reply.model_validate(await self.identity.ask(turn, retries))

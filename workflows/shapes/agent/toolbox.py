@@ -10,15 +10,22 @@ from stretto.core.data.results import ToolCall
 from stretto.core.data.values import Value
 from stretto.core.wire.events import brief
 from stretto.core.wire.plans import AgentPlan, ToolPlan
-from stretto.core.wire.turns import WRITE_FILE, Message, Reply, ToolSpec
+from stretto.core.wire.turns import WRITE_FILE, Message, Reply, ToolRequest, ToolSpec
 from stretto.workflows.runtime.calls import MAX_IN_FLIGHT
 from stretto.workflows.runtime.open_work import together
 from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.agent.background import Background
 from stretto.workflows.shapes.agent.identity import Identity
-from stretto.workflows.shapes.agent.tools import AnyTool, StepTool, Told, Use, gather_tools
+from stretto.workflows.shapes.agent.tools import (
+    AnyTool,
+    SkillTool,
+    StepTool,
+    Told,
+    Use,
+    gather_tools,
+)
 
-_SHOWN = 500
+_SHOWN, _LISTED = 500, 1000
 
 
 class Toolbox:
@@ -27,6 +34,7 @@ class Toolbox:
         self._tools: dict[str, AnyTool] = {}
         self._room = asyncio.Semaphore(plan.parallelism or MAX_IN_FLIGHT)
         self._untold: dict[str, Callable[[bool], None]] = {}
+        self.used: set[str] = set()
         self.background = Background(scope)
 
     async def __aenter__(self) -> Self:
@@ -96,10 +104,16 @@ class Toolbox:
                     is_error=failed,
                 )
             )
-            messages.append(
-                Message(role="tool", tool_id=request.id, text=text, is_error=failed, files=files)
-            )
+            said = Message(role="tool", tool_id=request.id, text=text, is_error=failed, files=files)
+            messages.append(said.model_copy(update={"minor": not self._may_act(request)}))
+        self.used.update(request.name for request in requests)
+        del self._scope.result.tool_calls[:-_LISTED]
         return messages
+
+    def _may_act(self, request: ToolRequest) -> bool:
+        tool = self._tools.get(request.name)
+        reads = isinstance(tool, SkillTool) or (isinstance(tool, StepTool) and tool.plan.read_only)
+        return not (reads or request.problem or request.answer)
 
     async def _answer(self, reply: Reply, number: int, identity: Identity) -> Told:
         request = reply.tool_requests[number]
@@ -107,6 +121,8 @@ class Toolbox:
         scope.emit("tool_started", id=request.id, tool=name, arguments=brief(request.arguments))
         if request.problem:
             told = Told(request.problem, True, [])
+        elif request.answer:
+            told = Told(request.answer, False, [])
         elif name == WRITE_FILE and self._plan.outputs:
             told = Told("Saved.", False, [])
         elif name not in self._tools:
