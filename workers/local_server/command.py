@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from stretto.core.wire.search import SEARCH_ATTRIBUTES
@@ -60,7 +61,7 @@ def command(binary: Path, database: str, access: Access, ports: list[int], lock:
         "--ip=127.0.0.1",
         f"--port={inner_grpc}",
         f"--ui-port={inner_ui}",
-        "--ui-codec-endpoint=/codec",
+        *(["--ui-codec-endpoint=/codec"] if find_spec(_CODEC_MODULE) else []),
         f"--db-filename={database}",
         "--sqlite-pragma=journal_mode=WAL",
         "--sqlite-pragma=synchronous=FULL",  # NORMAL can lose commits in a power cut
