@@ -61,8 +61,6 @@ class ModelApi(ABC):
 
     optional: ClassVar[dict[str, tuple[str, ...]]] = {}
     """Features that a request can do without, and the words by which a 400 names each."""
-    own_transport: ClassVar[bool] = False
-    """Whether `send` takes the place of `body`, the HTTP exchange and the readers."""
 
     def __init__(self, request: ModelRequest, say: Callable[[str], None]) -> None:
         self.request = request
@@ -103,10 +101,6 @@ class ModelApi(ABC):
     def read_whole(self, body: dict[str, Json]) -> None:
         """Take in an answer that came as one JSON object."""
 
-    async def send(self, options: dict[str, Json]) -> None:
-        """Makes the request and takes in its answer. Raises `Failure` for a server's error."""
-        raise NotImplementedError
-
     def with_options(self, options: dict[str, Json]) -> dict[str, Json]:
         """The request's JSON, with an agent's `options` in it."""
         return merged(self.body(), options)
@@ -123,6 +117,32 @@ class ModelApi(ABC):
     def reasoning(self) -> Json:
         """Whatever this model must be given back with its message in a later request."""
         return None
+
+
+class Bridged(ModelApi):
+    """A request to a model of pydantic-ai, and its answer. `Bridge` writes and reads them."""
+
+    optional = {"schema": ("schema", "response_format", "mime type", "output_config", "grammar")}
+    parts: Json = None
+    """The answer in the library's form, if it has thinking or signatures."""
+
+    @staticmethod
+    def path(base: str) -> str:
+        return base
+
+    def body(self) -> dict[str, Json]:
+        """The library's model settings. `without` tells this request from the one before."""
+        request = self.request
+        settings = {"temperature": request.temperature, "max_tokens": request.max_tokens}
+        return settings | {"without": sorted(request.without)}
+
+    def read_event(self, event: dict[str, Json]) -> None:
+        raise NotImplementedError
+
+    read_whole = read_event  # type: ignore[assignment]
+
+    def reasoning(self) -> Json:
+        return self.parts
 
 
 def merged(body: dict[str, Json], fields: dict[str, Json]) -> dict[str, Json]:

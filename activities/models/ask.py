@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import pydantic_core
 
 from stretto.activities.models.answer import Answer
-from stretto.activities.models.api import ModelApi, ModelRequest, ServerFault
+from stretto.activities.models.api import Bridged, ModelApi, ModelRequest
 from stretto.activities.models.attachments import with_contents
 from stretto.activities.models.chat import ChatCompletions
 from stretto.activities.models.failures import Failure, classify
@@ -29,6 +29,7 @@ from stretto.core.data.plain import Json
 from stretto.core.wire.turns import Message, Setup
 
 if TYPE_CHECKING:
+    from stretto.activities.models.bridge.exchange import Bridge
     from stretto.activities.models.connections import Connections
 
 _NOT_OPTIONS = {"model", "models", "messages", "input", "stream", "tools", "mcp_servers", "n"}
@@ -40,11 +41,11 @@ log = logging.getLogger("stretto")
 class Servers:
     """This worker's connections, and what it has learnt about the servers behind them."""
 
-    _connections: "Connections"
-
     def __init__(self, services: Services) -> None:
         self._services = services
         self._credentials: set[str] = set()
+        self._carriers: dict[bool, Connections | Bridge] = {}
+        """What sends a request, by whether it goes through pydantic-ai."""
         self._importing = asyncio.Lock()
         self._refused: set[tuple[str, str]] = set()
         """Each optional feature to leave out, with the case in which it was refused."""
@@ -55,8 +56,9 @@ class Servers:
             self._services.secrets.add(credential)
             self._credentials.add(credential)
         async with self._importing:  # so that the first calls keep their order
-            if not hasattr(self, "_connections"):
-                self._connections = self._services.get(await asyncio.to_thread(_connections_class))
+            if (bridged := endpoint.api is Bridged) not in self._carriers:
+                carrier = await asyncio.to_thread(_carrier_class, bridged)
+                self._carriers[bridged] = self._services.get(carrier)
 
     async def send(
         self,
@@ -81,12 +83,9 @@ class Servers:
             if refusal and body == sent:
                 raise refusal
             try:
-                if answer.api.own_transport:
-                    await _send_by_itself(answer, kept)
-                else:
-                    await self._connections.exchange(
-                        route, body, call.idempotency_key, answer.api, answer.set_billable, accepted
-                    )
+                await self._carriers[route.api is Bridged].exchange(
+                    route, body, call.idempotency_key, answer.api, answer.set_billable, accepted
+                )
                 break
             except Failure as failure:
                 sent, refusal = body, classify(failure, route, model, self._services.secrets)
@@ -115,19 +114,13 @@ def _cases(
     }
 
 
-async def _send_by_itself(answer: Answer, options: dict[str, Json]) -> None:
-    answer.set_billable(True)
-    try:
-        await answer.api.send(options)
-    except Failure as failure:
-        answer.set_billable(failure.in_stream)
-        raise
-    except ServerFault as fault:
-        raise Failure(fault.body, None, {}) from None
+def _carrier_class(bridged: bool) -> "type[Connections | Bridge]":
+    """Slow, so it runs in a thread."""
+    if bridged:
+        from stretto.activities.models.bridge.exchange import Bridge
 
-
-def _connections_class() -> "type[Connections]":
-    from stretto.activities.models.connections import Connections  # slow, so in a thread
+        return Bridge
+    from stretto.activities.models.connections import Connections
 
     return Connections
 
@@ -201,8 +194,5 @@ def _without(request: ModelRequest, features: Set[str]) -> ModelRequest:
 
 
 def _body(api: ModelApi, options: dict[str, Json]) -> bytes:
-    """For an API with its own transport, this only tells one request from another."""
     body = api.with_options(options)
-    if api.own_transport:
-        return str([body, options, api.request.without]).encode()
     return pydantic_core.to_json({name: value for name, value in body.items() if value is not None})

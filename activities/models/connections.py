@@ -106,7 +106,7 @@ class Connections:
                 await response.aclose()
         except _BROKEN as error:
             if api.ending is None:  # otherwise the answer is whole, or of no use
-                raise _broken(error, endpoint) from None
+                raise broken(error, endpoint) from None
         except ServerFault as fault:
             raise Failure(fault.body, None, response.headers) from None
 
@@ -213,7 +213,7 @@ def _loaded(text: str) -> Json:
         return text
 
 
-def _broken(error: Exception, endpoint: Endpoint) -> StepError:
+def broken(error: Exception, endpoint: Endpoint) -> StepError:
     name, cause = endpoint.name, error.__cause__ or error
     if isinstance(error, httpx.ReadTimeout | TimeoutError):
         return TransientError(
@@ -223,8 +223,10 @@ def _broken(error: Exception, endpoint: Endpoint) -> StepError:
         )
     if isinstance(cause, aiohttp.ClientHttpProxyError) and cause.status in range(400, 429):
         return StepError(proxy_refusal(endpoint, cause.status), "config")
-    if isinstance(cause, aiohttp.ClientConnectorCertificateError):
-        reason = getattr(cause.certificate_error, "verify_message", "it is not valid")
+    root: BaseException | None = error
+    while root and not hasattr(root, "verify_message"):
+        root = root.__cause__ or root.__context__
+    if reason := getattr(root, "verify_message", None):
         return StepError(
             f"the certificate of {name} at {endpoint.address} failed verification ({reason}). To "
             "trust an authority, set SSL_CERT_FILE to its PEM file where the worker runs.",
@@ -232,8 +234,9 @@ def _broken(error: Exception, endpoint: Endpoint) -> StepError:
         )
     if isinstance(cause, aiohttp.ClientHttpProxyError):
         return TransientError(f"a proxy can't reach {name} ({cause.status}).", "connection")
-    if isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-        reason = getattr(cause, "os_error", "timed out")
+    bridged = getattr(error, "phase", None) == "connect"
+    if bridged or isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        reason = cause if bridged else getattr(cause, "os_error", "timed out")
         return TransientError(
             f"can't connect to {name} at {endpoint.address} ({reason}). "
             "Check that the server is up and the URL is right.",

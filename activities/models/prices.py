@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from stretto.activities.models.listings import Listing, Tokens
-from stretto.activities.models.providers import maker_of
+from stretto.activities.models.providers import BRIDGE, maker_of
 from stretto.core.data.errors import StepError
 from stretto.core.data.settings import Settings
 from stretto.core.data.usage import Spend, Usage
@@ -118,6 +118,9 @@ def _cost(
 
 def _key(model: str, settings: Settings) -> tuple[str, str | None, str] | None:
     provider, _, name = model.partition(":")
+    if provider == BRIDGE:
+        provider, _, name = name.removeprefix("gateway/").partition(":")
+        return provider, None, name
     maker = maker_of(provider, settings)
     return (*maker, name) if maker else None
 

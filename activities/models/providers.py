@@ -4,10 +4,11 @@ import functools
 import os
 import re
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from urllib.parse import SplitResult, urlsplit
 
 from stretto.activities.models.anthropic import Messages
-from stretto.activities.models.api import ModelApi
+from stretto.activities.models.api import Bridged, ModelApi
 from stretto.activities.models.chat import ChatCompletions
 from stretto.activities.models.responses import Responses
 from stretto.core.data.errors import StepError, suggest
@@ -24,6 +25,9 @@ _MAKERS = {"openai": "openai", "openai-responses": "openai", "anthropic": "anthr
 """The providers that need no entry. Each speaks the API of its own name."""
 _URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 _OPENAI_HOST = re.compile(r"(\w+\.)?api\.openai\.com")
+BRIDGE = "pydantic-ai"
+_BRIDGED_URLS = {"google": "GOOGLE_GEMINI_BASE_URL", "bedrock": "AWS_ENDPOINT_URL_BEDROCK_RUNTIME"}
+"""The variables that move a provider of that library, where they aren't <PROVIDER>_BASE_URL."""
 _NO_ENTRY = Provider()
 _LOOPBACK = re.compile(r"https?://(localhost|127\.[\d.]+|\[::1\])([:/]|$)")
 
@@ -73,10 +77,12 @@ def provider_for(model: str, settings: Settings) -> Endpoint:
     name, _, model_name = model.partition(":")
     if not name or not model_name:
         raise _wrong(f'model "{model}" must be provider:model, such as "openai:gpt-6-luna".')
+    if name == BRIDGE:
+        return _bridged(model, settings)
     if name not in settings.providers and name not in _MAKERS:
         raise _wrong(
             f'model "{model}" names an unknown provider.'
-            f"{suggest(name, {*_MAKERS, *settings.providers, 'acp'})} "
+            f"{suggest(name, {*_MAKERS, *settings.providers, 'acp', BRIDGE})} "
             f"To add one, put [providers.{name}] in stretto.toml."
         )
     entry = settings.providers.get(name, _NO_ENTRY)
@@ -114,8 +120,48 @@ def provider_for(model: str, settings: Settings) -> Endpoint:
     )
 
 
+def _bridged(model: str, settings: Settings) -> Endpoint:
+    """The library knows the URL and finds the key, unless the provider's entry has them."""
+    name, entry, url = _bridged_entry(model, settings)
+    if not find_spec("pydantic_ai"):
+        raise _wrong(
+            f'{model} needs the extra "stretto[pydantic-ai]". In Stretto\'s folder, run: '
+            'pip install ".[pydantic-ai]"'
+        )
+    if model.count(":") < 2:
+        raise _wrong(f'model "{model}" must be {BRIDGE}:provider:model, as that library names it.')
+    if BRIDGE in settings.providers:
+        raise _wrong(f'[providers.{BRIDGE}] must name one provider, as in [providers."{name}"].')
+    if name == f"{BRIDGE}:claude-agent":  # it would start a program that no setting governs
+        raise _wrong(f"{model} is a coding agent. Use acp:claude.")
+    base = _base_url(name, entry, None) if entry.base_url else url
+    key, key_place = _key(name, entry, None)
+    secret = [c for h, v in entry.headers.items() for c in credentials_in(h, v.get_secret_value())]
+    return Endpoint(
+        name=name,
+        api=Bridged,
+        limits=entry,
+        host=(base and base.hostname) or "",
+        base=_plain(base) if base else name.replace(":", "://"),
+        key_place=key_place or "the worker's environment",
+        query=base.query if base else "",
+        headers=Bridged.headers(key),
+        credentials=(key, *secret) if key else tuple(secret),
+    )
+
+
+def _bridged_entry(model: str, settings: Settings) -> tuple[str, Provider, SplitResult | None]:
+    maker = model.split(":")[1]
+    entry = settings.providers.get(name := f"{BRIDGE}:{maker}", _NO_ENTRY)
+    variable = _BRIDGED_URLS.get(maker) or f"{maker.partition('-')[0].upper()}_BASE_URL"
+    return name, entry, _parsed(entry.base_url or os.environ.get(variable, ""))
+
+
 def base_url_of(model: str, settings: Settings) -> str | None:
     """Without its query, and the same for any wire format. None if the provider is not usable."""
+    if model.startswith(f"{BRIDGE}:"):
+        url = _bridged_entry(model, settings)[2]
+        return _plain(url) if url else None
     name = model.partition(":")[0]
     entry = settings.providers.get(name, _NO_ENTRY)
     if name not in settings.providers and name not in _MAKERS:

@@ -1,0 +1,1 @@
+"""The models `pydantic-ai:<its model name>`. Importing this imports that library."""
