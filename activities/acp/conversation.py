@@ -14,7 +14,8 @@ from stretto.activities.acp.workspace import Workspace, open_workspace
 from stretto.activities.models.structured import check_answer
 from stretto.activities.runtime.call import Call
 from stretto.core.data.errors import StepError, TransientError
-from stretto.core.data.plain import Json, Schema
+from stretto.core.data.plain import Schema
+from stretto.core.data.values import Value
 from stretto.core.wire.turns import Message, Reply, Setup, Turn
 
 
@@ -60,7 +61,8 @@ async def _work(
         return Reply(
             model=process.choice.name,
             text=text,
-            output=output,
+            output=output.data,
+            origin=output.origin,
             tool_calls=session.tool_calls,
             files=await workspace.collect(),
         )
@@ -68,11 +70,11 @@ async def _work(
 
 async def _mend(
     said: list[str], session: Session, workspace: Workspace, setup: Setup, turn: Turn
-) -> tuple[str, Json]:
+) -> tuple[str, Value]:
     """The answer's text and output, after asking for whatever it lacks."""
     if (missing := workspace.missing()) and turn.repairs:
         said = await session.prompt(prompts.reminder(missing)) or said
-    text, output = "\n\n".join(said), None
+    text, output = "\n\n".join(said), Value()
     if setup.output is not None:
         text, output = await _fitting(said, session, setup.output, turn)
     if missing := workspace.missing():
@@ -88,7 +90,7 @@ async def _mend(
 
 async def _fitting(
     said: list[str], session: Session, schema: Schema, turn: Turn
-) -> tuple[str, Json]:
+) -> tuple[str, Value]:
     """The last message and its value, once that fits the schema."""
     repairs = 0
     while True:

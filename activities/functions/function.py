@@ -12,8 +12,9 @@ from stretto.core.code import registry
 from stretto.core.code.context import Context
 from stretto.core.code.meter import Meter
 from stretto.core.code.signatures import Signature
-from stretto.core.code.typed import restore
 from stretto.core.data.errors import DefinitionError, StepError
+from stretto.core.data.origins import Handed
+from stretto.core.data.values import Value
 from stretto.core.wire.calls import FunctionCall, Returned
 
 
@@ -33,7 +34,7 @@ async def call_function(request: FunctionCall, call: Call) -> Returned:
             thread = in_thread(ready)
 
             async def late() -> Returned:
-                return await _returned(thread.result(), signature, call)
+                return await _returned(thread.result(), request.value, signature, call)
 
             call.late = late
             with contextlib.suppress(Exception):  # raised by the next line
@@ -41,17 +42,17 @@ async def call_function(request: FunctionCall, call: Call) -> Returned:
             call.late, output = None, thread.result()
             output = await output if inspect.isawaitable(output) else output
         call.answered = True
-    return await _returned(output, signature, call)
+    return await _returned(output, request.value, signature, call)
 
 
-async def _returned(output: Any, signature: Signature, call: Call) -> Returned:
+async def _returned(output: Any, given: Value, signature: Signature, call: Call) -> Returned:
     blobs, secrets = call.services.blobs, call.services.secrets
     try:
         value = await blobs.put_value(signature.returned(output), call.note.path, secrets)
     except DefinitionError as error:
         raise StepError(str(error), "invalid_output") from None
-    restore(value.data, signature.output_type, "invalid_output")
-    return Returned(output=value.data, text=value.text, files=value.files)
+    value = signature.checked(value, Handed(given.data, given.origin))
+    return Returned(output=value.data, text=value.text, files=value.files, origin=value.origin)
 
 
 def _context(request: FunctionCall, call: Call) -> Context:

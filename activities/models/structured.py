@@ -12,9 +12,13 @@ from pydantic import ValidationError
 
 from stretto.activities.runtime.model_text import parse_json
 from stretto.core.code import registry
+from stretto.core.code.hints import reach
+from stretto.core.code.plain_data import validated
 from stretto.core.data.errors import StepError, problems
+from stretto.core.data.origins import passed
 from stretto.core.data.plain import Json, Schema
-from stretto.core.data.values import to_json
+from stretto.core.data.round_trip import written
+from stretto.core.data.values import Value
 
 WRAPPER = "value"
 """The one field of the object in which an API that wants objects returns anything else."""
@@ -35,11 +39,11 @@ def schema_instructions(schema: Schema) -> str:
 
 def check_answer(
     text: str, schema: Schema, output_type: str | None = None
-) -> tuple[Json, list[str]]:
-    """The answer as JSON and no problems, or None and each problem as `path: message`.
+) -> tuple[Value, list[str]]:
+    """The answer and no problems, or an empty value and each problem as `path: message`.
 
     The JSON may stand in a code fence or among prose. `output_type` names a registered
-    `TypeAdapter`, which does the checking where this worker has it.
+    type, which does the checking where this worker has it.
     """
     text = text.strip()
     if text.startswith("<think>"):
@@ -53,7 +57,7 @@ def check_answer(
     else:
         return _check(value, schema, output_type)
 
-    valid: list[Json] = []
+    valid: list[Value] = []
     for candidate in _candidates(text):
         try:
             value = parse_json(candidate)
@@ -64,8 +68,8 @@ def check_answer(
         if not faults and output not in valid:
             valid.append(output)
     if len(valid) > 1:
-        return None, ["value: the answer holds several different JSON values; give only one"]
-    return (valid[0], []) if valid else (None, faults)
+        return Value(), ["value: the answer holds several different JSON values; give only one"]
+    return (valid[0], []) if valid else (Value(), faults)
 
 
 def _candidates(text: str) -> list[str]:
@@ -98,12 +102,20 @@ def _bracketed(text: str) -> Iterator[tuple[int, int]]:
         yield opening.start(), end
 
 
-def _check(value: Json, schema: Schema, output_type: str | None) -> tuple[Json, list[str]]:
+def _check(value: Json, schema: Schema, output_type: str | None) -> tuple[Value, list[str]]:
     if value == schema:  # it would pass for an object whose fields are all optional
-        return None, ["value: this is the schema; give an answer that matches it"]
-    output, faults = _validate(value, schema, output_type)
-    if faults and not is_object(schema) and isinstance(value, dict) and list(value) == [WRAPPER]:
-        return _validate(value[WRAPPER], schema, output_type)
+        return Value(), ["value: this is the schema; give an answer that matches it"]
+    readings = [value]
+    if not is_object(schema) and isinstance(value, dict) and list(value) == [WRAPPER]:
+        objects = [each.get("properties") for each in _choices(schema, schema) if _may_hold(each)]
+        if not all(objects):  # any key may be the answer's own, and no wrapper was asked for
+            readings.append(value[WRAPPER])
+        else:
+            readings = [value[WRAPPER]] + [value] * any(WRAPPER in fields for fields in objects)
+    for reading in readings:
+        output, faults = _validate(reading, schema, output_type)
+        if not faults:
+            break
     return output, faults
 
 
@@ -111,18 +123,32 @@ def is_object(schema: Schema) -> bool:
     return schema.get("type") == "object"
 
 
-def _validate(value: Json, schema: Schema, output_type: str | None) -> tuple[Json, list[str]]:
-    adapter = None
+def _choices(schema: Json, root: Schema) -> list[Json]:
+    if isinstance(schema, dict) and (name := schema.get("$ref", "").rpartition("/")[2]):
+        schema = root.get("$defs", {}).get(name, {})
+    inner = isinstance(schema, dict) and (schema.get("anyOf") or schema.get("oneOf"))
+    return [each for one in inner for each in _choices(one, root)] if inner else [schema]
+
+
+def _may_hold(schema: Json) -> bool:
+    return isinstance(schema, dict) and "object" in schema.get("type", "object")
+
+
+def _validate(value: Json, schema: Schema, output_type: str | None) -> tuple[Value, list[str]]:
+    kind = None
     if output_type:
         with contextlib.suppress(StepError):
-            adapter = registry.find(output_type)
-    if adapter is None:
+            kind = registry.find(output_type)
+    if kind is None:
         faults = schema_problems(value, schema)
-        return (None if faults else value), faults
+        return Value(data=None if faults else value), faults
     try:
-        return to_json(adapter.validate_json(json.dumps(value))), []
+        data, origin = written(validated(value, kind))
     except ValidationError as error:
-        return None, problems(error)
+        return Value(), problems(error)
+    except StepError as error:  # no other answer would do better
+        raise StepError(str(error), "invalid_output") from None
+    return Value(data=data, origin=passed(origin, reach(kind).loose)), []
 
 
 def schema_problems(value: Json, schema: Schema) -> list[str]:

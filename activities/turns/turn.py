@@ -6,7 +6,7 @@ from stretto.activities import acp
 from stretto.activities.models.ask import ask
 from stretto.activities.models.prices import has_price, spend_of, unpriced
 from stretto.activities.models.providers import provider_for
-from stretto.activities.models.structured import check_answer
+from stretto.activities.models.structured import check_answer, is_object
 from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.queues import Queues
 from stretto.activities.turns.transcripts import Transcripts
@@ -83,8 +83,10 @@ async def _model_api(model: str, window: Window, call: Call) -> tuple[Message, R
     else:
         output, problems = check_answer(*checking)
     # The wrapper that an API needs around a list or a number is none of the user's business.
-    text = said.text if problems or isinstance(output, dict) else as_text(output)
-    return said, Reply(model=model, text=text, output=output, problems=problems)
+    text = said.text if problems or is_object(setup.output) else as_text(output.data)
+    return said, Reply(
+        model=model, text=text, output=output.data, origin=output.origin, problems=problems
+    )
 
 
 def _model(named: str | None, settings: Settings) -> str:

@@ -265,7 +265,11 @@ class Client:
         shaped = step and step.plan.kind in ("pipeline", "graph") and value.form != "batch"
         if step and shaped and not value.text:
             try:
-                restore(value.data, Any if step.input_type is Input else step.input_type)
+                restore(
+                    value.data,
+                    Any if step.input_type is Input else step.input_type,
+                    origin=value.origin,
+                )
             except StepError as error:
                 raise UsageError(f'step "{name}": {error}') from None
         return RunRequest(

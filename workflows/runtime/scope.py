@@ -119,7 +119,7 @@ class Scope(Caller):
                 with host().span(self.run.id, self.path, plan):
                     answer = await self._within_limits(plan, value)
             result.output, result.text, result.files = answer.output, answer.text, answer.files
-            result.tool_calls = result.tool_calls or answer.tool_calls
+            result.origin, result.tool_calls = answer.origin, result.tool_calls or answer.tool_calls
             return result
         except asyncio.CancelledError:
             result.status = "cancelled"

@@ -6,7 +6,8 @@ from stretto.core.data.errors import ErrorInfo, StepError
 from stretto.core.data.failures import RunFailed
 from stretto.core.data.plain import digest
 from stretto.core.data.results import Attempt, Result
-from stretto.core.data.values import Value, essence, to_json
+from stretto.core.data.round_trip import written
+from stretto.core.data.values import Value, essence
 from stretto.core.wire.plans import ContestPlan, Labels
 from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.verdict import holds
@@ -56,6 +57,9 @@ class Contest:
             attempt.outcome, attempt.error = "failed", failure.error
             attempt.skipped = failure.error.transient and self._plan.kind != "race"
             return self._scored(attempt)
+        if result.origin == {"blank": True} and not scope.run.old_keys:
+            attempt.outcome, attempt.text = "rejected", result.text
+            return self._scored(attempt)
         if candidate.accept:
             judging = self._scope.but(salt=f"{self._scope.key}/{index}")
             if not await holds(candidate.accept, self._for_judge(result), judging):
@@ -96,8 +100,10 @@ class Contest:
         return attempt
 
     def _for_judge(self, result: Result[Any]) -> Value:
+        data, origin = written(result)
         return Value(
-            data=to_json(result),
+            data=data,
+            origin=origin,
             text=f"Task:\n{self._value.prompt}\n\nAnswer:\n{result.text}",
             files=result.files,
             form="results",

@@ -10,8 +10,8 @@ from stretto.core.code import registry
 from stretto.core.code.context import Context
 from stretto.core.code.dependencies import dependencies
 from stretto.core.code.signatures import Signature
-from stretto.core.code.typed import restore
 from stretto.core.data.errors import DefinitionError, StepError
+from stretto.core.data.origins import Handed, names_in
 from stretto.core.data.plain import digest
 from stretto.core.data.results import Result
 from stretto.core.data.values import Value, returned
@@ -26,7 +26,7 @@ from stretto.workflows.shapes.flow_memory import Memory
 async def flow(plan: FlowPlan, value: Value, scope: Scope) -> Result[Any]:
     signature: Signature = registry.find(plan.code)
     memory = Memory(scope)
-    steps = _FlowRunner(scope, memory)
+    steps = _FlowRunner(scope, memory, handed := Handed(value.data, value.origin))
     context = _context(scope) if signature.contexts else None
     entered = runner.in_flow.set(steps)
     try:
@@ -46,8 +46,10 @@ async def flow(plan: FlowPlan, value: Value, scope: Scope) -> Result[Any]:
         with contextlib.suppress(ValueError):  # garbage collection ends it in another context
             runner.in_flow.reset(entered)
         steps.stop()
-    restore(given.data, signature.output_type, "invalid_output")
-    return returned(given.data, given.text, given.files)
+    checked = signature.checked(given, handed)
+    if scope.run.old_keys and checked.data != given.data:  # later keys hold it as it was returned
+        checked = given
+    return returned(checked.data, given.text, given.files, checked.origin)
 
 
 def _context(scope: Scope) -> Context:
@@ -61,8 +63,8 @@ def _context(scope: Scope) -> Context:
 
 
 class _FlowRunner:
-    def __init__(self, scope: Scope, memory: Memory) -> None:
-        self._scope, self._memory = scope, memory
+    def __init__(self, scope: Scope, memory: Memory, handed: Handed) -> None:
+        self._scope, self._memory, self._handed = scope, memory, handed
         self._harmless: set[str] = set()
         self._running: dict[asyncio.Task[Any], None] = {}
         self._stopped = False
@@ -81,9 +83,11 @@ class _FlowRunner:
                 raise asyncio.CancelledError
             self._running[task] = None
             try:
-                value = Value.of(input)
+                value = self._value(input)
                 async with self._memory.step():
-                    return step.typed(await self._scope(step.plan, value))
+                    result = await self._scope(step.plan, value)
+                    self._handed.add(result.output, result.origin)
+                    return step.typed(result)
             finally:
                 del self._running[task]
 
@@ -101,6 +105,14 @@ class _FlowRunner:
             f'"{plan.name}" was called directly in a flow, where it would {harm}. '
             f"Write `(await {plan.name}.run(x)).output`."
         )
+
+    def _value(self, input: Any) -> Value:
+        value = Value.of(input)
+        origin = self._handed.recognise(value.data, value.origin)
+        # Format 1 showed a model the JSON of a `File` or an `Input`, and its keys hold that prompt.
+        if self._scope.run.old_keys and any(n.startswith("stretto.") for n in names_in(origin)):
+            origin = None
+        return value if origin is value.origin else value.model_copy(update={"origin": origin})
 
     def stop(self) -> None:
         """A failed `gather` leaves its other steps running, and paying."""

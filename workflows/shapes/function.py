@@ -1,9 +1,10 @@
 """A user's function, in an activity."""
 
+import re
 from typing import Any
 
 from stretto.core.code.registry import version_of
-from stretto.core.data.plain import Json
+from stretto.core.data.plain import Json, as_text
 from stretto.core.data.results import Result
 from stretto.core.data.values import Value, returned
 from stretto.core.wire.calls import FunctionCall, Returned
@@ -19,6 +20,8 @@ async def function(plan: FunctionPlan, value: Value, scope: Scope) -> Result[Any
     input: Json = value.key
     if scope.run.old_keys:
         input = [version_of(plan.code).rpartition("@")[2], input]
+    elif value.origin:  # two classes may have one JSON. Their modules' names differ by process
+        input = [input, re.sub(r"[\w.]+\.", "", as_text(value.origin))]
     context = scope.reuse.today.context
     needs = Needs(subjects=[f"code:{plan.code}"], context=context, read_only=plan.read_only)
     return result_of(await scope.call("function", request, input, plan.retries or 0, needs))
@@ -26,4 +29,4 @@ async def function(plan: FunctionPlan, value: Value, scope: Scope) -> Result[Any
 
 def result_of(answer: Json) -> Result[Any]:
     given = Returned.model_validate(answer)
-    return returned(given.output, given.text, given.files)
+    return returned(given.output, given.text, given.files, given.origin)

@@ -63,4 +63,4 @@ def _merged(results: dict[str, Result[Any]], by_name: bool) -> Result[Any]:
     if not by_name:
         return next(iter(results.values()))
     joined = Value.joining(results, by_name=True)
-    return Result.of(joined.data, joined.files)
+    return Result.of(joined.data, joined.files, joined.origin)

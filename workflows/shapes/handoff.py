@@ -25,12 +25,14 @@ async def feed(
     files = [] if how.handoff == "none" else current.files
     if how.handoff == "files":
         files = [file.model_copy(update={"source": None}) for file in files]
-    previous = previous or Result(output=current.data, text=current.prompt, files=current.files)
+    previous = previous or Result(
+        output=current.data, text=current.prompt, files=current.files, origin=current.origin
+    )
     if how.prompt is None:
-        return Value(data=current.data, text=current.text, files=files, form=current.form)
+        return Value(**current.model_dump(include={"data", "text", "form", "origin"}), files=files)
     if isinstance(how.prompt, str):
         text = render(how.prompt, initial, previous, list(earlier.values()), earlier)
         return Value(data=text, files=files)
     made = await scope(how.prompt, prompt_input(initial, previous, earlier), labels(how.prompt))
     prose = None if made.text == Result.of(made.output).text else made.text
-    return Value(data=made.output, text=prose, files=made.files or files)
+    return Value(data=made.output, text=prose, files=made.files or files, origin=made.origin)

@@ -44,7 +44,7 @@ async def _stages(plan: PipelinePlan, initial: Value, outer: Scope) -> Result[An
         results[str(index)], value = result, Value.after(result)
         if len(plan.stages) == 1:
             outer.result.winner, outer.result.attempts = result.winner, result.attempts
-    return result or Result.of(initial.data, initial.files)
+    return result or Result.of(initial.data, initial.files, initial.origin)
 
 
 async def _parallel(
@@ -56,7 +56,7 @@ async def _parallel(
     )
     joined = Value.joining(dict(zip(names, results, strict=True)))
     if stage.accumulate is None:
-        return Result.of(joined.data, joined.files)
+        return Result.of(joined.data, joined.files, joined.origin)
     result = await scope(stage.accumulate, joined, labels(stage.accumulate))
     result.files = result.files or joined.files
     return result
@@ -64,7 +64,7 @@ async def _parallel(
 
 async def _select(stage: BranchStage, value: Value, scope: Scope, labels: Labels) -> str:
     if isinstance(stage.select, str):
-        return as_text(pick(value, stage.select, "select")).strip()
+        return as_text(pick(value, stage.select, "select").data).strip()
     return (await scope(stage.select, value, labels(stage.select))).text.strip()
 
 

@@ -1,23 +1,28 @@
 """Turns a step's input into the arguments of a user's function."""
 
+import contextlib
 import inspect
 import types
 import typing
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic.fields import FieldInfo
 
 from stretto.core.code.context import Context
+from stretto.core.code.hints import building, reach
 from stretto.core.code.meter import Meter
 from stretto.core.code.typed import restore
-from stretto.core.code.unions import restore_surely
 from stretto.core.data.errors import DefinitionError
+from stretto.core.data.origins import Handed, part_of, passed
 from stretto.core.data.results import Result
+from stretto.core.data.round_trip import written
 from stretto.core.data.values import Input, Value
 
 _EMPTY = inspect.Parameter.empty
+_REQUIRED, _OPTIONAL = FieldInfo(), FieldInfo(default=None)
 
 
 class Signature:
@@ -42,13 +47,19 @@ class Signature:
         self.contexts = [p.name for p in named if _takes(self._hints.get(p.name), Context)]
         self.meters = [p.name for p in named if _takes(self._hints.get(p.name), Meter)]
         self.parameters = [p for p in named if p.name not in self.contexts + self.meters]
-        self._several = any(p.default is _EMPTY for p in self.parameters[1:])
+        self._fields = {p.name: _field(p, self._hints.get(p.name, Any)) for p in self.parameters}
+        self._several = any(field.is_required() for field in list(self._fields.values())[1:])
 
     @property
     def input_type(self) -> Any:
         if self._several:
             return self.arguments_model
-        return self._hints.get(self.parameters[0].name, self.untyped) if self.parameters else Any
+        if not self.parameters:
+            return Any
+        first = self.parameters[0]
+        hint = self._hints.get(first.name, self.untyped)
+        limits = first.default.metadata if isinstance(first.default, FieldInfo) else ()
+        return Annotated[hint, *limits] if limits else hint
 
     @property
     def output_type(self) -> Any:
@@ -60,12 +71,15 @@ class Signature:
         # Aliases, because a parameter may have a name that pydantic reserves, such as `schema`.
         fields: dict[str, Any] = {
             f"p{index}": (
-                self._hints.get(p.name, Any),
-                Field(... if p.default is _EMPTY else p.default, alias=p.name),
+                (Annotated[hint, p.default], Field(alias=p.default.alias or p.name))
+                if isinstance(p.default, FieldInfo)
+                else (hint, Field(... if p.default is _EMPTY else p.default, alias=p.name))
             )
             for index, p in enumerate(self.parameters)
+            for hint in [self._hints.get(p.name, Any)]
         }
-        return create_model("set of arguments", __config__=ConfigDict(extra="forbid"), **fields)
+        with building(self.function):
+            return create_model("set of arguments", __config__=ConfigDict(extra="forbid"), **fields)
 
     def bind(
         self, value: Value, context: Context | None = None, meter: Meter | None = None
@@ -79,9 +93,32 @@ class Signature:
 
     def arguments(self, value: Value) -> dict[str, Any]:
         if self._several or value.form == "arguments":
-            given = restore(value.data, self.arguments_model)
+            given = restore(value.data, self.arguments_model, origin=value.origin)
             return {p.name: getattr(given, f"p{i}") for i, p in enumerate(self.parameters)}
-        return {p.name: _argument(value, self.input_type) for p in self.parameters[:1]}
+        first = {p.name: argument(value, self.input_type) for p in self.parameters[:1]}
+        return {
+            p.name: self._fields[p.name].get_default(
+                call_default_factory=True, validated_data=first
+            )
+            for p in self.parameters[1:]
+            if p.default is _EMPTY or isinstance(p.default, FieldInfo)
+        } | first
+
+    def checked(self, given: Value, handed: Handed) -> Value:
+        """What the function returned, once any plain data in it has been validated as declared."""
+        kind, data = self.output_type, given.data
+        origin, known = handed.recognise(data, given.origin), reach(kind)
+        # An `int` can't show that it has passed a validator. It has, if the function was given one.
+        origin = passed(
+            origin, known.loose & (handed.validators | reach(self.input_type).validators)
+        )
+        typed = restore(data, kind, "invalid_output", origin)
+        if typed is not data and (known.code or origin is None):
+            with contextlib.suppress(DefinitionError):
+                again, made = written(typed)
+                if known.code or again == data:
+                    data, origin = again, passed(made, known.loose)
+        return given.model_copy(update={"data": data, "origin": origin})
 
     def returned(self, output: Any) -> Any:
         return output
@@ -98,14 +135,24 @@ class Predicate(Signature):
         return bool(output)
 
 
-def _argument(value: Value, kind: Any) -> Any:
+def argument(value: Value, kind: Any) -> Any:
+    data, origin = value.data, value.origin
     if kind is Input:
-        return value.as_input()
+        return value.model_copy(update={"data": restore(data, Any, origin=origin)}).as_input()
     if value.form == "results":
         if kind is Any or _is_result(kind):
-            return restore(value.data, Result if kind is Any else kind)
-        return restore(value.data["text" if kind is str else "output"], kind)
-    return value.prompt if kind is str and value.text else restore_surely(value.data, kind)
+            return restore(data, Result if kind is Any else kind, origin=origin)
+        part = "text" if kind is str else "output"
+        return restore(data[part], kind, origin=part_of(origin, part))
+    return value.prompt if kind is str and value.text else restore(data, kind, origin=origin)
+
+
+def _field(parameter: inspect.Parameter, hint: Any) -> FieldInfo:
+    """A `Field` may be the default, or stand in the hint."""
+    notes = [parameter.default, *getattr(hint, "__metadata__", ())]
+    given = (note for note in notes if isinstance(note, FieldInfo) and not note.is_required())
+    plain = parameter.default is not _EMPTY and not isinstance(parameter.default, FieldInfo)
+    return _OPTIONAL if plain else next(given, _REQUIRED)
 
 
 def _is_result(kind: Any) -> bool:

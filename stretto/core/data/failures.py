@@ -5,6 +5,7 @@ import traceback
 from typing import Any
 
 from stretto.core.data.errors import DefinitionError, ErrorInfo, StepError, StrettoError
+from stretto.core.data.plain import whole_text
 from stretto.core.data.results import Result
 
 
@@ -31,12 +32,11 @@ def describe(error: BaseException, step: str) -> ErrorInfo:
         case RunFailed():
             return error.error
         case StepError():
-            return ErrorInfo(
-                kind=error.kind, message=str(error), step=step, transient=error.transient
-            )
+            message = whole_text(str(error))
+            return ErrorInfo(kind=error.kind, message=message, step=step, transient=error.transient)
         case DefinitionError():
             return ErrorInfo(kind="config", message=str(error), step=step)
     message = f"{type(error).__name__}: {error}"
     for frame, line in list(traceback.walk_tb(error.__traceback__))[-1:]:
         message += f" ({os.path.basename(frame.f_code.co_filename)}:{line})"
-    return ErrorInfo(kind="error", message=message, step=step)
+    return ErrorInfo(kind="error", message=whole_text(message), step=step)

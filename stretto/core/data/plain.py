@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import pydantic_core
@@ -43,3 +45,22 @@ def blob_id(content: bytes) -> str:
 def as_text(value: Json) -> str:
     """A string as it is, and anything else as JSON."""
     return value if isinstance(value, str) else pydantic_core.to_json(value).decode()
+
+
+def whole_text(value: Any) -> Any:
+    """With U+FFFD for each half of a character that stands alone, in any string or key."""
+    if isinstance(value, str):
+        return value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    if type(value) is dict:
+        return {whole_text(key): whole_text(part) for key, part in value.items()}
+    return type(value)(map(whole_text, value)) if type(value) in (list, tuple) else value
+
+
+def distinct_names(names: Iterable[str], clean: Callable[[str], str]) -> dict[str, str]:
+    """Each name cleaned. One that cleaning makes the same as another gets a hash of itself."""
+    cleaned = {name: clean(name) for name in names}
+    count = Counter(cleaned.values())
+    return {
+        name: short if short == name or count[short] == 1 else f"{short[:55]}-{digest(name)[:8]}"
+        for name, short in cleaned.items()
+    }

@@ -9,6 +9,7 @@ from typing_extensions import TypeVar
 
 from stretto.core.data.errors import ErrorInfo
 from stretto.core.data.files import File
+from stretto.core.data.origins import Origin
 from stretto.core.data.plain import Data, Json, as_text
 from stretto.core.data.usage import Usage
 
@@ -73,10 +74,12 @@ class Result(BaseModel, Generic[Out]):
     stages: list[StageResult] = Field(default_factory=list)
     winner: str | None = None
     attempts: list[Attempt] = Field(default_factory=list)
+    origin: Origin = Field(default=None, repr=False, exclude_if=lambda origin: origin is None)
+    """The classes that the output had in Python, by which it is not validated again."""
 
     @staticmethod
-    def of(output: Json, files: list[File] | None = None) -> Result[Any]:
-        return Result(output=output, text=as_text(output), files=files or [])
+    def of(output: Json, files: list[File] | None = None, origin: Origin = None) -> Result[Any]:
+        return Result(output=output, text=as_text(output), files=files or [], origin=origin)
 
     @property
     def losers(self) -> list[Attempt]:

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-import pydantic_core
-
 from stretto.core.data.errors import DefinitionError
 from stretto.core.data.files import File, FoundFiles
-from stretto.core.data.limits import check_depth
-from stretto.core.data.plain import Data, Json, as_text, digest
+from stretto.core.data.origins import Origin, class_name, joined, part_of, parts_of, passed
+from stretto.core.data.plain import Data, Json, as_text, digest, distinct_names, whole_text
 from stretto.core.data.results import Result
-from stretto.core.data.round_trip import mended
+from stretto.core.data.round_trip import written
 
 
 @dataclass(frozen=True, init=False)
@@ -62,6 +60,7 @@ class Value(Data):
     files: list[File] = []
     form: Literal["plain", "upstream", "arguments", "results", "batch", "shard"] = "plain"
     identity: str | None = None
+    origin: Origin = None
 
     @staticmethod
     def of(given: Any, found: FoundFiles | None = None) -> Value:
@@ -72,29 +71,45 @@ class Value(Data):
             case Value():
                 return given
             case Result():
-                return Value.after(given.model_copy(update={"output": to_json(given.output)}))
+                data, origin = written(given.output)
+                origin = passed(origin or given.origin, (given.origin or {}).get("by", ()))
+                return Value.after(given.model_copy(update={"output": data, "origin": origin}))
             case Input():
                 found.files += given.files.values()
                 data = given.upstream if given.data is None else given.data
                 given, text = (given.text, None) if data is None else (data, given.text or None)
-        data = to_json(given, found)
-        return Value(data=data, text=text, files=_distinct(found.files))
+        data, origin = written(given, found)
+        return Value(data=data, text=whole_text(text), files=_distinct(found.files), origin=origin)
+
+    @staticmethod
+    def of_row(data: Json, origin: Origin) -> Value:
+        """What `of` would have made of one row of a list, had it stood alone."""
+        files, text = _distinct(_files_in(data, origin)), None
+        if _was(origin, Result):
+            return Value.after(Result(**data, origin=part_of(origin, "output")))
+        if _was(origin, Input):
+            inner = next((key for key in ("data", "upstream") if data[key] is not None), "text")
+            text = None if inner == "text" else data["text"] or None
+            data, origin = data[inner], part_of(origin, inner)
+        return Value(data=data, text=text, files=files, origin=origin)
 
     @staticmethod
     def after(result: Result[Any]) -> Value:
         """What a step hands to the next one. Its output is JSON."""
         data, text = result.output, str(result.text) if type(result.text) is _Prose else None
         form: Literal["plain", "upstream"] = "plain" if isinstance(data, str) else "upstream"
-        return Value(data=data, text=text, files=result.files, form=form)
+        return Value(data=data, text=text, files=result.files, form=form, origin=result.origin)
 
     @staticmethod
     def joining(results: Mapping[str, Result[Any]], *, by_name: bool = False) -> Value:
         """The outputs of several steps, each one's files in a folder of its name."""
         outputs = {name: result.output for name, result in results.items()}
+        folders, origins = folder_names(results), [result.origin for result in results.values()]
         return Value(
             data=outputs if by_name else list(outputs.values()),
+            origin=joined(zip(results, origins, strict=True) if by_name else enumerate(origins), 0),
             files=[
-                file.at(f"{folder_name(name)}/{file.path}")
+                file.at(f"{folders[name]}/{file.path}")
                 for name, result in results.items()
                 for file in result.files
             ],
@@ -108,7 +123,8 @@ class Value(Data):
     @property
     def prompt(self) -> str:
         """As a model reads it."""
-        if self.form == "results" or self.data is None:
+        attached = self.form == "plain" and self.files and _was(self.origin, File)
+        if self.form == "results" or self.data is None or attached:
             return self.text or ""
         data = as_text({"upstream": self.data} if self.form == "upstream" else self.data)
         return f"{self.text}\n\n{data}" if self.text else data
@@ -127,9 +143,9 @@ class _Prose(str):
     """A result's text where it is more than its output written out."""
 
 
-def returned(output: Json, text: str | None, files: list[File]) -> Result[Any]:
+def returned(output: Json, text: str | None, files: list[File], origin: Origin) -> Result[Any]:
     """The result of a function or a flow. `text`, that of an `Input`, goes on to the next stage."""
-    result = Result.of(output, files)
+    result = Result.of(output, files, origin)
     if text:
         result.text = _Prose(text)
     return result
@@ -140,19 +156,19 @@ def essence(result: Result[Any]) -> Json:
     return [result.output, result.text, [(f.path, f.blob) for f in result.files]]
 
 
-def to_json(value: Any, found: FoundFiles | None = None) -> Json:
-    """Models, dataclasses, dates and the like as plain JSON values."""
-    try:
-        data = pydantic_core.to_jsonable_python(
-            value, context=found, by_alias=True, inf_nan_mode="strings", round_trip=True
-        )
-        return data if type(value) is str else mended(value, data)
-    except (pydantic_core.PydanticSerializationError, ValueError) as error:
-        check_depth(value)
-        raise DefinitionError(
-            f"a value of type {type(value).__name__} can't travel between steps ({error}). "
-            "Use JSON values, pydantic models, dataclasses or File."
-        ) from None
+def to_json(value: Any) -> Json:
+    return written(value)[0]
+
+
+def _files_in(data: Json, origin: Origin) -> list[File]:
+    if _was(origin, File):
+        return [File.model_validate(data)]
+    inner = parts_of(data) if origin else ()
+    return [file for key, part in inner for file in _files_in(part, part_of(origin, key))]
+
+
+def _was(origin: Origin, kind: type) -> bool:
+    return origin is not None and origin.get("is") == class_name(kind)
 
 
 def _distinct(files: list[File]) -> list[File]:
@@ -164,5 +180,11 @@ def _distinct(files: list[File]) -> list[File]:
     return list(placed.values())
 
 
-def folder_name(name: str) -> str:
-    return name.replace(":", "-").replace("/", "-").replace("\\", "-").replace("..", "-")
+def folder_names(names: Iterable[str]) -> dict[str, str]:
+    """A folder of its own for each."""
+    return distinct_names(names, _folder_name)
+
+
+def _folder_name(name: str) -> str:
+    name = "".join(each if each.isprintable() and each not in ":/\\" else "-" for each in name)
+    return "-" if name == "." else name.replace("..", "-")

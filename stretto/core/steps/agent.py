@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from typing_extensions import TypeVar
 
 from stretto.core.code import registry
+from stretto.core.code.hints import adapter
 from stretto.core.code.skills import load_skill
-from stretto.core.code.typed import adapter
 from stretto.core.data.errors import DefinitionError, defining, listed
 from stretto.core.data.plain import Json, Schema, digest
 from stretto.core.steps.functions import step
@@ -120,7 +120,7 @@ def _answer(agent: str, output: Any) -> tuple[dict[str, Any], Any, registry.Code
             f"not {output!r}."
         )
     schema = adapter(output).json_schema()
-    checker = registry.register(f"type:{agent}", digest(schema)[:12], adapter(output))
+    checker = registry.register(f"type:{agent}", digest(schema)[:12], output)
     return {"output": schema, "output_type": checker.name}, output, checker
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import pydantic_core
 from pydantic import ValidationInfo, ValidatorFunctionWrapHandler, WrapValidator
 
-from stretto.core.code.typed import adapter, hashable
+from stretto.core.code.hints import adapter, hashable
 from stretto.core.data.results import Result, StageResult
 from stretto.core.steps.step import Step
 

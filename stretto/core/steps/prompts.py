@@ -3,14 +3,17 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from stretto.core.code.signatures import Signature
+from stretto.core.code.hints import building, hashable
+from stretto.core.code.signatures import Signature, argument
 from stretto.core.code.typed import restore
 from stretto.core.data.errors import DefinitionError, StepError, suggest
-from stretto.core.data.plain import Json, as_text, digest
+from stretto.core.data.origins import Origin, field_key, part_of
+from stretto.core.data.plain import as_text, digest
 from stretto.core.data.results import Result
-from stretto.core.data.values import Value, essence, to_json
+from stretto.core.data.round_trip import written
+from stretto.core.data.values import Input, Value, essence
 from stretto.core.steps.functions import in_role
 from stretto.core.steps.step import Step
 
@@ -56,7 +59,7 @@ def render(
     names: dict[str, Any] = {
         "initial": initial,
         "previous": previous,
-        "upstream": previous.output,
+        "upstream": _Part(previous.output, previous.origin),
         "results": list(results),
         "step": len(results),
         **nodes,
@@ -68,6 +71,8 @@ def render(
         value = names[found[4]]
         for field, index in _ACCESS.findall(found[5]):
             value = pick(value, field or int(index), found[0])
+        if isinstance(value, _Part):
+            value = value.data
         if isinstance(value, list):
             value = [item.output if isinstance(item, Result) else item for item in value]
         if isinstance(value, Value):
@@ -77,20 +82,27 @@ def render(
     return _PLACEHOLDER.sub(fill, template)
 
 
-def pick(value: Any, key: str | int, wanted: str) -> Json:
+class _Part(NamedTuple):
+    data: Any
+    origin: Origin = None
+
+
+def pick(value: Any, key: str | int, wanted: str) -> _Part:
     """A field or item of a value. Of a result: of its output, or else its `output` or `text`."""
+    value, origin = value if isinstance(value, _Part) else _Part(value)
     if isinstance(value, Result):
         if key in ("output", "text") and not (
             isinstance(value.output, dict) and key in value.output
         ):
-            return getattr(value, str(key))
-        value = value.output
+            return _Part(getattr(value, str(key)), value.origin)
+        value, origin = value.output, value.origin
     elif isinstance(value, Value):
-        value = value.data
+        value, origin = value.data, value.origin
+    key = field_key(value, origin, key) if isinstance(key, str) else key
     if isinstance(value, dict) and key in value:
-        return value[key]
+        return _Part(value[key], part_of(origin, key))
     if isinstance(value, list) and isinstance(key, int) and -len(value) <= key < len(value):
-        return value[key]
+        return _Part(value[key], part_of(origin, key % len(value)))
     hint = (
         suggest(str(key), value) if isinstance(value, dict) else f" It is {as_text(value)[:80]!r}."
     )
@@ -105,7 +117,8 @@ def prompt_input(
     repeated = bool(earlier) and previous is earlier[-1]
     data = {"initial": initial, "previous": None if repeated else previous, "results": results}
     identity = digest(initial.key, essence(previous), [essence(result) for result in earlier])
-    return Value(data=to_json(data), form="results", identity=identity)
+    data, origin = written(data)
+    return Value(data=data, origin=origin, form="results", identity=identity)
 
 
 def prompt_step(
@@ -116,14 +129,15 @@ def prompt_step(
     class PromptSignature(Signature):
         def arguments(self, value: Value) -> dict[str, Any]:
             initial = Value.model_validate(value.data["initial"])
+            origins = part_of(value.origin, "results")
             results = [
-                restore(result, result_type(types.get(name, Any)))
+                restore(result, result_type(types.get(name, Any)), origin=part_of(origins, name))
                 for name, result in value.data["results"].items()
             ]
-            previous = value.data["previous"]
+            previous, origin = value.data["previous"], part_of(value.origin, "previous")
             context = PromptContext(
-                initial=initial.as_input() if initial.text else restore(initial.data, initial_type),
-                previous=restore(previous, Result) if previous else results[-1],
+                initial=argument(initial, Input if initial.text else initial_type),
+                previous=restore(previous, Result, origin=origin) if previous else results[-1],
                 results=results,
                 step=len(results),
             )
@@ -137,4 +151,7 @@ def prompt_step(
 
 
 def result_type(output_type: Any) -> Any:
-    return Result if output_type in (Any, str) else Result[output_type]
+    with building(output_type):
+        return (
+            Result if output_type in (Any, str) else Result.__class_getitem__(hashable(output_type))
+        )

@@ -11,9 +11,10 @@ from typing_extensions import TypeVar
 
 from stretto.core.code import registry
 from stretto.core.code.fingerprints import fingerprint
+from stretto.core.code.hints import building, hashable
 from stretto.core.code.objects import defaults
 from stretto.core.code.signatures import Signature, name_of
-from stretto.core.code.typed import hashable, restore
+from stretto.core.code.typed import restore
 from stretto.core.data.errors import DefinitionError, defining, no_option
 from stretto.core.data.plain import Schema
 from stretto.core.data.results import Result, Row, StageResult
@@ -174,7 +175,7 @@ class Step(Generic[In, Out]):
 
     def typed(self, result: Result[Any]) -> Result[Out]:
         """A result of this step, with its JSON output as the step's Python type."""
-        output = restore(result.output, self._type_given(result), "invalid_output")
+        output = restore(result.output, self._type_given(result), "invalid_output", result.origin)
         return result if output is result.output else result.model_copy(update={"output": output})
 
     def ended(self, result: Result[Any]) -> None:
@@ -249,7 +250,8 @@ def _map(
         plan = MapPlan.model_validate({"kind": "map", "name": name, **fields, **limits})
     each = step.output_type
     if on_error == "collect":
-        each = Row.__class_getitem__(hashable(each))
+        with building(each):
+            each = Row.__class_getitem__(hashable(each))
     return Repeated(
         plan,
         lambda output: _map(step.using(output=output), key, concurrency, on_error, name),

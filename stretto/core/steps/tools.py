@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import Field, create_model
 
-from stretto.core.code.typed import adapter
-from stretto.core.data.plain import Json, Schema
+from stretto.core.code.hints import adapter, building
+from stretto.core.data.plain import Json, Schema, digest
 from stretto.core.data.values import Input
 from stretto.core.steps.runner import Runnable
 from stretto.core.wire.plans import ToolOptions, ToolPlan, changed
@@ -73,8 +73,9 @@ class Tool:
 
 
 def tool_name(name: str) -> str:
-    """Within what every model API allows."""
-    return re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64]
+    """Within what every model API allows. A hash stands for any letters that they don't."""
+    allowed = re.sub(r"[^a-zA-Z0-9_-]", "_", name)
+    return allowed[:64] if name.isascii() else f"{allowed[:54]}-u{digest(name)[:8]}"
 
 
 def parameters_of(model: Any) -> Schema:
@@ -92,4 +93,5 @@ def _is_workflow(kind: str) -> bool:
 def _one_input(kind: Any) -> Schema:
     kind = str if kind in (Any, Input) else kind
     field = Field(description="The task, complete in itself.")
-    return parameters_of(create_model("arguments", input=(kind, field)))
+    with building(kind):
+        return parameters_of(create_model("arguments", input=(kind, field)))

@@ -4,6 +4,7 @@ from typing import Literal
 
 from stretto.core.data.errors import ErrorInfo
 from stretto.core.data.files import File
+from stretto.core.data.origins import Origin
 from stretto.core.data.plain import Data, Json, digest
 from stretto.core.data.usage import NOTHING, Spend
 from stretto.core.data.values import Value
@@ -111,6 +112,7 @@ class Returned(Data):
     text: str | None = None
     """Prose beside structured output, when the function returned an `Input`."""
     files: list[File] = []
+    origin: Origin = None
 
 
 class McpListing(Data):

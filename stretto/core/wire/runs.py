@@ -10,7 +10,7 @@ from pydantic import AliasChoices, Field, ValidationError
 
 from stretto.core.data.errors import DefinitionError, problems
 from stretto.core.data.limits import MAX_DEPTH, too_deep
-from stretto.core.data.plain import Data, Json
+from stretto.core.data.plain import Data, Json, whole_text
 from stretto.core.data.usage import NOTHING, Account, Budget, Spend
 from stretto.core.data.values import Value
 from stretto.core.wire.budgets import Answers, Grant
@@ -163,7 +163,7 @@ class RunRequest(Data):
         try:
             if _OURS.match(argument):
                 return RunRequest.model_validate_json(argument)
-            given, ad_hoc = json.loads(argument or b"null"), None
+            given, ad_hoc = whole_text(json.loads(argument or b"null")), None
             if too_deep(given):
                 raise ValueError(f"it is nested over {MAX_DEPTH} levels deep")
             if workflow_type == RUN_WORKFLOW:

@@ -6,6 +6,7 @@ from math import ceil
 
 from stretto.core.data.errors import ErrorInfo, StepError, suggest
 from stretto.core.data.files import File
+from stretto.core.data.origins import Origin, field_key
 from stretto.core.data.plain import Data, Json, as_text, digest
 from stretto.core.wire.plans import AgentPlan, FlowPlan, LoopPlan, MapPlan, Plan, parts
 
@@ -34,6 +35,7 @@ class Shard(Data):
     blob: str | None = None
     files: dict[int, list[File]] = {}
     """Those that a row refers to, by its index."""
+    origins: dict[int, Origin] = {}
 
 
 class Batch(Data):
@@ -74,6 +76,7 @@ class Report(Data):
     """Why the other rows were not started."""
     rows: list[tuple[int, Json, ErrorInfo | None]] = []
     """The index, output and error of each."""
+    origins: dict[int, Origin] = {}
     files: list[tuple[int, Key, File]] = []
 
 
@@ -91,7 +94,8 @@ class Names:
         self._equal[stem] += 1
         return f"{stem}{self._equal[stem]}"
 
-    def field(self, row: Json, field: str, place: int) -> Json:
+    def field(self, row: Json, field: str, place: int, origin: Origin = None) -> Json:
+        field = field_key(row, origin, field)
         if not isinstance(row, dict) or field not in row:
             known = suggest(field, row) if isinstance(row, dict) else " It is not an object."
             raise self._refusal(place, f'has no field "{field}" to be its key.{known}')

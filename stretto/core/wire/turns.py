@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from stretto.core.data.files import File
+from stretto.core.data.origins import Origin
 from stretto.core.data.plain import Data, Json, Schema
 from stretto.core.data.results import ToolCall
 
@@ -118,6 +119,7 @@ class Reply(Data):
     text: str = ""
     output: Json = None
     """The parsed answer, when the setup has a schema and there are no `problems`."""
+    origin: Origin = None
     problems: list[str] = []
     """Where a final answer breaks the schema."""
     tool_requests: list[ToolRequest] = []

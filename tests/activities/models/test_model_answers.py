@@ -7,14 +7,19 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field, TypeAdapter, field_validator
 
+from stretto.activities.models import structured
 from stretto.activities.models.strict_schema import strict_schema
-from stretto.activities.models.structured import check_answer
 from stretto.core.code import registry
 from stretto.core.data.errors import StepError
 from stretto.testing import Models
 
 SCORE = {"type": "object", "properties": {"score": {"type": "integer"}}, "required": ["score"]}
 ANY_OBJECT = {"type": "object"}
+
+
+def check_answer(*checking):
+    output, problems = structured.check_answer(*checking)
+    return output.data, problems
 
 
 @pytest.mark.parametrize(
@@ -90,7 +95,7 @@ def test_the_python_type_checks_where_the_worker_has_it():
             return number
 
     schema = Even.model_json_schema()
-    registered = registry.register("type:even", "1", TypeAdapter(Even))
+    registered = registry.register("type:even", "1", Even)
     assert check_answer('{"Number": 2}', schema, registered.name) == ({"Number": 2}, [])
     assert "odd" in check_answer('{"Number": 3}', schema, registered.name)[1][0]
     assert check_answer('{"Number": 3}', schema, "type:elsewhere@1") == ({"Number": 3}, [])

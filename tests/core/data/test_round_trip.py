@@ -100,11 +100,11 @@ async def test_a_step_is_not_handed_a_guess_between_classes_of_one_shape(client,
     def named(pets: list[Cat | Dog]) -> str:
         return repr(pets)
 
-    for run in (
-        client.run(routed.step(lambda pet: repr(pet)), "dog"),
-        client.run(step(named), [Dog(name="Rex")]),
-    ):
-        assert "could be a Cat or a Dog" in (await failure(run)).error.message
+    rex = Dog(name="Rex")
+    assert (await client.run(routed.step(lambda pet: repr(pet)), "dog")).output == repr(rex)
+    assert (await client.run(step(named), [rex])).output == repr([rex])
+    refused = await failure(client.run(step(named), [{"name": "Rex"}]))
+    assert "could be a Cat or a Dog" in refused.error.message
 
     class Yes(BaseModel):
         kind: Literal["yes"] = "yes"

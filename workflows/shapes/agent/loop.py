@@ -44,7 +44,9 @@ async def agent(plan: AgentPlan, value: Value, scope: Scope) -> Result[Any]:
             else:
                 talk.identity.finish(tools.steps, tools.used)
                 output = reply.text if plan.output is None else reply.output
-                return Result(output=output, text=reply.text, files=list(talk.files.values()))
+                files = list(talk.files.values())
+                origin = reply.origin if reply.text.strip() or files else {"blank": True}
+                return Result(output=output, text=reply.text, files=files, origin=origin)
 
 
 class _Conversation:

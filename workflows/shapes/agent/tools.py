@@ -1,5 +1,6 @@
 """The kinds of tool: steps, MCP tools and skills."""
 
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from stretto.core.code.skills import SkillRef
 from stretto.core.data.errors import DefinitionError, StepError, suggest
 from stretto.core.data.failures import RunFailed, describe
 from stretto.core.data.files import File
-from stretto.core.data.plain import Json, as_text
+from stretto.core.data.plain import Json, as_text, distinct_names
 from stretto.core.data.results import Result
 from stretto.core.data.values import Value
 from stretto.core.steps.step import Step
@@ -238,6 +239,11 @@ async def gather_tools(plan: AgentPlan, scope: Scope) -> list[AnyTool]:
         else:
             options = named.model_dump(exclude={"step"})
             tools.append(StepTool(host().catalog[named.step].as_tool(**options).plan))
+    for tool in tools if scope.run.old_keys else ():  # whose keys hold names without that hash
+        name = re.sub(r"-u[0-9a-f]{8}$", "", tool.spec.name)
+        tool.spec = tool.spec.model_copy(update={"name": name})
+        if isinstance(tool, StepTool):
+            tool.plan = tool.plan.model_copy(update={"name": name})
     return tools
 
 
@@ -273,9 +279,9 @@ async def _mcp_tools(named: NamedTool, scope: Scope, taken: set[str]) -> list[Mc
     if only and not specs:
         known = [spec.name for spec in listing.tools]
         raise DefinitionError(f'MCP server "{server}" has no tool "{only}".{suggest(only, known)}')
-    tools = []
+    tools, names = [], distinct_names((spec.name for spec in specs), tool_name)
     for spec in specs:
-        name = tool_name((only and named.name) or spec.name)
+        name = tool_name(named.name) if only and named.name else names[spec.name]
         name = tool_name(f"{server}_{name}") if name in taken else name
         tools.append(McpTool(server, spec, name, named, listing))
     return tools

@@ -11,9 +11,10 @@ from stretto.core.code.typed import restore
 from stretto.core.data.errors import ErrorInfo, StepError
 from stretto.core.data.failures import RunFailed, describe
 from stretto.core.data.files import File
+from stretto.core.data.origins import Origin, joined, part_of
 from stretto.core.data.plain import Data, Json, as_text
 from stretto.core.data.results import Result
-from stretto.core.data.values import Value, folder_name, to_json
+from stretto.core.data.values import Value, folder_names, to_json
 from stretto.core.wire.plans import MapPlan, Plan
 from stretto.core.wire.shards import (
     MAX_ROWS,
@@ -89,12 +90,15 @@ async def _named(
     if len(rows) > MAX_ROWS:
         raise StepError(f"a map takes {MAX_ROWS:,} rows, not {len(rows):,}. Split them.", "limit")
     names, jobs, own = Names(), [], {}
+    origins: dict[int, Origin] = {}
     by_blob: dict[str, list[File]] = {}
     for file in value.files:
         by_blob.setdefault(file.blob, []).append(file)
     claimed: set[str] = set()
     for index, row in enumerate(rows):
-        key, id = _name(plan, names, row, index + 1)
+        if origin := part_of(value.origin, index):
+            origins[index] = origin
+        key, id = _name(plan, names, row, origin, index + 1)
         jobs.append((index, key, id, row))
         if by_blob and (blobs := _BLOB.findall(as_text(row))):
             claimed.update(blobs)
@@ -108,17 +112,19 @@ async def _named(
             f'{MAX_SHARED_FILES} is the most. Put each file in its row, or set handoff="none".',
             "limit",
         )
-    whole = Shard.model_construct(size=len(jobs), jobs=jobs, files=own)
+    whole = Shard.model_construct(size=len(jobs), jobs=jobs, files=own, origins=origins)
     return whole, Value(text=value.text, files=shared)
 
 
-def _name(plan: MapPlan, names: Names, row: Json, number: int) -> tuple[Key, str]:
+def _name(plan: MapPlan, names: Names, row: Json, origin: Origin, number: int) -> tuple[Key, str]:
     if plan.key is None:
         return number, names.unkeyed(row)
+    value = Value.of_row(row, origin)
     if isinstance(plan.key, str):
-        return names.keyed(names.field(row, plan.key, number), number)
+        row, origin = (value.data, value.origin) if isinstance(value.data, dict) else (row, origin)
+        return names.keyed(names.field(row, plan.key, number, origin), number)
     try:
-        given = registry.find(plan.key.code).bind(Value(data=row))()
+        given = registry.find(plan.key.code).bind(value)()
     except Exception as error:
         cause = describe(error, "").message
         raise StepError(f"`key` fails for row {number}: {cause}", "invalid_input") from None
@@ -153,7 +159,8 @@ def _divided(whole: Shard, seating: ShardRows) -> Iterator[Shard]:
     for ids in seating:
         jobs = sorted(by_id[id] for id in ids if id in by_id)
         files = {job[0]: whole.files[job[0]] for job in jobs if job[0] in whole.files}
-        yield Shard.model_construct(size=len(jobs), jobs=jobs, files=files)
+        origins = {job[0]: whole.origins[job[0]] for job in jobs if job[0] in whole.origins}
+        yield Shard.model_construct(size=len(jobs), jobs=jobs, files=files, origins=origins)
 
 
 def _listed(plan: MapPlan, jobs: list[Job], reports: list[Report], scope: Scope) -> Result[Any]:
@@ -173,8 +180,12 @@ def _end(
     plan: MapPlan, output: Json, rows: int, reports: list[Report], scope: Scope
 ) -> Result[Any]:
     made = sorted((each for report in reports for each in report.files), key=lambda each: each[0])
-    files = [file.at(f"{folder_name(str(key))}/{file.path}") for _, key, file in made]
-    result = Result.of(output, files)
+    folders = folder_names(str(key) for _, key, _ in made)
+    files = [file.at(f"{folders[str(key)]}/{file.path}") for _, key, file in made]
+    origins = [each for report in reports for each in report.origins.items()]
+    if plan.on_error == "collect":
+        origins = [(index, {"in": {"output": origin}}) for index, origin in origins]
+    result = Result.of(output, files, joined(sorted(origins), rows))
     error = _halt(reports)
     failures = [report.first_failure for report in reports if report.first_failure]
     if failures and not error and plan.on_error != "collect":

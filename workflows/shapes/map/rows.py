@@ -9,6 +9,7 @@ from temporalio import workflow
 from stretto.core.data.errors import ErrorInfo, StepError
 from stretto.core.data.failures import RunFailed, describe
 from stretto.core.data.files import File
+from stretto.core.data.origins import Origin
 from stretto.core.data.plain import Json, digest
 from stretto.core.data.values import Value
 from stretto.core.wire.plans import MapPlan
@@ -55,6 +56,7 @@ class Rows:
         self._failures: list[tuple[int, Key, ErrorInfo]] = []
         self._rows: list[tuple[int, Json, ErrorInfo | None]] = []
         self._files: list[tuple[int, Key, File]] = []
+        self._origins: dict[int, Origin] = {}
         self.halted: ErrorInfo | None = None
         scope.run.rows += shard.size
 
@@ -93,6 +95,7 @@ class Rows:
             first_failure=min(self._failures, key=lambda each: each[0], default=None),
             halt=self.halted,
             rows=self._rows,
+            origins=self._origins,
             files=self._files,
         )
 
@@ -116,8 +119,10 @@ class Rows:
 
     async def _row(self, job: Job) -> None:
         index, key, id, data = job
-        files = self._common.files + self._shard.files.get(index, [])
-        value = Value(data=data, text=self._common.text, files=files)
+        value = Value.of_row(data, self._shard.origins.get(index))
+        files = self._common.files + (value.files or self._shard.files.get(index, []))
+        text = "\n\n".join(filter(None, [self._common.text, value.text])) or None
+        value = value.model_copy(update={"text": text, "files": files})
         try:
             result = await self._scope.at(row_stem(self._salt) + id).but(
                 salt=digest(self._salt, id)
@@ -130,6 +135,8 @@ class Rows:
         self._scope.emit("row_finished", index=index, cost_usd=cost, **row_of(key, output, error))
         if self._keep:
             self._rows.append((index, output, error))
+            if result.origin:
+                self._origins[index] = result.origin
         if error:
             self._failures.append((index, key, error))
             await self._judge(error)

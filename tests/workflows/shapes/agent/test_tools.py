@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 
 import pytest
 
@@ -138,3 +139,14 @@ async def test_a_huge_prompt_and_a_hundred_turns_store_bytes_linearly(client, mo
     assert models.requests[-1].prompt == prompt
     assert models.requests[-1].tool_results == [read(99, 5_000_000)]
     assert stored(client) - before < 5 * (len(prompt) + sum(sizes))
+
+
+async def test_tools_named_in_another_script_get_names_of_their_own(client, models):
+    names = ["погода", "оплата", "get_погода", "get_оплата"]
+    tools = [step(lambda name=name: name, name=name).as_tool() for name in names]
+    offered = [tool.plan.name for tool in tools]
+    assert len(set(offered)) == 4 and all(re.fullmatch(r"[\w-]{1,64}", n, re.A) for n in offered)
+    assert offered[0] == "______-ua98895d7"
+    models.on("any", Use(offered[1], {}), ".")
+    result = await client.run(Agent("any", model="openai:any", tools=tools), "x")
+    assert result.tool_calls[0].result == "оплата"
