@@ -1,7 +1,9 @@
 """Agents that outgrow their model's window."""
 
+import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 
@@ -272,3 +274,26 @@ async def test_a_sandbox_scripts_summaries_by_name():
         sandbox.on("reader", reading(6)).on("summary", "Scripted.")
         await reader(compact=Compact(at=3000)).run("Read.")
     assert "Scripted." in shown(sandbox.calls("reader")[-1])
+
+
+async def test_a_fresh_worker_reads_nothing_before_the_last_summary(home, models, id):
+    models.limit("m", window=2000).on("m", "chatter " * 250).on(is_summary, "Nothing.")
+    chat = Agent("chat", model="openai:m")
+    async with connect(home=home, settings=models.settings) as client:
+        while not summaries(models):
+            handle = await client.start(chat, f"Hello, {id}.", conversation=id)
+            events = [event async for event in handle.events()]
+        [summary] = [event for event in events if isinstance(event, Compacted)]
+        blobs = client.connection.blobs
+        earlier = json.loads(await blobs.get(summary.transcript))["prior"]
+        [stored] = Path(blobs.location).rglob(earlier.partition(":")[2])
+        stored.unlink()
+    async with connect(home=home, settings=models.settings) as client:
+        assert (await client.run(chat, "Again.", conversation=id)).text.startswith("chatter")
+
+
+async def test_a_result_lists_only_the_latest_tool_calls(client, models):
+    turns = [[Use("missing", {"n": 110 * n + k}) for k in range(110)] for n in range(10)]
+    models.on("m", *turns, "Done.")
+    calls = (await client.run(reader(), "Go.")).tool_calls
+    assert [call.arguments["n"] for call in calls] == list(range(100, 1100))
