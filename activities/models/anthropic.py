@@ -19,8 +19,9 @@ _ENDINGS: dict[str, Ending] = {
     "refusal": "refused",
     "model_context_window_exceeded": "context_length",
 }
-_BLOCKS = ("text", "thinking", "redacted_thinking", "tool_use")
-"""Any other needs a server's tool or a beta, and may change what the rest of the answer means."""
+_BLOCKS = ("text", "thinking", "redacted_thinking", "tool_use", "server_tool_use")
+"""Any other, but for a server tool's result, may change what the rest of the answer means."""
+_SERVER_RESULT = re.compile(r"(web_search|web_fetch|\w*code_execution|tool_search)_tool_result")
 _FIELD_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 _NOT_IN_IDS = re.compile(r"[^a-zA-Z0-9_-]")
 
@@ -104,7 +105,7 @@ class Messages(ModelApi):
 
     def _start(self, index: int, block: dict[str, Json]) -> None:
         self._blocks[index] = block
-        if block["type"] not in _BLOCKS:
+        if block["type"] not in _BLOCKS and not _SERVER_RESULT.fullmatch(block["type"]):
             self.end("unknown", f'a block of type "{block["type"]}"')
         elif block["type"] == "text" and block.get("text"):
             self.say(block["text"])

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Set
+from collections.abc import Set
 from typing import TYPE_CHECKING
 
 import pydantic_core
@@ -67,7 +67,6 @@ class Servers:
         request: ModelRequest,
         options: dict[str, Json],
         call: Call,
-        accepted: Callable[[], None],
     ) -> Answer:
         """Sends it, and again without any optional feature that the server refuses by name."""
         if endpoint.other_api is ChatCompletions and not Responses.can_say(request, options):
@@ -84,7 +83,7 @@ class Servers:
                 raise refusal
             try:
                 await self._carriers[route.api is Bridged].exchange(
-                    route, body, call.idempotency_key, answer.api, answer.set_billable, accepted
+                    route, body, call.idempotency_key, answer.api, answer.set_billable
                 )
                 break
             except Failure as failure:
@@ -138,13 +137,13 @@ async def ask(
     limits = endpoint.limits.max_concurrency, endpoint.limits.requests_per_second
     room = functools.partial(services.get(Queues).place, f"provider {endpoint.name}", *limits)
 
-    async def send(accepted: Callable[[], None]) -> Answer:
+    async def send() -> Answer:
         whole = messages
         if any(message.files for message in messages):  # only now, or a queue would hold them all
             whole = await asyncio.to_thread(lambda: [with_contents(m) for m in messages])
         request = _request(model, endpoint, setup, whole, max_tokens)
         async with loading_price(model, services.settings), call.timed():
-            return await servers.send(model, endpoint, request, setup.options, call, accepted)
+            return await servers.send(model, endpoint, request, setup.options, call)
 
     account = endpoint.base, model.partition(":")[2], endpoint.credentials
     answer = await services.get(Throttles).of(model, account).send(call, room, send)

@@ -77,12 +77,10 @@ class Connections:
         idempotency_key: str,
         api: ModelApi,
         billable: Callable[[bool], None],
-        accepted: Callable[[], None],
     ) -> None:
         """Sends the request and feeds `api` its answer. Raises `Failure` or a `StepError`.
 
         `billable` is told whenever it changes whether the server may be charging for this.
-        `accepted` is told once the answer begins.
         """
         stall = endpoint.limits.stall_timeout
         request = httpx.Request(
@@ -100,7 +98,6 @@ class Connections:
                 if not response.is_success:
                     billable(False)
                     raise Failure(await _error(response), response.status_code, response.headers)
-                accepted()
                 await _read(response, api, endpoint)
             finally:
                 await response.aclose()

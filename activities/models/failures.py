@@ -172,6 +172,8 @@ def _cause_and_move(failure: Failure, endpoint: Endpoint, model: str) -> str:
             return f"{name} is limiting the rate ({code})."
         case "auth" if endpoint.key_place is None:
             return f"{name} wants a valid key ({code}). Set api_key_env in [providers.{name}]."
+        case "auth" if status == 403:
+            return f"{name} doesn't let the key in {endpoint.key_place} do this ({code})."
         case "auth":
             return f"{name} refused the key in {endpoint.key_place} ({code}). Fix the key."
         case "context_length":

@@ -21,7 +21,8 @@ _CHAT_ONLY = {"seed", "stop", "frequency_penalty", "presence_penalty", "logit_bi
 _CHAT_ONLY |= {"audio", "modalities", "prediction", "web_search_options"}
 _LEAST_MAX_TOKENS = 16
 _INCOMPLETE: dict[str, Ending] = {"max_output_tokens": "truncated", "content_filter": "refused"}
-_NOTES = ("reasoning", "reasoning_deadline", "current_time_reminder", "compaction")
+_NOTES = {"reasoning", "reasoning_deadline", "current_time_reminder", "compaction"}
+_NOTES |= {"web_search_call", "file_search_call", "code_interpreter_call"}
 """The items that neither answer nor ask for anything."""
 
 

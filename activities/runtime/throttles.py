@@ -15,11 +15,11 @@ from stretto.activities.runtime.pace import Pace
 from stretto.activities.runtime.running_call import MAX_RETRY_AFTER
 from stretto.activities.runtime.services import Services
 from stretto.core.data.errors import TransientError
+from stretto.core.data.usage import NOTHING
 
 _T = TypeVar("_T")
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 """Seconds, where the server names none."""
-_ALL_RETRIES = 1000
 
 
 class Throttle:
@@ -30,7 +30,10 @@ class Throttle:
         self._front = asyncio.Lock()
         self._pace = Pace()
         self._calls: set[Call] = set()
-        self._unanswered: set[Call] = set()
+        self._hopeless: set[Call] = set()
+        """Those that were here when the server asked for too long a wait."""
+        self._unanswered: dict[Call, int] = {}
+        """The requests in flight, each with the number of pauses before it."""
         self._accepted = 0
         self._pauses = self._pauses_at_acceptance = 0
         self._paused_until = -math.inf
@@ -44,15 +47,15 @@ class Throttle:
         self,
         call: Call,
         room: Callable[[], AbstractAsyncContextManager[None]],
-        request: Callable[[Callable[[], None]], Awaitable[_T]],
+        request: Callable[[], Awaitable[_T]],
     ) -> _T:
-        """Makes `request` inside `room` when its turn comes, and again while it is rate limited.
-
-        `request` is given a function, to call once the server has accepted it.
-        """
+        """Makes `request` inside `room` when its turn comes, and again while it is refused."""
         pauses, accepted = self._pauses, self._accepted
 
         def in_vain() -> int:
+            """The pauses after which nothing got through, but for the first since something did."""
+            if next(iter(self._unanswered.values()), math.inf) < self._pauses - 2:
+                return 0  # a slow answer is on its way, or it would have been refused by now
             if self._accepted == accepted:
                 return self._pauses - pauses
             return self._pauses - self._pauses_at_acceptance - 1
@@ -62,25 +65,29 @@ class Throttle:
             while True:
                 async with AsyncExitStack() as held:
                     await self._wait(call, lambda: held.enter_async_context(room()), in_vain)
-                    sent_after = self._pauses
-                    self._unanswered.add(call)
+                    sent_after = self._unanswered[call] = self._pauses
                     try:
-                        answer = await request(lambda: self._accept(call))
+                        answer = await request()
                     except TransientError as error:
                         if error.kind != "rate_limit":
                             raise
-                        self._unanswered.discard(call)
+                        del self._unanswered[call]
                         alone = len(self._calls) == 1 and self._pauses == pauses
                         self._pause(error, sent_after, in_vain(), alone)
-                        # The workflow's retry shows in events, and holds no budget meanwhile.
-                        if (alone and self._accepted == accepted) or _has_successor(call):
+                        # The workflow's retry shows in events, counts what was spent, voids
+                        # what was said, and holds no budget while it waits.
+                        lonely = alone and self._accepted == accepted
+                        if lonely or call.stream.parts or _has_successor(call):
                             raise
+                        call.meter = lambda: NOTHING
                     else:
-                        self._accept(call)
+                        self._accepted += 1
+                        self._pauses_at_acceptance = self._pauses
                         return answer
         finally:
             self._calls.discard(call)
-            self._unanswered.discard(call)
+            self._hopeless.discard(call)
+            self._unanswered.pop(call, None)
 
     async def _wait(
         self, call: Call, enter: Callable[[], Awaitable[None]], in_vain: Callable[[], int]
@@ -96,9 +103,10 @@ class Throttle:
             entered = False
             while True:
                 now = self._now()
-                if in_vain() > call.note.retries:
-                    if not self._unanswered:
-                        raise self._given_up()
+                spent = in_vain() > call.note.retries
+                if call in self._hopeless or (spent and not self._unanswered):
+                    raise self._given_up()
+                if spent:
                     await asyncio.sleep(0.05)  # one of those may have got through
                 elif (delay := max(self._paused_until - now, self._pace.delay(now))) > 0:
                     await asyncio.sleep(delay)
@@ -110,17 +118,12 @@ class Throttle:
             self._pace.start(now)
         call.stream.limited = str
 
-    def _accept(self, call: Call) -> None:
-        if call in self._unanswered:
-            self._unanswered.remove(call)
-            self._accepted, self._pauses_at_acceptance = self._accepted + 1, self._pauses
-
     def _pause(self, error: TransientError, sent_after: int, in_vain: int, alone: bool) -> None:
         now, seconds, self._refusal = self._now(), error.retry_after, str(error)
         if not alone and (sent_after == self._pauses or now < self._paused_until):
             self._pace.refused(now)
         if seconds is not None and seconds > MAX_RETRY_AFTER:
-            self._pauses += _ALL_RETRIES
+            self._hopeless |= self._calls
             return
         if sent_after == self._pauses:  # those sent before a pause tell nothing new
             self._pauses += 1

@@ -45,7 +45,6 @@ class Bridge:
         idempotency_key: str,
         api: ModelApi,
         billable: Callable[[bool], None],
-        accepted: Callable[[], None],
     ) -> None:
         """Like `Connections.exchange`."""
         assert isinstance(api, Bridged)
@@ -53,7 +52,7 @@ class Bridge:
             model = await self._model(endpoint, api.request.model)
             settings = _settings(json.loads(body), model, endpoint)
             billable(True)
-            await _ask(model, settings, api, endpoint.limits.stall_timeout, accepted)
+            await _ask(model, settings, api, endpoint.limits.stall_timeout)
         except exceptions.ModelHTTPError as error:
             billable(error.in_stream)
             status = None if error.in_stream else error.status_code
@@ -119,9 +118,7 @@ def _settings(given: dict[str, Json], model: Model, endpoint: Endpoint) -> Any:
     return given | {name: value for name, value in ours.items() if name not in lacking}
 
 
-async def _ask(
-    model: Model, settings: Any, api: Bridged, stall: float, accepted: Callable[[], None]
-) -> None:
+async def _ask(model: Model, settings: Any, api: Bridged, stall: float) -> None:
     history = messages.history(api.request)
     how: Any = {
         "model_settings": settings,
@@ -131,11 +128,9 @@ async def _ask(
     async with asyncio.timeout(stall) as patience:
         if type(model).request_stream is Model.request_stream:  # it can't stream
             response = await model_request(model, history, **how)
-            accepted()
             api.say(response.text or "")
             return messages.read(response, api)
         async with model_request_stream(model, history, **how) as stream:
-            accepted()
             try:
                 async for event in stream:
                     patience.reschedule(asyncio.get_running_loop().time() + stall)

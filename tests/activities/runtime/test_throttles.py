@@ -64,8 +64,19 @@ async def test_a_refusal_costs_no_retry_while_others_get_through(client, models)
     assert [result.text for result in await asyncio.gather(*runs)] == ["fine"] * 2
 
 
-async def test_a_limit_that_never_lifts_fails_the_whole_queue_after_a_few_probes(client, models):
-    models.on("m", Fail(429, "Slow down.", retry_after=0.1))
+IN_STREAM = {"error": {"code": "rate_limit_exceeded", "message": "Slow down. Try again in 0.1s."}}
+
+
+async def test_a_refusal_after_some_text_voids_that_text(client, models):
+    half = {"choices": [{"delta": {"content": "Hal"}}]}
+    runs = await crowd(client, models, [lambda g: Raw([half, IN_STREAM], until=g)] * 2)
+    for result in await asyncio.gather(*runs):
+        assert (result.text, result.usage.estimated) == ("fine", True)
+
+
+@pytest.mark.parametrize("refusal", [Fail(429, "Slow down.", retry_after=0.1), Raw([IN_STREAM])])
+async def test_a_limit_that_never_lifts_fails_the_whole_queue(client, models, refusal):
+    models.on("m", refusal)
     runs = [client.run(AGENT, row) for row in ROWS[:10]]
     errors = [failed.error for failed in await asyncio.gather(*runs, return_exceptions=True)]
     assert {(error.kind, error.transient) for error in errors} == {("rate_limit", True)}
@@ -161,7 +172,7 @@ class InstantLoop(asyncio.SelectorEventLoop):
 
 class Caller:
     note = SimpleNamespace(hurried=False, retries=4)
-    stream = SimpleNamespace()
+    stream = SimpleNamespace(parts=[])
 
 
 def drained(rows, rate_at, burst, wait_of, sizes=(1,)):
@@ -186,7 +197,7 @@ def drained(rows, rate_at, burst, wait_of, sizes=(1,)):
 
         async def row(cost):
             async with slots:
-                await throttle.send(Caller(), contextlib.nullcontext, lambda _: request(cost))
+                await throttle.send(Caller(), contextlib.nullcontext, lambda: request(cost))
 
         await asyncio.gather(*map(row, costs))
 
