@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from stretto.batch.folders import is_many, would_hold
 from stretto.core.data.errors import UsageError
 from stretto.core.data.plain import Data, digest
 from stretto.workers.home import private_home
@@ -18,6 +19,8 @@ class Claim(Data):
     id: str
     out: Path
     each: Path | None = None
+    definition: str | None = None
+    """A digest of what made the results in the out file."""
 
 
 class Claims:
@@ -49,8 +52,10 @@ class Claims:
 
     def _check(self, claim: Claim, resuming: bool) -> None:
         out = claim.out
-        if out.suffix.lower() in (".csv", ".tsv", ".xlsx") and out != claim.each:
-            raise UsageError(f"results are JSON Lines, so name the file {out.stem}.jsonl.")
+        if out.suffix.lower() in (".tsv", ".xlsx", ".parquet") and out != claim.each:
+            raise UsageError(f"name the out file {out.stem}.jsonl or {out.stem}.csv.")
+        if claim.each and is_many(claim.each) and would_hold(claim.each, out):
+            raise UsageError(f"{out} would be one of the rows. Choose another --out.")
         if not out.parent.is_dir():
             raise UsageError(f"there is no folder {out.parent}. Make it, or choose another --out.")
         if not out.exists():

@@ -5,7 +5,10 @@ from typing import Any
 
 from pydantic import PydanticUserError
 
-from stretto.core.code.typed import adapter
+from stretto.batch.cells import Column
+from stretto.core.code.hints import adapter, fields_of
+from stretto.core.data.errors import UsageError, suggest
+from stretto.core.data.files import File
 from stretto.core.data.plain import Json
 from stretto.core.data.values import Input
 
@@ -20,18 +23,32 @@ class Columns:
 
     def __init__(self, input_type: Any = Any) -> None:
         try:
-            schema = {} if input_type is Input else adapter(input_type).json_schema()
+            schema = {} if input_type in (Input, File) else adapter(input_type).json_schema()
         except PydanticUserError:
             schema = {}
+        self.input_type = input_type
+        self.decimal_point = True
+        """False for a file from where 1.234 may be a thousand: one with semicolons."""
         self._fields: dict[str, Json] = schema.get("properties", {})
         self._required = schema.get("required", [])
         self._closed = schema.get("additionalProperties") is False
+        self._names = {bare(name): name for name in reversed(self._fields)}
+        self.typed: dict[str, Column] = {}
+        self.needed: list[tuple[str, ...]] = []
+        """The keys of each field that a row must have."""
+        own = _read_by_validators(input_type)
+        for name, (hint, keys) in ((self._fields and fields_of(input_type)) or {}).items():
+            if key := next((key for key in keys if key in self._fields), None):
+                self._names.setdefault(bare(name), key)
+                if key in self._required and "*" not in own:
+                    self.needed.append((key, *keys))
+                if not own & {name, "*"} and (column := Column.of(hint)):
+                    self.typed[key] = column
 
     def name(self, heading: str) -> str:
-        matches = (field for field in self._fields if bare(field) == bare(heading))
-        return next(matches, " ".join(heading.lower().split()))
+        return self._names.get(bare(heading)) or " ".join(heading.lower().split())
 
-    def fit(self, cells: dict[str, str]) -> dict[str, Json]:
+    def fit(self, cells: dict[str, Json]) -> dict[str, Json]:
         """An empty cell leaves a field its default, or None where that is allowed."""
         row: dict[str, Json] = {}
         for name, cell in cells.items():
@@ -39,8 +56,31 @@ class Columns:
             if field is None:
                 if not self._closed:
                     row[name] = cell
-            elif cell:
+            elif cell not in ("", None):
                 row[name] = cell
             elif name in self._required:
                 row[name] = None if {"type": "null"} in field.get("anyOf", ()) else cell
         return row
+
+    def read(self, row: dict[str, Json], place: str) -> dict[str, Json]:
+        """The row with its numbers and dates written plainly. Raises `UsageError`."""
+        for keys in self.needed:
+            if row.keys().isdisjoint(keys):
+                raise UsageError(
+                    f'{place} has no "{keys[0]}", which the step needs.{suggest(keys[0], row)}'
+                )
+        for name, column in self.typed.items():
+            if name in row:
+                try:
+                    row[name] = column.read(row[name], decimal_point=self.decimal_point)
+                except ValueError as error:
+                    raise UsageError(f'{place}, column "{name}": {error}.') from None
+        return row
+
+
+def _read_by_validators(kind: Any) -> set[str]:
+    """The fields whose raw cells the class's own validators get. `*` stands for all."""
+    marked = getattr(kind, "__pydantic_decorators__", None)
+    found = [*marked.field_validators.values(), *marked.model_validators.values()] if marked else []
+    early = [each.info for each in found if each.info.mode != "after"]
+    return {field for info in early for field in getattr(info, "fields", "*")}

@@ -1,31 +1,91 @@
-"""The rows of a CSV or JSON Lines file, each with its line number."""
+"""The rows of a file or a folder, each with its number there."""
 
+import contextlib
+import pickle
 import re
+import tempfile
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import TextIO
-
-import pydantic_core
+from typing import Any, TextIO
 
 from stretto.batch.columns import Columns
-from stretto.batch.tables import table_rows
-from stretto.core.data.errors import UsageError
+from stretto.batch.folders import file_row, files_of, is_many
+from stretto.batch.sheets import parquet_rows, sheet_records
+from stretto.batch.tables import csv_rows, sheet_rows
+from stretto.core.data.errors import StepError, UsageError
 from stretto.core.data.limits import parse_json
-from stretto.core.data.plain import Json
-from stretto.core.wire.shards import Names
+from stretto.core.data.plain import Json, whole_text
+from stretto.core.wire.shards import MAX_ROWS, Names
 
 MAX_FILE_BYTES = 2**30
+MAX_LIST_BYTES = 100 * 2**20
 MAX_ROW_LENGTH = 1_000_000
 
 _NOT_UTF8 = re.compile("[\x00\udc80-\udcff]")
 
 
-def read_rows(path: Path, key: str | None, columns: Columns) -> Iterator[tuple[int, Json, Json]]:
-    """The line, the key's value and the row. Raises a `StepError` or a `UsageError`."""
+_SHEET = re.compile(r"(.*\.xls[xm])(?:#(.+))?", re.IGNORECASE)
+
+Rows = Iterator[tuple[int, Json, Any]]
+
+
+def read_rows(path: Path, key: str | None, columns: Columns) -> Rows:
+    """The number, key and input of each row, once all are found to fit the step's type.
+
+    A row has no key unless `key` names one, or it is a file. Raises `UsageError`.
+    """
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise UsageError(f"{path} is over {MAX_FILE_BYTES // 2**30} GB. Split it.")
+        rows = _limited(_rows(path, key, columns), path)
+        yield from _typed(rows, path, columns) if columns.typed or columns.needed else rows
+    except OSError as error:
+        name = error.filename or path
+        raise UsageError(f"can't read {name}: {error.strerror}. Check the path.") from None
+    except StepError as error:
+        raise UsageError(f"{path}, {error}") from None
+
+
+def exists(path: Path) -> bool:
+    return bool(files_of(path)) if is_many(path) else _file(path)[0].is_file()
+
+
+def unit_of(path: Path) -> str:
+    """What the numbers of its rows count."""
+    units = {".json": "item", ".parquet": "row"}
+    return "file" if is_many(path) else units.get(path.suffix.lower(), "line")
+
+
+def _file(path: Path) -> tuple[Path, str]:
+    """The file, and the sheet that `book.xlsx#March` names."""
+    found = _SHEET.fullmatch(str(path))
+    return (Path(found[1]), found[2] or "") if found else (path, "")
+
+
+def _rows(path: Path, key: str | None, columns: Columns) -> Rows:
+    names = Names(unit_of(path))
+    if is_many(path):
+        for number, (name, file) in enumerate(files_of(path).items(), 1):
+            row = whole_text(file_row(name, file, columns.input_type, MAX_ROW_LENGTH))
+            yield number, name if key is None else names.field(row, key, number), row
+        return
+    path, sheet = _file(path)
+    suffix = path.suffix.lower()
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UsageError(f"{path} is over {MAX_FILE_BYTES // 2**30} GB. Split it.")
+    if suffix in (".xls", ".ods", ".numbers"):
+        raise UsageError(f"{path} can't be read. Save it as .xlsx or .csv.")
+    if suffix in (".xlsx", ".xlsm"):
+        yield from sheet_rows(sheet_records(path, sheet, MAX_FILE_BYTES), path, key, columns)
+    elif suffix == ".parquet":
+        for number, given in enumerate(parquet_rows(path), 1):
+            row = {columns.name(name): cell for name, cell in given.items()}
+            if len(row) < len(given):
+                raise UsageError(f"{path} has two columns of one name. Rename one.")
+            yield number, key and names.field(row, columns.name(key), number), columns.fit(row)
+    elif suffix == ".json" and (listed := _list(path)) is not None:
+        for number, row in enumerate(listed, 1):
+            yield number, key and names.field(row, key, number), row
+    else:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as stream:
             lines, start = _lines(stream, path), []
             for line in lines:
@@ -33,13 +93,50 @@ def read_rows(path: Path, key: str | None, columns: Columns) -> Iterator[tuple[i
                 if line.strip():
                     break
             lines = chain(start, lines)
-            named_so = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-            if named_so or "".join(start).lstrip().startswith('{"'):
-                yield from _json_rows(lines, path, key)
+            if suffix in (".jsonl", ".ndjson", ".json") or "".join(start).lstrip()[:2] == '{"':
+                yield from _json_rows(lines, path, key, names)
             else:
-                yield from table_rows(lines, path, key, columns, MAX_ROW_LENGTH)
-    except OSError as error:
-        raise UsageError(f"can't read {path}: {error.strerror}. Check the path.") from None
+                yield from csv_rows(lines, path, key, columns, MAX_ROW_LENGTH)
+
+
+def _limited(rows: Rows, path: Path) -> Rows:
+    for count, row in enumerate(rows):
+        if count == MAX_ROWS:
+            place = f"{unit_of(path)} {row[0]}"
+            raise UsageError(f"{path} has over {MAX_ROWS:,} rows. Split it at {place}.")
+        yield row
+
+
+def _typed(rows: Rows, path: Path, columns: Columns) -> Rows:
+    """Goes through them twice, as a cell's last neighbour may say how it is to be read."""
+    with tempfile.TemporaryFile() as spool:
+        count, unit = 0, unit_of(path)
+        for row in rows:
+            count += 1
+            pickle.dump(row, spool)
+            for name, column in columns.typed.items() if isinstance(row[2], dict) else ():
+                column.see(row[2].get(name))
+        spool.seek(0)
+        for _ in range(count):
+            number, key, cells = pickle.load(spool)
+            place = f"{path}, {unit} {number}" + f" ({key})" * (unit == "file")
+            yield number, key, columns.read(cells, place) if isinstance(cells, dict) else cells
+
+
+def _list(path: Path) -> list[Json] | None:
+    """None for JSON Lines, which many programs also name `.json`."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as stream:
+        first = next(filter(str.strip, iter(lambda: stream.readline(MAX_LIST_BYTES), "")), "")
+        with contextlib.suppress(UsageError):
+            if not isinstance(parse_json(first, ""), list) or stream.read(4096).strip():
+                return None
+    if path.stat().st_size > MAX_LIST_BYTES:
+        raise UsageError(f"{path} is over 100 MB. Make it JSON Lines with: jq -c '.[]'")
+    if _NOT_UTF8.search(text := path.read_text("utf-8-sig", "surrogateescape")):
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    if not isinstance(listed := parse_json(text, str(path)), list):
+        raise UsageError(f"{path} is not a list of rows. Take the list out with: jq '.NAME'")
+    return list(whole_text(listed))
 
 
 def _lines(stream: TextIO, path: Path) -> Iterator[str]:
@@ -57,25 +154,19 @@ def _lines(stream: TextIO, path: Path) -> Iterator[str]:
         yield line.removeprefix("\ufeff")  # files that were joined have one each
 
 
-def _json_rows(
-    lines: Iterator[str], path: Path, key: str | None
-) -> Iterator[tuple[int, Json, Json]]:
-    names, listed = Names("line"), False
+def _json_rows(lines: Iterator[str], path: Path, key: str | None, names: Names) -> Rows:
+    listed = False
     rows = ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
     for count, (number, line) in enumerate(rows, 1):
         place = f"{path}, line {number}"
         if line in ("[", "{") or line.endswith(","):
             raise UsageError(
                 f"{place}: JSON Lines has one whole row on each line, with no comma after it. "
-                "Convert a list with: jq -c '.[]'"
+                "If the file is one list, name it .json."
             )
         row = parse_json(line, place)
-        if "\\u" in line:
-            try:
-                pydantic_core.to_json(row)
-            except ValueError:
-                raise UsageError(f"{place} has half of a \\u pair. Correct it.") from None
+        row = whole_text(row) if "\\u" in line else row
         listed = count == 1 and isinstance(row, list)
         yield number, None if key is None else names.field(row, key, number), row
     if listed:
-        raise UsageError(f"{path} is one list. Put each row on a line of its own: jq -c '.[]'")
+        raise UsageError(f"{path} is one list. Name it .json.")

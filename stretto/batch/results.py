@@ -1,5 +1,6 @@
 """The out file: lines are added as rows finish, and put in the input's order at the end."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from typing import IO
 
 import pydantic_core
 
+from stretto.batch.spreadsheet import write_csv
 from stretto.core.data.errors import UsageError
 from stretto.core.data.plain import Json
 
@@ -20,17 +22,26 @@ _NONE = -1
 
 
 class Results:
-    """Holds only where each row's line is, so it needs eight bytes a row."""
+    """Holds only where each row's line is. A CSV is made from lines in a hidden file beside it."""
 
     def __init__(self, path: Path, rows: int, unchanged: Mapping[str, int]) -> None:
         """Of what the file has, keeps the completed lines of the `unchanged` rows."""
-        self._path = path
+        self._csv = path if path.suffix.lower() == ".csv" else None
+        self._path = path.with_name(f".{path.name}.jsonl") if self._csv else path
+        self._stamp = self._path.with_suffix(".sha256")
+        filled = self._csv and path.exists() and path.stat().st_size
+        if filled and not (self._stamp.exists() and self._stamp.read_text() == _hash(path)):
+            raise UsageError(
+                f"{path} has been edited, and the edits would be lost. Move the file away, "
+                "or choose another --out."
+            )
         self._places = array("q", [_NONE]) * rows
-        self._file = path.open("a+b")
+        self._file = self._path.open("a+b")
         try:
             for place, row in self._written():
                 if (index := unchanged.get(str(row["key"]))) is not None:
                     self._places[index] = place if row["status"] == "completed" else _NONE
+            self._unconfirmed = set(filter(self.has, range(rows)))
             if self._file.tell():
                 self.tidy()
         except BaseException:
@@ -47,12 +58,23 @@ class Results:
     def add(self, index: int, row: Mapping[str, Json]) -> bool:
         """Whether it is news. A resumed run tells of its reused rows again."""
         line = _one_line(pydantic_core.to_json({field: row[field] for field in _FIELDS}))
-        if self.has(index) and self._line(index) == line:
+        same, earlier = self.has(index) and self._line(index) == line, index in self._unconfirmed
+        self._unconfirmed.discard(index)
+        if same:
             return False
+        if earlier:  # it ran again, so something that the rows depend on has changed
+            self.forget_earlier()
         self._places[index] = self._file.seek(0, os.SEEK_END)
         self._file.write(line)
         self._file.flush()
         return True
+
+    def forget_earlier(self) -> None:
+        """Drops the lines of earlier runs. Those that this run reuses, it tells of again."""
+        if self._unconfirmed:
+            while self._unconfirmed:
+                self._places[self._unconfirmed.pop()] = _NONE
+            self.tidy()
 
     def tidy(self) -> None:
         """Leaves one line for each row that has any, in order. A crash leaves the old file."""
@@ -63,6 +85,11 @@ class Results:
                 draft.write(line)
         self._file.close()
         self._file = self._path.open("a+b")
+        if self._csv:
+            self._csv.touch()
+            with _replacing(self._csv) as draft:
+                write_csv(lambda: (row for _, row in self._written()), draft)
+            self._stamp.write_text(_hash(self._csv))
 
     def close(self) -> None:
         self._file.close()
@@ -87,6 +114,11 @@ class Results:
                     )
                 yield place, row
             place += len(line)
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _one_line(text: bytes) -> bytes:

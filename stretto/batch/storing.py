@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -10,13 +10,14 @@ import pydantic_core
 
 from stretto.activities.storage.blobs import Blobs
 from stretto.batch.columns import Columns
-from stretto.batch.reading import read_rows
+from stretto.batch.reading import read_rows, unit_of
 from stretto.core.data.errors import StepError, UsageError
+from stretto.core.data.files import File
+from stretto.core.data.origins import Origin
 from stretto.core.data.plain import digest
 from stretto.core.data.values import Value
 from stretto.core.wire.plans import Plan
 from stretto.core.wire.shards import (
-    MAX_ROWS,
     Batch,
     Job,
     Names,
@@ -43,17 +44,19 @@ async def store_rows(
     concurrency: int,
     earlier: Batch | None,
 ) -> Batch:
-    """Reads the whole file before it stores anything. Raises `UsageError` for a fault in it."""
+    """Reads the whole file before it stores any row. Raises `UsageError` for a fault in it."""
     with tempfile.TemporaryFile() as spool:
-        places = dict(_spooled(path, key, columns, spool))
+        places, origins = await _spooled(blobs, path, key, columns, spool)
         if not places:
-            raise UsageError(f"{path} has no rows. Put one on each line, below a CSV's header.")
+            raise UsageError(f"{path} has no rows. A table needs them below its header.")
         seating: ShardRows = json.loads(await blobs.get(earlier.seating)) if earlier else []
         size = shard_size(step, len(places), spool.tell(), concurrency)
         seating, shards = assign_rows(seating, places, size), []
         for ids in seating:
             jobs = [_line_at(spool, at) for at in sorted(places[id] for id in ids if id in places)]
             content = b'{"size":%d,"jobs":[%b]}' % (len(jobs), b",".join(jobs))
+            if known := dict(origins[id] for id in ids if id in origins):
+                content = b'%b,"origins":%b}' % (content[:-1], pydantic_core.to_json(known))
             shards.append(Shard(size=len(jobs), blob=await blobs.put(content)))
     stored = await blobs.put(pydantic_core.to_json(seating))
     return Batch(concurrency=concurrency, shards=shards, seating=stored, key=key)
@@ -82,20 +85,23 @@ async def compare(blobs: Blobs, earlier: Batch, batch: Batch) -> Overlap:
     return Overlap(kept, same)
 
 
-def _spooled(
-    path: Path, key: str | None, columns: Columns, spool: IO[bytes]
-) -> Iterator[tuple[str, int]]:
-    """Each row's id, and where its job is in the spool."""
-    names = Names("line")
+async def _spooled(
+    blobs: Blobs, path: Path, key: str | None, columns: Columns, spool: IO[bytes]
+) -> tuple[dict[str, int], dict[str, tuple[int, Origin]]]:
+    """By each row's id: where its job is in the spool and, of a `File`, its index and origin."""
+    names, places, origins = Names(unit_of(path)), {}, {}
     try:
         for index, (line, given, row) in enumerate(read_rows(path, key, columns)):
-            if index == MAX_ROWS:
-                raise UsageError(f"{path} has over {MAX_ROWS:,} rows. Split it at line {line}.")
-            named = (index + 1, names.unkeyed(row)) if key is None else names.keyed(given, line)
-            yield named[1], spool.tell()
+            unkeyed = key is None and given is None
+            named = (index + 1, names.unkeyed(row)) if unkeyed else names.keyed(given, line)
+            if isinstance(row, File):
+                value = await blobs.put_value(row)
+                row, origins[named[1]] = value.data, (index, value.origin)
+            places[named[1]] = spool.tell()
             spool.write(pydantic_core.to_json([index, *named, row], inf_nan_mode="strings") + b"\n")
     except StepError as error:
         raise UsageError(f"{path}, {error}") from None
+    return places, origins
 
 
 def _line_at(spool: IO[bytes], place: int) -> bytes:

@@ -19,7 +19,7 @@ _HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 """Excel's way of naming the separator, on the first line."""
 
 
-class _Record(NamedTuple):
+class Record(NamedTuple):
     line: int
     cells: list[str]
 
@@ -32,7 +32,7 @@ class _Record(NamedTuple):
         return max((place for place, cell in enumerate(self.cells, 1) if cell), default=0)
 
 
-def table_rows(
+def csv_rows(
     lines: Iterator[str], path: Path, key: str | None, columns: Columns, longest: int
 ) -> Iterator[tuple[int, Json, Json]]:
     csv.field_size_limit(max(csv.field_size_limit(), longest))
@@ -40,12 +40,42 @@ def table_rows(
     if sample and (hint := _HINT.fullmatch(sample[0])):
         sample[0], separators = "\n", hint[1]
     separator, start = _layout(sample, separators, path, key)
+    columns.decimal_point = separator != ";"
     records = _records(chain(sample, lines), separator, path)
+    return _rows(records, start, separator, path, key, columns)
+
+
+def sheet_rows(
+    records: Iterator[Record], path: Path, key: str | None, columns: Columns
+) -> Iterator[tuple[int, Json, Json]]:
+    """A sheet's table may stand anywhere on it, and its rows end at their last cell."""
+    sample = list(islice(records, _SAMPLE))
+    width = max((record.width for record in sample), default=0)
+    margin = next((n for n in range(width) if any(any(r.cells[n : n + 1]) for r in sample)), 0)
+
+    def trimmed(line: int, cells: list[str]) -> Record:
+        if any(cells[:margin]):
+            raise UsageError(f"{path}, line {line} has a cell to the left of the table. Remove it.")
+        return Record(line, (cells + [""] * width)[margin : max(width, len(cells))])
+
+    sample = [trimmed(*record) for record in sample]
+    header, rest = _header(sample, key), (trimmed(*record) for record in records)
+    return _rows(chain(sample, rest), header.line if header else 1, "", path, key, columns)
+
+
+def _rows(
+    records: Iterator[Record],
+    start: int,
+    separator: str,
+    path: Path,
+    key: str | None,
+    columns: Columns,
+) -> Iterator[tuple[int, Json, Json]]:
     records = (record for record in records if record.line >= start and record.filled)
     if (header := next(records, None)) is None:
         return
     names = _names(header, path, columns)
-    keys = [name for name in names if key and bare(name) == bare(key)]
+    keys = [name for name in names if key and bare(name) in (bare(key), bare(columns.name(key)))]
     if key and not keys:
         raise UsageError(
             f'{path}, line {header.line}: the header has no column "{key}".{suggest(key, names)}'
@@ -66,12 +96,12 @@ def table_rows(
         yield record.line, cells[keys[0]] if key else None, columns.fit(cells)
 
 
-def _records(lines: Iterable[str], separator: str, path: Path) -> Iterator[_Record]:
+def _records(lines: Iterable[str], separator: str, path: Path) -> Iterator[Record]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line = 1
     try:
         for cells in reader:
-            yield _Record(line, [cell.strip() for cell in cells])
+            yield Record(line, [cell.strip() for cell in cells])
             line = reader.line_num + 1
     except csv.Error as error:
         raise UsageError(
@@ -84,7 +114,7 @@ def _layout(sample: list[str], separators: str, path: Path, key: str | None) -> 
     """The separator under which most rows fit a header, and that header's line."""
     best, found = (-1.0, 0, 0), (separators[0], 1)
     for separator in separators:
-        records: list[_Record] = []
+        records: list[Record] = []
         with contextlib.suppress(UsageError):  # the sample may end inside a cell
             records.extend(_records(sample, separator, path))
         if header := _header(records, key):
@@ -96,7 +126,7 @@ def _layout(sample: list[str], separators: str, path: Path, key: str | None) -> 
     return found
 
 
-def _header(records: list[_Record], key: str | None) -> _Record | None:
+def _header(records: list[Record], key: str | None) -> Record | None:
     """Rows above it are passed over only where they can't be the header themselves."""
     filled = [record for record in records if record.filled]
     if key and (named := [r for r in filled if bare(key) in map(bare, r.cells)]):
@@ -110,7 +140,7 @@ def _header(records: list[_Record], key: str | None) -> _Record | None:
     return first if padded or not above[-1].filled else filled[0]
 
 
-def _names(header: _Record, path: Path, columns: Columns) -> list[str]:
+def _names(header: Record, path: Path, columns: Columns) -> list[str]:
     headings = header.cells[: header.width]
     names = [columns.name(cell or f"column {n}") for n, cell in enumerate(headings, 1)]
     for name, count in Counter(names).items():
@@ -122,11 +152,13 @@ def _names(header: _Record, path: Path, columns: Columns) -> list[str]:
     return names
 
 
-def _check_width(record: _Record, header: _Record, path: Path, separator: str) -> None:
+def _check_width(record: Record, header: Record, path: Path, separator: str) -> None:
     if record.width > header.width:
         move = (
-            f"Put quotes around a cell that contains {separator!r}. If the header is further "
-            "down, leave an empty line above it, or name one of its columns with --key."
+            f"Put quotes around a cell that contains {separator!r}. "
+            * bool(separator)
+            + "If the header is further down, leave an empty line above it, or name one of its "
+            "columns with --key."
         )
     elif len(record.cells) < header.width:
         move = f"End it with a {separator!r} for each empty cell, or remove it if it is no row."

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from stretto.batch.claims import Claim, Claims
 from stretto.batch.columns import Columns
 from stretto.batch.following import follow_rows
 from stretto.batch.progress import Progress
+from stretto.batch.reading import exists
 from stretto.batch.results import Results
 from stretto.batch.storing import Overlap, as_input, compare, store_rows, stored_jobs
 from stretto.cli.attending import budget_flag, cancelling_on_interrupt, ending_of, leave
@@ -20,13 +21,22 @@ from stretto.client.client import Client
 from stretto.client.handle import Handle
 from stretto.client.history.histories import LiveHistories, start_of
 from stretto.client.ids import id_taken, new_id
+from stretto.core.code import registry
+from stretto.core.code.dependencies import dependencies
 from stretto.core.data.errors import RunNotFound, StepError, UsageError
 from stretto.core.data.failures import RunFailed, describe
-from stretto.core.data.plain import as_text
+from stretto.core.data.plain import as_text, digest
 from stretto.core.data.results import Result
 from stretto.core.data.values import Value
 from stretto.core.steps.step import Step
-from stretto.core.wire.plans import CONCURRENCY, MAX_CONCURRENCY
+from stretto.core.wire.plans import (
+    CONCURRENCY,
+    MAX_CONCURRENCY,
+    FlowPlan,
+    FunctionPlan,
+    Plan,
+    parts,
+)
 from stretto.core.wire.runs import RunRequest
 from stretto.core.wire.shards import Batch
 
@@ -91,7 +101,7 @@ async def resume_each(
     earlier = Batch.model_validate(request.value.data)
     with job.holding():
         batch = earlier.model_copy(update={"concurrency": job.slots(concurrency)})
-        if claim.each and claim.each.is_file():
+        if claim.each and exists(claim.each):
             batch = await job.read(claim.each, earlier.key, request.name, concurrency)
         overlap = await job.overlap(batch)
         if earlier.rows - overlap.kept > max(_FEW_ROWS, overlap.kept):
@@ -111,7 +121,7 @@ async def resume_each(
 async def rows_today(client: Client, id: str, request: RunRequest) -> Value | None:
     """The batch as its file has it now, if this machine knows that file."""
     claim = Claims(client.connection.home).of_run(id)
-    if not (claim and claim.each and claim.each.is_file()):
+    if not (claim and claim.each and exists(claim.each)):
         return None
     job = _Job(client, request.name, claim, request)
     return as_input(await job.read(claim.each, request.value.data.get("key"), request.name, None))
@@ -160,9 +170,13 @@ class _Job:
         id, source = handle.id, LiveHistories(self._client.temporal)
         handle = Handle(handle.connection, id, handle.run_id)  # its output isn't the step's type
         again = command("resume", id)
-        self._claims.record(self.claim)
-        running = (await start_of(source, id, handle.run_id)).request.value.data
-        if Batch.model_validate(running).shards != batch.shards:
+        running = (await start_of(source, id, handle.run_id)).request
+        made_by = [running.plan and _versions(running.plan), running.model, running.values]
+        definition = digest(*made_by, self._client.plugin.services.settings.model)
+        if (before := self._claims.of_run(id)) and before.definition not in (None, definition):
+            results.forget_earlier()
+        self._claims.record(self.claim.model_copy(update={"definition": definition}))
+        if Batch.model_validate(running.value.data).shards != batch.shards:
             cancel = command("cancel", id)
             raise UsageError(f'run "{id}" is still running, on other rows. Stop it first: {cancel}')
         if detach:
@@ -201,6 +215,15 @@ class _Job:
                     row = {"key": key, "status": "cancelled", "output": None, "error": reason}
                     results.add(index, row)
         results.tidy()
+
+
+def _versions(plan: Plan) -> list[Any]:
+    """Of the definition, and of all the code that it reaches, as far as this process has that."""
+    code = None
+    with suppress(StepError):
+        if isinstance(plan, FunctionPlan | FlowPlan):
+            code = dependencies(registry.find(plan.code)).parts
+    return [plan.fingerprint, code, *map(_versions, parts(plan))]
 
 
 def _ending(result: Result[Any], unfinished: int, seconds: float, out: Path, again: str) -> str:

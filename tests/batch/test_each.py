@@ -1,10 +1,12 @@
 import asyncio
+import csv
 import json
 from collections import Counter
+from datetime import date
 
 import pytest
 
-from stretto import Agent, Budget, UsageError, connect
+from stretto import Agent, Budget, UsageError, connect, step
 from stretto.cli.each import resume_each, run_each
 from stretto.testing import Fail, Gate, Say
 
@@ -171,3 +173,85 @@ def test_a_killed_command_resumes_to_one_line_for_each_row(spawn, cli, models, f
     assert json.loads(resumed.stdout)["output"] == {"rows": 300, "completed": 300, "failed": 0}
     assert [row["key"] for row in lines(files["out"])] == list(range(1, 301))
     assert set(paid(models).values()) == {1}
+
+
+@pytest.mark.parametrize(
+    ("first", "model", "tokens", "outputs"),
+    [
+        ("one", "newer", 46, ["new", None, None]),
+        ("bad", "newer", 1, [None, None, None]),
+        ("bad", "triage", 1, [None, "TWO", "THREE"]),
+    ],
+)
+async def test_no_line_of_an_old_definition_passes_for_a_new_result(
+    client, models, files, id, capsys, first, model, tokens, outputs
+):
+    models.on("newer", "new")
+    write(files["each"], a=first, b="two", c="three")
+    await run_each(client, triage, id=id, concurrency=1, **files)
+    today = triage.using(model=f"openai:{model}")
+    assert await run_each(client, today, id=id, budget=Budget(tokens=tokens), **files) == 1
+    rows = lines(files["out"])
+    assert [row["output"] for row in rows] == outputs
+    assert [row["status"] == "completed" for row in rows] == list(map(bool, outputs))
+    assert f"{sum(map(bool, outputs))} of 3 rows completed" in capsys.readouterr().err
+
+
+async def test_a_bad_cell_stops_the_batch_before_anything_is_spent(client, models, files):
+    @step
+    def pay(amount: float, day: date) -> str:
+        return f"{amount} {day}"
+
+    files["each"].write_text("amount;day\n1.234;03 Jan 2026\n1.234,50;soon\n")
+    with pytest.raises(UsageError, match='line 3, column "day"'):
+        await run_each(client, pay, **files)
+    files["each"].write_text("amount;day\n1.234;03 Jan 2026\n1.234,50;4.1.2026\n")
+    assert await run_each(client, pay, **files) == 0
+    outputs = [row["output"] for row in lines(files["out"])]
+    assert outputs == ["1234.0 2026-01-03", "1234.5 2026-01-04"]
+
+
+async def test_a_folders_files_are_rows_and_a_resume_runs_the_new_ones(
+    client, models, tmp_path, id
+):
+    models.on("reader", lambda request: request.prompt)
+    reader, folder, out = Agent("reader", model="openai:reader"), tmp_path / "in", tmp_path / "o"
+    folder.mkdir()
+    (folder / "a.txt").write_text("one")
+    (folder / "b.bin").write_bytes(b"\0")
+    with pytest.raises(UsageError, match="would be one of the rows"):
+        await run_each(client, reader, each=folder, out=folder / "out.jsonl")
+    assert await run_each(client, reader, each=folder, out=out, id=id) == 0
+    (folder / "c.txt").write_text("three")
+    assert await resume_each(client, id, step=reader) == 0
+    shown = '<file path="b.bin">(1 bytes of application/octet-stream, not shown)</file>'
+    outputs = {row["key"]: row["output"] for row in lines(out)}
+    assert (outputs, len(models.requests)) == (
+        {"a.txt": "one", "b.bin": shown, "c.txt": "three"},
+        3,
+    )
+
+
+async def test_results_as_csv_hold_no_formula_and_resume(client, files, tmp_path, id):
+    said = {"one": "=1+1", "three": "a;=2\n- Zoë"}
+
+    @step
+    def judge(row: dict) -> dict:
+        return {"=text": said[row["text"]], "score": -1.5}
+
+    def table():
+        return list(csv.reader(out.open(encoding="utf-8-sig", newline="")))
+
+    out = tmp_path / "out.csv"
+    assert await run_each(client, judge, each=files["each"], out=out, key="id", id=id) == 1
+    header, first, bad, last = table()
+    assert header == ["key", "status", "output.=text", "output.score", "error"]
+    assert (first, last[2]) == (["a", "completed", "'=1+1", "-1.5", ""], "a;'=2\n- Zoë")
+    assert bad[1] == "failed" and "KeyError" in bad[-1]
+    write(files["each"], a="one", b="one", c="three")
+    assert await resume_each(client, id, step=judge) == 0
+    assert [row[1] for row in table()[1:]] == ["completed"] * 3
+    out.write_text("my notes")
+    with pytest.raises(UsageError, match="has been edited"):
+        await resume_each(client, id, step=judge)
+    assert out.read_text() == "my notes"

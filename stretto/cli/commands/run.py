@@ -55,8 +55,8 @@ async def run(
         file: Attach this file. Can be repeated.
         id: The run's id. Given again, it attaches to that run, or resumes it.
         conversation: Make this the next turn of the agent's conversation of this name.
-        each: Run once for each row of this CSV or JSONL file.
-        out: With --each: the file for the results.
+        each: Run once for each row of this file, or each file of this folder or quoted glob.
+        out: With --each: the .jsonl or .csv file for the results.
         key: With --each: the column that names a row.
         concurrency: With --each: how many rows run at once.
     """

@@ -1,0 +1,60 @@
+"""A folder or a glob, each of whose files is a row."""
+
+import contextlib
+import glob
+from fnmatch import fnmatch
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from stretto.core.data.errors import UsageError
+from stretto.core.data.files import File
+from stretto.core.data.limits import parse_json
+from stretto.core.data.values import Input
+
+
+def is_many(path: Path) -> bool:
+    return path.is_dir() or (glob.has_magic(str(path)) and not path.exists())
+
+
+def files_of(path: Path) -> dict[str, Path]:
+    """By their paths below the folder, in order. Hidden files and Office's locks are left out."""
+    fixed = takewhile(lambda part: not glob.has_magic(part[1]), _steps(path))
+    root = path if path.is_dir() else [Path(path.anchor), *(each for each, _ in fixed)][-1]
+    pattern = "**" if path.is_dir() else str(path.relative_to(root))
+    names = sorted(glob.glob(pattern, root_dir=root, recursive=True))
+    found = {Path(name).as_posix(): root / name for name in names}
+    return {
+        name: file
+        for name, file in found.items()
+        if file.is_file() and not file.name.startswith(("~$", "Thumbs.db", "desktop.ini"))
+    }
+
+
+def would_hold(path: Path, file: Path) -> bool:
+    if path.is_dir():
+        return file.is_relative_to(path)
+    return fnmatch(str(file), str(path).replace("**/", "*")) and (
+        "**" in path.parts or len(file.parts) == len(path.parts)
+    )
+
+
+def _steps(path: Path) -> list[tuple[Path, str]]:
+    """Each folder on the way, and its name unless it is really there."""
+    return [(each, "" if each.is_dir() else each.name) for each in [*path.parents[::-1], path]]
+
+
+def file_row(name: str, path: Path, takes: Any, longest: int) -> Any:
+    """Its text, or its value if it is `.json`. A `File` if the step takes one, or it is no text."""
+    file, text = File.from_path(path, name), None
+    if takes not in (File, Input) and file.media_type != "application/pdf":
+        with contextlib.suppress(UnicodeDecodeError):
+            text = file.read_text().replace("\r\n", "\n")
+        if text is not None and "\0" not in text and len(text) <= longest:
+            return parse_json(text, str(path)) if path.suffix.lower() == ".json" else text
+        if takes is not Any or (file.media_type.startswith("text/") and file.size <= longest):
+            raise UsageError(
+                f"{path} is not UTF-8 text of at most {longest:,} characters. Save it as that, "
+                "leave it out with a glob, or let the step take a File."
+            )
+    return file
