@@ -7,6 +7,7 @@ import platform
 import subprocess
 from importlib.metadata import version
 
+from budgets import budgets
 from compare import ENTRANTS, WORKLOADS, compare
 from features import FEATURES, sweep
 from gate import gate_cost
@@ -17,7 +18,7 @@ from targets import show_targets
 
 from stretto.workers.local_server.binary import temporal_binary
 
-USUAL = [*WORKLOADS, "startup", "race"]
+USUAL = [*WORKLOADS, "startup", "race", "budget"]
 PEERS = ("pydantic-ai-slim", "temporalio-openai-agents", "openai-agents", "langgraph")
 
 
@@ -39,6 +40,8 @@ def main() -> None:
         os.environ.update(lab.env)
         if "race" in parts:
             targets += asyncio.run(races(lab, given.rounds))
+        if "budget" in parts:
+            targets += asyncio.run(budgets(lab, given.rounds))
         if "features" in parts:
             asyncio.run(sweep(lab, given.feature, given.rounds))
     if targets:

@@ -33,6 +33,7 @@ def delegate(request: Request) -> list[Use] | str:
 def main() -> None:
     with Models(strict=False) as models:
         models.on("quick", echo)
+        models.on("steady", Say("done", delay=0.2))
         models.on("slow", lambda request: Say(echo(request), delay=1))
         # At any point between two heartbeats.
         models.on("winner", lambda request: Say(echo(request), delay=random.uniform(0.5, 0.75)))
