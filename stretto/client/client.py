@@ -163,7 +163,9 @@ class Client:
         latest = await self._source.describe(id)
         await self.launcher.ownership.check_resume(latest)
         if not await self._goes_on(latest):
-            return await self._carry_on(latest, step, Changes(options, from_stage, rows))
+            handle = await self._carry_on(latest, step, Changes(options, from_stage, rows))
+            handle.resumed = handle.run_id == latest.run_id
+            return handle
         if any(given not in (None, "", [], (), {}) for given in (from_stage, *options.values())):
             raise UsageError(f'run "{id}" is still running. Cancel it first: stretto cancel {id}')
         return Handle(self.connection, id, latest.run_id, step)

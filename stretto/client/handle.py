@@ -46,6 +46,8 @@ class Handle(Generic[Out]):
         """Temporal's id for this one of the runs under `id`. None means the latest."""
         self.connection = connection
         self._step = step
+        self.resumed = False
+        """A resume found nothing to run again, and gives the run that had completed."""
         self._on_end = on_end
         self._source = LiveHistories(connection.temporal)
         self._workflow = connection.temporal.get_workflow_handle(id)
@@ -72,6 +74,8 @@ class Handle(Generic[Out]):
             finally:
                 end.cancel()
                 answering.cancel()
+        if self.resumed:
+            result.stages = [s.model_copy(update={"resumed": not s.skipped}) for s in result.stages]
         if self._step:
             self._step.ended(result)
         if result.error:

@@ -176,9 +176,15 @@ def _compare(then: _Course, now: _Course, failure: Exception | None) -> tuple[st
 def _same(a: Result[Any], b: Result[Any]) -> bool:
     def gist(result: Result[Any]) -> object:
         error = result.error  # whose line number moves with any edit
-        return result.output, error and (error.kind, error.step, _LINE.sub("", error.message))
+        output = result.output["rows"] if _is_report(result.output) else result.output
+        return output, error and (error.kind, error.step, _LINE.sub("", error.message))
 
     return gist(a) == gist(b)
+
+
+def _is_report(output: Any) -> bool:
+    """A shard's, whose other fields are Stretto's own and differ between releases."""
+    return isinstance(output, dict) and {"rows", "first_failure"} <= output.keys()
 
 
 class _Witness(worker.Interceptor):

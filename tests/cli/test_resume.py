@@ -105,3 +105,54 @@ async def test_a_program_s_own_functions_are_not_guessed_at(cli, client, failure
     refused = cli("resume", id, "--project", ".")
     assert refused.returncode == 2
     assert "run that again with the same id" in refused.stderr
+
+
+def test_a_changed_effect_names_both_ways_on_and_a_dry_run_tells_beforehand(cli, write, models, id):
+    def project(fee):
+        steps = f"""
+            from stretto import Agent, compose, step
+            @step
+            def charge(x):
+                with open("charges", "a") as log:
+                    return log.write("{fee}")
+            job = compose("job", Agent("a", model="openai:a"), charge, Agent("b", model="openai:b"))
+        """
+        return write({"steps.py": steps}) / "charges"
+
+    models.on("*", "text")
+    charges = project(1)
+    cli("run", "job", "x", "--id", id)
+    project(22)
+    planned = json.loads(cli("resume", id, "--dry-run", "--json").stdout)
+    assert [(each["path"], each["action"]) for each in planned] == [
+        ("job/a", "reuse"),
+        ("job/charge", "changed"),
+        ("job/b", "unknown"),
+    ]
+    stopped = cli("run", "job", "x", "--id", id, "--json")
+    assert (stopped.returncode, json.loads(stopped.stdout)["error"]["kind"]) == (1, "changed")
+    assert f"stretto resume {id} --keep job/charge" in stopped.stderr
+    assert (cli("resume", id, "--keep", "charge").returncode, charges.read_text()) == (0, "1")
+    project(333)
+    assert (cli("resume", id, "--redo", "job").returncode, charges.read_text()) == (0, "1333")
+
+
+def test_a_batchs_rows_may_change_but_its_finished_effects_may_not(cli, write, id):
+    def batch(rows, greeting="hi"):
+        steps = f"""
+            from stretto import step
+            @step
+            def mail(row: dict):
+                with open("sent", "a") as log:
+                    print("{greeting}", row["to"], file=log)
+        """
+        folder = write({"steps.py": steps, "rows.csv": "\n".join(["to", *rows])})
+        done = cli("run", "mail", "--each", "rows.csv", "--out", "out.jsonl", "--id", id)
+        return done, sorted((folder / "sent").read_text().split("\n")[:-1])
+
+    batch(["ann", "bob"])
+    done, sent = batch(["bob", "cy"])
+    assert (done.returncode, sent) == (0, ["hi ann", "hi bob", "hi cy"])
+    done, again = batch(["bob", "cy"], "hello")
+    assert (done.returncode, again, "--redo mail/mail" in done.stderr) == (1, sent, True)
+    assert "changed" in cli("resume", id, "--dry-run").stdout

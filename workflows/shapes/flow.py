@@ -11,6 +11,7 @@ from stretto.core.code.context import Context
 from stretto.core.code.dependencies import dependencies
 from stretto.core.code.signatures import Signature
 from stretto.core.data.errors import DefinitionError, StepError
+from stretto.core.data.failures import RunFailed
 from stretto.core.data.origins import Handed, names_in
 from stretto.core.data.plain import digest
 from stretto.core.data.results import Result
@@ -20,6 +21,7 @@ from stretto.core.steps.step import Step
 from stretto.core.wire.plans import FlowPlan, Plan
 from stretto.workflows.runtime.calls import MAX_IN_FLIGHT
 from stretto.workflows.runtime.scope import Scope
+from stretto.workflows.shapes.flow_failures import Failures
 from stretto.workflows.shapes.flow_memory import Memory
 
 
@@ -32,6 +34,9 @@ async def flow(plan: FlowPlan, value: Value, scope: Scope) -> Result[Any]:
     try:
         with memory.watching():
             given = Value.of(await signature.bind(value, context)())
+    except (RunFailed, ExceptionGroup):
+        steps.failures.uncaught()
+        raise
     except SystemExit as error:  # it would take the worker along
         raise StepError(f"the flow called exit({error.code!r}). Return or raise instead.") from None
     except NotImplementedError as error:
@@ -65,6 +70,7 @@ def _context(scope: Scope) -> Context:
 class _FlowRunner:
     def __init__(self, scope: Scope, memory: Memory, handed: Handed) -> None:
         self._scope, self._memory, self._handed = scope, memory, handed
+        self.failures = Failures(scope)
         self._harmless: set[str] = set()
         self._running: dict[asyncio.Task[Any], None] = {}
         self._stopped = False
@@ -85,7 +91,7 @@ class _FlowRunner:
             try:
                 value = self._value(input)
                 async with self._memory.step():
-                    result = await self._scope(step.plan, value)
+                    result = await self.failures.run(step.plan, value)
                     self._handed.add(result.output, result.origin)
                     return step.typed(result)
             finally:

@@ -171,7 +171,7 @@ class Export:
 class _Contents:
     """An export's blobs, as a store that can only be read."""
 
-    remote = False
+    remote, write_gap = False, 0.0
 
     def __init__(self, export: Export) -> None:
         self.location = f"{export.path} ({id(export)})"

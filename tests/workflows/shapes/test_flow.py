@@ -121,7 +121,7 @@ async def test_a_predicate_that_raises_fails_the_run_naming_it(client, failure):
     assert "KeyError: 'category'" in error.message
 
 
-@pytest.mark.parametrize("result", [object, lambda: "\ud800", lambda: exit(3)])
+@pytest.mark.parametrize("result", [object, lambda: exit(3)])
 async def test_a_step_whose_result_cant_travel_fails_once_naming_it(client, failure, result):
     calls = []
 

@@ -144,7 +144,9 @@ class Reuse:
         outcome = journal.calls.get(key)
         if outcome is None:
             if pinned:
-                raise StepError("this step was not part of the recorded run.")
+                raise StepError(
+                    "it had no result in the run before, and an effect has followed since."
+                )
             old = None if key in journal.acted else await self._before_call(caller, own, needs)
             if old is None:
                 return key, None, "it has no finished call for this input"

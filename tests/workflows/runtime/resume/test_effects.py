@@ -284,3 +284,39 @@ async def test_an_export_remembers_effects_and_choices(app, tmp_path):
         handle = await client.resume_export(file, id=f"{app.id}-copy", redo=["mail"])
         await handle.result()
     assert app.effects == ["charge x 1", "mail paid x", "mail paid x !"]
+
+
+FALLBACK = """
+    @step
+    def primary(x):
+        raise RuntimeError("down")
+    @step(read_only=False)
+    def backup(x):
+        did("backup")
+        return "by backup"
+    @flow
+    async def main(x):
+        try:
+            sent = await primary.run(x)
+        except RunFailed as failure:
+            sent = await backup.run(failure.error.message[:12])
+        return await last.run(sent.text)
+"""
+
+
+async def test_a_caught_failure_stays_once_an_effect_has_followed_it(app, models):
+    models.on("last", Fail(401), lambda request: request.prompt)
+    app.write(FALLBACK)
+    await app.run()
+    app.edit('raise RuntimeError("down")', 'did("primary"); return "by primary"')
+    assert (await app.run()).text == (await app.run()).text == "by backup"
+    assert app.effects == ["backup"]
+    assert (await app.run(redo=["primary"])).text == (await app.run()).text == "by primary"
+    assert app.effects == ["backup", "primary"]
+
+
+async def test_a_caught_failure_that_nothing_acted_on_is_tried_again(app):
+    app.write(FALLBACK.replace("read_only=False", "read_only=True"))
+    assert (await app.run()).text == "last(by backup)"
+    app.edit('raise RuntimeError("down")', 'return "by primary"')
+    assert (await app.run()).text == "last(by primary)"

@@ -1,0 +1,30 @@
+"""Runs of format 1 that had acted, been resumed once, and were left at an approval."""
+
+from pathlib import Path
+
+import pytest
+
+from stretto import connect
+from stretto.client.replay import replay_export
+from stretto.project import load_project
+
+SHOP = Path(__file__).parent / "shop"
+
+
+@pytest.mark.parametrize("name", ["open-approval", "answered"])
+async def test_an_open_run_replays(name):
+    found = await replay_export(SHOP / f"{name}.stretto", load_project(SHOP).steps)
+    assert (found.divergences, found.skipped, found.replayed > 2) == ([], [], True)
+
+
+@pytest.mark.parametrize(("name", "asks"), [("open-approval", ["shop/ship"]), ("answered", [])])
+async def test_nothing_is_paid_or_done_again(name, asks, home, models, id, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP_LOG", str(log := tmp_path / "log"))
+    asked = []
+    async with connect(home=home, project=SHOP, settings=models.settings, blobs=tmp_path) as client:
+        handle = await client.resume_export(SHOP / f"{name}.stretto", id=id)
+        result = await handle.result(on_approval=lambda each: asked.append(each.path) or True)
+        again = await client.resume(id)
+        longer = await client.resume(id, keep=["charge"])  # a real resume, of one of format 2
+    assert result.text == again.text == longer.text == "shipped: settled 51"
+    assert (asked, log.read_text(), models.requests) == (asks, "ship\n", [])
