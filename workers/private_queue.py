@@ -11,6 +11,8 @@ from filelock import FileLock, Timeout
 from stretto.core.data.plain import digest
 from stretto.core.wire.runs import PRIVATE_QUEUE
 
+served_here: set[str] = set()
+
 
 def is_private(task_queue: str) -> bool:
     return task_queue.startswith(PRIVATE_QUEUE)
@@ -23,8 +25,10 @@ def private_queue(home: Path) -> Iterator[str]:
     lock = _lock(home, name)
     try:
         with lock:
+            served_here.add(name)
             yield name
     finally:
+        served_here.discard(name)
         Path(lock.lock_file).unlink(missing_ok=True)
 
 

@@ -10,6 +10,8 @@ from temporalio.worker import Worker
 from temporalio.workflow import NondeterminismError
 
 from stretto.workers.plugin import StrettoPlugin
+from stretto.workers.private_queue import is_private
+from stretto.workers.workflow_threads import WorkflowThreads
 
 IDENTITY = "stretto:"
 """Starts the identity of workers that take each step's name as a workflow type."""
@@ -22,6 +24,9 @@ def make_worker(client: Client, plugin: StrettoPlugin, task_queue: str, **option
         "build_id": "stretto",  # the default hashes every loaded module
         # The SDK applies a dynamic workflow's own list to every failure but this one.
         "workflow_failure_exception_types": [NondeterminismError],
+        "workflow_task_executor": WorkflowThreads(
+            client.data_converter, final=is_private(task_queue)
+        ),
         "max_concurrent_activities": 2000,
         "max_eager_activity_reservations_per_workflow_task": 500,
         # A dead worker's runs wait this long before another may take them.

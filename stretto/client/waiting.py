@@ -13,9 +13,9 @@ from stretto.client.connection import Connection
 from stretto.client.history.histories import LiveHistories, end_of, known
 from stretto.client.history.records import Closed, Reader
 from stretto.client.liveness import has_worker, latest_state
-from stretto.core.data.errors import RunNotFound, ServerError, UsageError
+from stretto.core.data.errors import ErrorInfo, RunNotFound, ServerError, UsageError
 from stretto.core.wire.outages import MAX_OUTAGE, Outage
-from stretto.workers.private_queue import is_private
+from stretto.workers.private_queue import is_private, served_here
 
 _CHECK_EVERY = 3
 _STUCK_AFTER = 4
@@ -46,7 +46,7 @@ async def closed(connection: Connection, id: str, run_id: str | None) -> Closed:
         *_, end = await Reader(id, source.converter).read(event)  # type: ignore[assignment]
     assert isinstance(end, Closed)
     if watch.stuck:
-        end.result.status = "failed"
+        end.result.status, end.result.error = "failed", ErrorInfo(kind="error", message=watch.stuck)
     return end
 
 
@@ -78,7 +78,7 @@ class _Watch:
         self._connection, self._id, self._run_id = connection, id, run_id
         self._source = LiveHistories(connection.temporal)
         self._warned: set[str] = set()
-        self.stuck = False
+        self.stuck = ""
 
     async def check(self) -> None:
         with contextlib.suppress(RPCError):  # the wait for its close deals with an outage
@@ -89,11 +89,16 @@ class _Watch:
         task = run.raw_description.pending_workflow_task
         if run.status != WorkflowExecutionStatus.RUNNING:
             return
-        if task.attempt >= _STUCK_AFTER and (cause := await self._task_failure(id, run.run_id)):
-            self.stuck |= id == self._id
-            handle = self._connection.temporal.get_workflow_handle(id, run_id=run.run_id)
-            await handle.terminate(reason=f"its workflow code keeps failing: {cause[:500]}")
-            return
+        own = run.task_queue in served_here  # so no mended code can ever take it over
+        failing = task.attempt >= (_STUCK_AFTER if own else 2) and id not in self._warned
+        if failing and (cause := await self._task_failure(id, run.run_id)):
+            if own:
+                self.stuck = f"its workflow code keeps failing: {cause}" * (id == self._id)
+                handle = self._connection.temporal.get_workflow_handle(id, run_id=run.run_id)
+                await handle.terminate(reason="its workflow code keeps failing")
+                return
+            self._warned.add(id)
+            log.warning("run %s is stuck until a worker has mended code: %s", id, cause)
         unclaimed = task.attempt > 0 and not task.HasField("started_time")
         queue = run.task_queue
         if is_private(queue):
@@ -116,10 +121,10 @@ class _Watch:
 
     async def _task_failure(self, id: str, run_id: str) -> str | None:
         """Why the latest workflow task failed, unless it only timed out with its worker."""
-        cause = None
+        failure = None
         async for event in self._source.events(id, run_id):
             if event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_FAILED:
-                cause = event.workflow_task_failed_event_attributes.failure.message
+                failure = event.workflow_task_failed_event_attributes.failure
             elif event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED:
-                cause = None
-        return cause
+                failure = None
+        return str(await self._source.converter.decode_failure(failure))[:500] if failure else None

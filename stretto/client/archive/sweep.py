@@ -1,4 +1,4 @@
-"""Removes the receipts and blobs that no workflow needs, in any namespace that shares the store."""
+"""Removes the receipts and blobs that no workflow or Schedule needs, in any user of the store."""
 
 import time
 from contextlib import suppress
@@ -10,9 +10,9 @@ from temporalio.service import RPCError
 from stretto.activities.storage.blobs import blob_key, receipts_folder
 from stretto.client.connection import Connection
 from stretto.client.history.family import Workflow, workflow_of
-from stretto.client.history.histories import LiveHistories
+from stretto.client.history.histories import LiveHistories, known
 from stretto.client.history.reach import Reach
-from stretto.core.data.errors import ServerError
+from stretto.core.data.errors import RunNotFound, ServerError
 from stretto.workers.storage import NAMESPACES, namespace_key
 
 _ENDS = ("completed", "failed", "canceled", "terminated", "timed_out", "continued_as_new")
@@ -90,6 +90,10 @@ class Sweep:
 
     async def _survey_namespace(self, temporal: Client) -> None:
         source = LiveHistories(temporal)
+        async for listed in await temporal.list_schedules():
+            with suppress(RunNotFound), known(listed.id):
+                schedule = await temporal.get_schedule_handle(listed.id).describe()
+                await self._needed.add_messages([schedule.raw_description.schedule])
         async for run in temporal.list_workflows():
             if (run.id, run.run_id) in self._gone:
                 continue

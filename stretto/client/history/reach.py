@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 
 from google.protobuf.message import Message
 from temporalio.api.common.v1 import Payload
@@ -39,9 +39,12 @@ class Reach:
             self._needed.update(name.decode() for name in _NEEDED.findall(content))
 
     async def add_workflow(self, workflow: Workflow) -> None:
-        self.add(workflow.encoded)
+        await self.add_messages(workflow.events)
+
+    async def add_messages(self, messages: Sequence[Message]) -> None:
+        self.add(b"".join(message.SerializeToString() for message in messages))
         if self._converter.payload_codec:  # which hides the names
-            for payload in (each for event in workflow.events for each in _payloads(event)):
+            for payload in (each for message in messages for each in _payloads(message)):
                 [raw] = await self._converter.decode([payload], [RawValue])
                 self.add(raw.payload.SerializeToString())
 

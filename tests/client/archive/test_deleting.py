@@ -5,10 +5,21 @@ from datetime import timedelta
 import pytest
 from google.protobuf.duration_pb2 import Duration
 from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
-from temporalio.client import Client
+from temporalio.client import Client, Schedule, ScheduleActionStartWorkflow, ScheduleSpec
 
-from stretto import Agent, File, RunFailed, RunNotFound, UsageError, connect, pipeline, step
+from stretto import (
+    Agent,
+    File,
+    RunFailed,
+    RunNotFound,
+    StrettoPlugin,
+    UsageError,
+    connect,
+    pipeline,
+    step,
+)
 from stretto.testing import Fail, Gate, Say, Use
+from stretto.workers.worker import make_worker
 
 NOW = timedelta(0)
 aide = Agent("aide", model="openai:aide")
@@ -114,3 +125,25 @@ async def test_a_run_in_progress_is_refused_and_outlives_a_prune(tenant, models)
         assert (deleted.runs, deleted.blobs) == ([], 0)
         gate.open()
         assert (await handle.result()).text == "read"
+
+
+async def test_prune_keeps_the_blobs_that_a_schedule_names(tenant, store, eventually):
+    size = step(lambda text: len(text), name="size")
+    async with tenant() as client:
+        action = ScheduleActionStartWorkflow("size", "x" * 300_000, id="nightly", task_queue="q")
+        schedule = await client.temporal.create_schedule("s", Schedule(action, ScheduleSpec()))
+
+        async def listed():
+            return [each async for each in await client.temporal.list_schedules()]
+
+        async def started():
+            return (await schedule.describe()).info.recent_actions
+
+        await eventually(listed)
+        assert (await client.prune(timedelta(days=30), grace=NOW)).blobs == 0
+        assert kept(store, "blobs")
+        plugin = StrettoPlugin([size], blobs=client.connection.blobs, dynamic=True)
+        async with make_worker(client.temporal, plugin, "q"):
+            await schedule.trigger()
+            (run,) = await eventually(started)
+            assert (await client.handle(run.action.workflow_id).result()).output == 300_000

@@ -1,0 +1,110 @@
+"""The threads that run workflow code, and what happens when a flow blocks one.
+
+The SDK would wait for such a thread for ever, both to try again and to shut down.
+"""
+
+import asyncio
+import contextlib
+import os
+import queue
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, InvalidStateError
+from typing import Any
+
+from temporalio.bridge.proto.workflow_completion import WorkflowActivationCompletion
+from temporalio.converter import DataConverter
+from temporalio.exceptions import ApplicationError
+
+_LOOK_EVERY = 0.9
+"""Two looks come before the SDK's own limit of 2 s."""
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<")
+
+
+class _Thread(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(name="stretto-workflow", daemon=True)
+        self.inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self.start()
+
+    def run(self) -> None:
+        while job := self.inbox.get():
+            job()
+            del job  # it holds a whole workflow
+
+    def users_line(self) -> str | None:
+        """None while it is in Stretto's own code, or in an import, which ends by itself."""
+        for frame, line in traceback.walk_stack(sys._current_frames()[self.ident or 0]):
+            module, path = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
+            if module.startswith(("stretto.", "importlib")):
+                return None
+            if not path.startswith(_LIBRARIES):
+                said = traceback.FrameSummary(path, line, "").line
+                return f"{os.path.basename(path)}:{line} (`{said}`)"
+        return None
+
+
+_idle: list[_Thread] = []
+
+
+class WorkflowThreads(Executor):
+    """With `final` a blocked run fails, since no worker with mended code will ever take it."""
+
+    def __init__(self, converter: DataConverter, *, final: bool) -> None:
+        self._converter, self._final = converter, final
+        self._blocked: dict[str, tuple[_Thread, str]] = {}
+
+    def submit(self, activate: Callable[..., Any], /, *given: Any, **_: Any) -> Future[Any]:
+        activation, run, loop = given[0], given[0].run_id, asyncio.get_running_loop()
+        answer: Future[Any] = Future()
+        answer.set_running_or_notify_cancel()
+        thread, cause = self._blocked.get(run, (None, ""))
+        evicts = thread and any(job.HasField("remove_from_cache") for job in activation.jobs)
+        if thread and evicts and thread.is_alive():
+            thread.inbox.put(lambda: activate(activation))  # for when it wakes
+            thread.inbox.put(None)
+            answer.set_result(None)
+        elif thread and thread.is_alive():
+            self._give_up(answer, cause)
+        else:
+            self._blocked.pop(run, None)
+            thread = _idle.pop() if _idle else _Thread()
+            thread.inbox.put(lambda: _work(thread, answer, lambda: activate(activation)))
+            loop.call_later(_LOOK_EVERY, self._look, run, thread, answer, None)
+        return answer
+
+    def _look(self, run: str, thread: _Thread, answer: Future[Any], before: str | None) -> None:
+        if answer.done():
+            return
+        if (line := thread.users_line()) and before:
+            cause = (
+                f"a flow blocked its worker at {line}, which Temporal counts as a deadlock. "
+                "Move that into a step, or wait with `await asyncio.sleep()`."
+            )
+            with contextlib.suppress(InvalidStateError):  # it has just ended
+                self._give_up(answer, cause)
+                self._blocked[run] = thread, cause
+        else:
+            asyncio.get_running_loop().call_later(
+                _LOOK_EVERY, self._look, run, thread, answer, line
+            )
+
+    def _give_up(self, answer: Future[Any], cause: str) -> None:
+        completion, converter = WorkflowActivationCompletion(), self._converter
+        commands = completion.successful.commands
+        failed = commands.add().fail_workflow_execution if self._final else completion.failed
+        error = ApplicationError(cause)
+        converter.failure_converter.to_failure(error, converter.payload_converter, failed.failure)
+        answer.set_result(completion)
+
+
+def _work(thread: _Thread, answer: Future[Any], activate: Callable[[], Any]) -> None:
+    with contextlib.suppress(InvalidStateError):  # given up, and this thread with it
+        try:
+            answer.set_result(activate())
+        except BaseException as error:
+            answer.set_exception(error)
+        _idle.append(thread)
