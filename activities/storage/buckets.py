@@ -23,6 +23,12 @@ _CLIENT_OPTIONS = (*_TIMEOUTS, "allow_http", "proxy_url", "proxy_ca_certificate"
 # `Blobs` does the waiting, where it can be cancelled.
 _RETRIES: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=5)}
 _REFUSALS = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError, FileNotFoundError)
+_WRONG = {
+    "BadScheme": "its endpoint is plain HTTP, which needs AWS_ALLOW_HTTP=true or the like",
+    "BareRedirect|AuthorizationHeaderMalformed": "it is in another region than AWS_REGION says",
+    "<Code>(InvalidBucketName|InvalidResourceName|InvalidToken|UserProjectMissing)<": "",
+}
+"""Settings that obstore reports as it does an outage, although no waiting mends them."""
 
 
 class Bucket:
@@ -84,7 +90,6 @@ class Bucket:
             code = re.search(r"<Code>(\w+)</Code>", str(error))
             cause = " ".join(said.partition("<")[0].split()) + (f" {code[1]}" if code else "")
             cause = Secrets().scrub_error(cause)[:500]
-            if "BadScheme" in str(error):
-                cause = "its endpoint is plain HTTP, which needs AWS_ALLOW_HTTP=true or the like"
-            passing = not isinstance(error, _REFUSALS) and "BadScheme" not in str(error)
+            wrong = next((why for sign, why in _WRONG.items() if re.search(sign, str(error))), None)
+            cause, passing = wrong or cause, wrong is None and not isinstance(error, _REFUSALS)
             raise StoreFailed(self.location, cause, passing=passing) from None
