@@ -5,6 +5,7 @@ from typing import Any
 from temporalio import activity, client, worker
 
 from stretto.activities.models.prices import has_price, spend_of
+from stretto.activities.models.providers import BRIDGE
 from stretto.core.data.settings import Price, Settings
 from stretto.core.wire.calls import CallNote, PriceCheck
 from stretto.core.wire.payloads import pack, unpack
@@ -14,6 +15,7 @@ from stretto.testing.script import Script
 
 _CODING_AGENTS = "scripted-acp"
 """The provider that stands in for `acp`, so that no agent's program is started."""
+_BRIDGED = "scripted-pydantic-ai"
 _SAMPLE = 1000
 
 
@@ -22,7 +24,7 @@ class Rerouting(client.Interceptor, worker.Interceptor):
         self._real = real
         self._script = script
         built_in = models.settings.providers
-        providers = {**built_in, _CODING_AGENTS: models.provider()}
+        providers = {**built_in, _CODING_AGENTS: models.provider(), _BRIDGED: models.provider()}
         for name, entry in real.providers.items():
             api = entry.api if "api" in entry.model_fields_set else name
             limits = entry.model_dump(include={"max_concurrency", "stall_timeout"})
@@ -58,7 +60,7 @@ class Rerouting(client.Interceptor, worker.Interceptor):
         # The price list knows such a provider by its real URL.
         if (
             model
-            and provider in self._own
+            and (provider in self._own or provider == BRIDGE)
             and model not in prices
             and await has_price(model, self._real)
         ):
@@ -67,6 +69,10 @@ class Rerouting(client.Interceptor, worker.Interceptor):
                 for tokens in ((_SAMPLE, 0), (0, _SAMPLE))
             )
             prices[model] = Price(input=read, output=written)
+        if model and provider == BRIDGE:
+            if model in prices:
+                prices[f"{_BRIDGED}:{name}"] = prices[model]
+            return f"{_BRIDGED}:{name}"
         return model
 
 

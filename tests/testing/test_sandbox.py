@@ -53,13 +53,14 @@ async def test_no_setting_leads_to_a_real_provider_agent_or_cluster(monkeypatch,
         coder = AcpAgent(command=["touch", str(tmp_path / "started")])
         settings = Settings(providers={"own": own}, acp={"coder": coder}, model="acp:coder")
         models = ["openai:a", "openai-responses:b", "anthropic:c", "own:d", "acp:coder/e", None]
+        models.append("pydantic-ai:openai-chat:f")
         with Sandbox() as sandbox:
             sandbox.on("*", lambda call: f"{call.api} {call.model}")
             async with connect(settings=settings):
                 results = await asyncio.gather(*(Agent("a", model=m).run("hi") for m in models))
         assert [result.text for result in results] == [
             *["openai a", "openai-responses b", "anthropic c", "anthropic d"],
-            *["openai coder/e", "openai coder"],
+            *["openai coder/e", "openai coder", "openai openai-chat:f"],
         ]
         assert not any("live-key" in str(call.headers) for call in sandbox.requests)
         assert (real.requests, list(tmp_path.iterdir())) == ([], [])
@@ -89,6 +90,10 @@ async def test_models_cost_what_they_would(sandbox):
     async with connect(settings=settings) as client:
         coded = await client.run(Agent("a", model="acp:claude"), "hi", budget=1)
         listed = await client.run(Agent("a", model="openai:gpt-6-luna"), "hi", budget=1)
+        bridged = await client.run(
+            Agent("a", model="pydantic-ai:openai:gpt-6-luna"), "hi", budget=1
+        )
+    assert bridged.usage.cost_usd == pytest.approx(listed.usage.cost_usd)
     assert coded.usage.cost_usd == pytest.approx(0.002)
     assert listed.usage.cost_usd > 0
 
