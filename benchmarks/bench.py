@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 from budgets import budgets
 from compare import ENTRANTS, WORKLOADS, compare
+from dependencies import dependencies
 from features import FEATURES, sweep
 from gate import gate_cost
 from lab import HERE, Lab
@@ -18,7 +19,7 @@ from targets import show_targets
 
 from stretto.workers.local_server.binary import temporal_binary
 
-USUAL = [*WORKLOADS, "startup", "race", "budget"]
+USUAL = [*WORKLOADS, "startup", "dependencies", "race", "budget"]
 PEERS = ("pydantic-ai-slim", "temporalio-openai-agents", "openai-agents", "langgraph")
 
 
@@ -36,6 +37,8 @@ def main() -> None:
             targets += compare(lab, workloads, entrants, given.rounds, given.eager_peers)
         if "startup" in parts:
             targets += startup(lab, given.rounds)
+        if "dependencies" in parts:
+            targets += dependencies(lab, given.rounds)
         os.environ.clear()  # the rest runs in this process
         os.environ.update(lab.env)
         if "race" in parts:

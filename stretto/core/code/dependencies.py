@@ -62,7 +62,6 @@ _FIELDS = (
     "_field_defaults",
     "_member_map_",
 )
-_OF_A_CLIENT = ("close", "aclose", "addHandler")
 _HELD = {
     "FieldInfo": "annotation default default_factory metadata validation_alias "
     "serialization_alias exclude discriminator",
@@ -115,6 +114,7 @@ class _Walk:
         self._methods, self._harmless = set[str](), set(purity.METHODS)
         self._acts = self._mutates = self._has_state = self._incomplete = self._moves = False
         self._within: list[int] = []
+        self._described: dict[int, tuple[Any, Any]] = {}
         self._home: Namespace = {}
         is_ours = isinstance(inner, FunctionType) and self._project.has(inner)
         own = self._function(inner, apart=True) if is_ours else self._value(inner)
@@ -245,9 +245,16 @@ class _Walk:
             return self._type(value)
         if id(value) in self._within or len(self._within) > 40:
             return "..."
+        if id(value) in self._described:  # or a web of objects would take exponential time
+            return (found := self._described[id(value)][1]) and _digest(found)
         self._within.append(id(value))
-        found = self._object(value, name)
+        try:
+            found = self._object(value, name)
+        except Exception:  # a proxy, say, that can't be looked at outside a request
+            found, self._acts = None, True
         self._within.pop()
+        if not isinstance(value, tuple | frozenset):  # Python shares equal ones as it likes
+            self._described[id(value)] = value, found
         return found
 
     def _object(self, value: Any, name: str) -> Any:
@@ -266,7 +273,10 @@ class _Walk:
             return self._value((value.func, *value.args, *value.keywords, value.keywords))
         if isinstance(value, Enum):
             return self._value((kind, value.name, value.value))
-        if isinstance(value, (*COLLECTIONS, tuple, frozenset, Mapping)) and value is not os.environ:
+        if value is os.environ or (_is_client(kind) and not self._project.has(kind)):
+            self._acts = True
+            return None
+        if isinstance(value, (*COLLECTIONS, tuple, frozenset, Mapping)):
             found = self._collection(value, name)
         elif isinstance(value, re.Pattern):
             found = [value.pattern, value.flags]
@@ -349,8 +359,7 @@ class _Walk:
             )
         if kind.__module__ == "numpy" and hasattr(kind, "tolist"):
             return self._value(value.tolist())
-        is_client = kind.__name__.endswith("Client") or any(hasattr(kind, n) for n in _OF_A_CLIENT)
-        self._incomplete |= not is_client
+        self._incomplete = True
         return repr(value) if kind.__module__ in ("typing", "operator") else None
 
     def _type(self, kind: type) -> Any:
@@ -391,6 +400,11 @@ class _Walk:
         if name in _MAKING and isinstance(member, FunctionType) and self._project.has(member):
             return self._function(member, making=True)
         return [self._slot(id(kind), name, member), self._value(check)]
+
+
+def _is_client(kind: type) -> bool:
+    closes = any(hasattr(kind, name) for name in ("close", "aclose", "addHandler"))
+    return closes or kind.__name__.endswith("Client")
 
 
 def _digest(described: Any) -> str:

@@ -1,8 +1,7 @@
 """Finds the counters, logs and caches that functions change."""
 
 import functools
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, MutableSequence, MutableSet, Sequence
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -13,7 +12,7 @@ from stretto.core.code.summaries import Chain, summary_of
 Place = tuple[int, Any]
 """The id of an object, and one of its attributes or keys, or `...` for all of its content."""
 
-COLLECTIONS = (list, dict, set, deque, bytearray)
+COLLECTIONS = (MutableSequence, MutableMapping, MutableSet)
 
 
 class Mutations:

@@ -11,12 +11,13 @@ from stretto.core.code.summaries import Summary, summary_of
 
 _VOLATILE = frozenset(
     str.split(
+        "randint randrange getrandbits "
         "time time_ns monotonic perf_counter now utcnow today uuid1 uuid4 uuid7 getpid "
         "gethostname random urandom token_hex token_urlsafe mkdtemp mktemp TemporaryDirectory "
         "id hash"
     )
 )
-_READ_IN = {"environ", "getenv", "argv", "open", "read_text", "read_bytes", "load"}
+_READ_IN = ("environ", "getenv", "argv", "open", "read", "load", "fetch", "execute")
 PLACES = {"__file__", "cwd", "getcwd", "resolve", "abspath", "absolute"}
 
 
@@ -67,22 +68,27 @@ def results(function: Any, project: Project, depth: int = 0) -> set[str]:
     if not (isinstance(function, FunctionType) and project.has(function)):
         return {getattr(function, "__name__", "")}
     origins = (Origin(each, function.__globals__) for each in summary_of(function).returned)
-    return set().union(*(words(each, project, depth) for each in origins))
+    named = summary_of(function).attributes.union(name for name, *_ in summary_of(function).reads)
+    reading = {word for word in named if word.startswith(_READ_IN)}
+    return reading.union(*(words(each, project, depth) for each in origins))
 
 
 def is_volatile(used: set[str]) -> bool:
     """It differs in each process. What is read from a file or the environment always counts."""
-    return bool(used & _VOLATILE) and not used & _READ_IN
+    return bool(used & _VOLATILE) and not any(word.startswith(_READ_IN) for word in used)
 
 
 @functools.lru_cache(maxsize=16384)
 def _binding(source: Source, name: str) -> Any:
-    for statement in source.bindings(name):
-        if isinstance(statement, ast.Assign | ast.AnnAssign):
-            return statement.value
-        if how := Summary().read(statement).imports.get(name):
-            return how
-    return None
+    """None also where there are several, since any of them may have been the one."""
+    found = [
+        each.value
+        if isinstance(each, ast.Assign | ast.AnnAssign)
+        else Summary().read(each).imports.get(name)
+        for each in source.bindings(name)
+    ]
+    first, *others = [*filter(None, found)] or [None]
+    return None if others else first
 
 
 @functools.lru_cache(maxsize=16384)

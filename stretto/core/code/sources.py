@@ -15,7 +15,8 @@ from stretto.core.code.registry import STARTED
 
 Namespace = dict[str, Any]
 
-_BINDING = re.compile(r"^([ \t]*)(?:(\w+) *(?::[^=\n]+)?=(?!=)|from \S+ import )", re.M)
+_BINDING = re.compile(r"^([ \t]*)(?:(\w+) *(?::[^=\n]+)?=(?!=)|from \S+ import )|^\w+", re.M)
+_BLOCKS = ("if", "elif", "else", "try", "except", "with")
 _KEPT = "__stretto_sources__"
 
 
@@ -52,10 +53,12 @@ class Source:
         return found if getattr(found, "name", None) == code.co_name else None
 
     def bindings(self, name: str) -> Iterator[ast.stmt | None]:
-        """What may give a module this variable: the last at the margin first, then the others."""
-        found = [m for m in _BINDING.finditer(self._text) if m[2] in (name, None)]
-        for each in sorted(found, key=lambda m: (bool(m[1]), -m.start())):
-            yield self._statement(self._text.count("\n", 0, each.start()))
+        """The statements that may give the module this variable."""
+        in_block = False
+        for each in _BINDING.finditer(self._text):
+            in_block = in_block if each[1] else each[0] in _BLOCKS
+            if each[1] is not None and each[2] in (name, None) and (in_block or not each[1]):
+                yield self._statement(self._text.count("\n", 0, each.start()))
 
     @functools.cached_property
     def _codes(self) -> list[CodeType]:

@@ -42,7 +42,7 @@ class Summary:
         self.locals: frozenset[str] = frozenset()
         self.exact = True
         self._shared: set[str] = set()
-        self._aliases: dict[str, list[Chain | None]] = {}
+        self._aliases: dict[str, dict[Chain | None, None]] = {}
 
     def read(self, node: Any, name: str = "") -> "Summary":
         """`name` is what the value is called where it stands, which tells a credential."""
@@ -146,7 +146,9 @@ class Summary:
             new = (
                 isinstance(value, _NEW) or (_chain(getattr(value, "func", 0)) or "-")[-1] in _MAKERS
             )
-            self._aliases.setdefault(target.id, []).append(None if new else _chain(value) or ("",))
+            alias = None if new else _chain(value) or ("",)
+            if not alias or alias[0] != target.id:
+                self._aliases.setdefault(target.id, {})[alias] = None
 
 
 _NOTED = {
@@ -173,7 +175,10 @@ def _summary(source: Any, code: CodeType) -> Summary:
         summary.tokens.append(",".join(each.arg for each in group if each))
     if isinstance(node, ast.Lambda):
         summary.returned.append(node.body)
-    summary.read(node.body)
+    try:
+        summary.read(node.body)
+    except RecursionError:
+        return _without_text(summary, code)
     named = {name for each in codes_in(code) for name in each.co_names}.union(code.co_freevars)
     summary.locals |= {chain[0] for chain in summary.reads} - named
     return summary

@@ -356,6 +356,40 @@ one
 f = A().g
 == second lambda of a line -> its code
 g, f = (lambda x: 1), (lambda x: <<2|>|3>>)
+== constant whose name a function uses for the time -> limit
+if True:
+    limit = <<1|>|2>>
+def other():
+    limit = time.time()
+def f(x): return limit
+== constant that replaces a drawn one -> SEED
+SEED = time.time()
+if True:
+    SEED = int((Path(__file__).parent / "seed").read_text())
+def f(x): return SEED
+# file: seed
+<<1|>|2>>
+== settings from a file, with the time of reading -> CONF
+def settings():
+    text = (Path(__file__).parent / "conf").read_text()
+    return {"text": text, "at": AT, "t": time.time() * 0}
+AT = 0
+CONF = settings()
+def f(x): return CONF
+# file: conf
+<<1|>|2>>
+== web of objects -> WEB
+class Knot:
+    def __init__(self, n): self.n, self.others = n, []
+WEB = [Knot(n) for n in (*range(15), <<1|>|2>>)]
+for knot in WEB: knot.others = list(WEB)
+def f(x): return WEB[0].others[x].n
+== constant beside an object that can't be looked at -> BOTH
+class Proxy(collections.abc.Mapping):
+    __iter__ = __getitem__ = None
+    def __len__(self): raise RuntimeError("outside a request")
+BOTH = [Proxy(), <<1|>|2>>]
+def f(x): return BOTH
 == function without a source -> RATE
 RATE = <<1|>|2>>
 exec("def f(x): return x * RATE")
@@ -462,6 +496,13 @@ CALLS = []
 def note(x, log): log.append(x)
 def relay(log, x): note(x, log=log)
 def f(x): relay(CALLS, x)
+== mapping of another kind
+CACHE = collections.UserDict()
+def f(x): CACHE[x] = 1
+== mock
+from unittest.mock import Mock
+send = Mock()
+def f(x): send(x)
 == heap
 HEAP = []
 def f(x): heapq.heappush(HEAP, x)
@@ -693,6 +734,12 @@ def test_code_that_was_edited_after_loading_does_not_pass_for_the_new_code(tmp_p
     old = load(tmp_path, text).f
     write(tmp_path, text, edited=True)
     assert differing(dependencies(old), dependencies(load(tmp_path, text, True).f)) == ["helper"]
+
+
+def test_an_edit_at_the_end_of_a_very_long_chain_of_cases_is_seen(tmp_path):
+    branches = "".join(f"    elif x == {n}: return {n}\n" for n in range(600))
+    text = f"def f(x):\n    if not x: return 0\n{branches}    else: return <<-1|>|-2>>"
+    assert changed_by_edit(tmp_path, text) == ["its code"]
 
 
 def test_cycles_and_long_chains_end(tmp_path):
