@@ -50,7 +50,7 @@ class StrettoPlugin(SimplePlugin):
     and their own workflows can `await step.run(x)`.
 
     `steps` can be started by name. With `dynamic`, each name is also a workflow type, which
-    takes the worker's one slot for a dynamic workflow.
+    takes the worker's one slot for a dynamic workflow. `deps` is `Context.deps`.
     """
 
     def __init__(
@@ -60,9 +60,11 @@ class StrettoPlugin(SimplePlugin):
         settings: Settings | None = None,
         blobs: Blobs | str | Path | None = None,
         dynamic: bool = False,
+        deps: object = None,
     ) -> None:
         store = blobs if isinstance(blobs, Blobs) else open_blobs(blobs)
         self.services = Services(settings or Settings(), store, Catalog(steps))
+        self.services.deps = deps
         self.host = WorkerHost(self.services)
         self._workers = 0
         super().__init__(

@@ -3,13 +3,11 @@
 import asyncio
 import contextlib
 import inspect
-import time
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 from stretto.activities.runtime.call import Call, in_thread
 from stretto.core.code import registry
-from stretto.core.code.context import Context
 from stretto.core.code.meter import Meter
 from stretto.core.code.signatures import Signature
 from stretto.core.data.errors import DefinitionError, StepError
@@ -21,7 +19,7 @@ from stretto.core.wire.calls import FunctionCall, Returned
 async def call_function(request: FunctionCall, call: Call) -> Returned:
     signature: Signature = registry.find(request.code)
     meter = Meter()
-    ready = signature.bind(request.value, _context(request, call), meter)
+    ready = signature.bind(request.value, call.context(request.values), meter)
     counting: AbstractAsyncContextManager[None] = nullcontext()
     if signature.meters:
         from stretto.activities.functions.metering import metering  # with it come the model APIs
@@ -53,17 +51,3 @@ async def _returned(output: Any, given: Value, signature: Signature, call: Call)
         raise StepError(str(error), "invalid_output") from None
     value = signature.checked(value, Handed(given.data, given.origin))
     return Returned(output=value.data, text=value.text, files=value.files, origin=value.origin)
-
-
-def _context(request: FunctionCall, call: Call) -> Context:
-    note = call.note
-    ends = [note.deadline, note.timeout and time.time() + note.timeout]
-    return Context(
-        run_id=note.run,
-        path=note.path,
-        idempotency_key=call.idempotency_key,
-        attempt=note.attempt,
-        deadline=min(filter(None, ends), default=None),
-        values=request.values,
-        cancelled=call.cancelled,
-    )

@@ -17,6 +17,7 @@ from stretto.activities.models.failures import Failure, classify
 from stretto.activities.models.prices import loading_price
 from stretto.activities.models.providers import Endpoint, provider_for
 from stretto.activities.models.responses import Responses
+from stretto.activities.models.run_keys import key_for_run
 from stretto.activities.models.strict_schema import strict_schema
 from stretto.activities.models.structured import schema_instructions
 from stretto.activities.models.tool_schemas import acceptable
@@ -129,7 +130,7 @@ async def ask(
 ) -> Message:
     """The model's next message, if it is a whole one. `call.meter` holds its cost either way."""
     services = call.services
-    endpoint = provider_for(model, services.settings)
+    endpoint = provider_for(model, services.settings, await key_for_run(model, call))
     if taken := sorted(_NOT_OPTIONS & setup.options.keys()):
         raise StepError(f'`options` can\'t set "{taken[0]}". Remove it.', "config")
     servers = services.get(Servers)

@@ -69,7 +69,7 @@ class Endpoint:
         return replace(self, api=self.other_api or self.api, other_api=None)
 
 
-def provider_for(model: str, settings: Settings) -> Endpoint:
+def provider_for(model: str, settings: Settings, run_key: str | None = None) -> Endpoint:
     """Where requests for `provider:model` go. It sends nothing.
 
     Raises `StepError`: of kind `auth` for a missing key, and `config` for anything else.
@@ -93,7 +93,7 @@ def provider_for(model: str, settings: Settings) -> Endpoint:
     # A maker's key goes to no other provider's URL.
     maker = None if entry.base_url and name not in _MAKERS else _MAKERS.get(api_name)
     base = _base_url(name, entry, maker)
-    key, key_place = _key(name, entry, maker)
+    key, key_place = _key(name, entry, maker, run_key)
     extra = {h.lower(): value.get_secret_value().strip() for h, value in entry.headers.items()}
     headers = api.headers(key) | extra
     if not all(value.isascii() and value.isprintable() for value in headers.values()):
@@ -211,7 +211,15 @@ def _parsed(url: str) -> SplitResult | None:
     return base if usable and "@" not in base.netloc else None
 
 
-def _key(name: str, entry: Provider, maker: str | None) -> tuple[str | None, str | None]:
+def _key(
+    name: str, entry: Provider, maker: str | None, run_key: str | None
+) -> tuple[str | None, str | None]:
+    if callable(entry.api_key):
+        return run_key, f"the api_key function of provider {name}"
+    if entry.api_key_function:
+        raise _wrong(
+            f"provider {name} has its key from steps.py. Use connect(project=) to load it."
+        )
     if entry.api_key:
         return entry.api_key.get_secret_value().strip(), f"api_key of [providers.{name}]"
     variable = entry.api_key_env or (maker and f"{maker.upper()}_API_KEY")

@@ -4,12 +4,14 @@ import asyncio
 import concurrent.futures
 import contextvars
 import threading
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
 from stretto.activities.runtime.deltas import Stream
 from stretto.activities.runtime.services import Services
+from stretto.core.code.context import Context
 from stretto.core.data.errors import timed_out
 from stretto.core.data.files import File
 from stretto.core.data.plain import Json
@@ -55,6 +57,20 @@ class Call:
     @property
     def idempotency_key(self) -> str:
         return self.note.idempotency_key
+
+    def context(self, values: dict[str, Json]) -> Context:
+        note = self.note
+        ends = [note.deadline, note.timeout and time.time() + note.timeout]
+        return Context(
+            run_id=note.run,
+            path=note.path,
+            idempotency_key=self.idempotency_key,
+            attempt=note.attempt,
+            deadline=min(filter(None, ends), default=None),
+            values=values,
+            cancelled=self.cancelled,
+            deps=self.services.deps,
+        )
 
     async def store(self, file: File) -> File:
         """A file that this call made, stored without the worker's credentials."""

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from typing import Any, TypeVar, cast
 
+from pydantic import SecretStr
+
 from stretto.activities.storage.blobs import Blobs
 from stretto.core.data.secrets import Secrets
 from stretto.core.data.settings import Settings
@@ -20,6 +22,7 @@ class Services:
         self.catalog = catalog or Catalog()
         self.settings = settings
         self.blobs = blobs
+        self.deps: object = None
         self.secrets = Secrets()
         for key in _model_keys(settings):  # a function may give one away before any model call
             self.secrets.add(key)
@@ -44,4 +47,4 @@ def _model_keys(settings: Settings) -> Iterator[str]:
     providers = settings.providers.values()
     for variable in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", *(p.api_key_env for p in providers)):
         yield os.environ.get(variable or "", "").strip()
-    yield from (provider.api_key.get_secret_value() for provider in providers if provider.api_key)
+    yield from (p.api_key.get_secret_value() for p in providers if isinstance(p.api_key, SecretStr))

@@ -8,7 +8,7 @@ from stretto.activities.runtime.call import Call
 from stretto.core.data.errors import StepError
 from stretto.core.data.plain import as_text
 from stretto.core.wire.events import brief
-from stretto.core.wire.turns import Effects, Message, Setup
+from stretto.core.wire.turns import Effects, Message, Setup, ToolRequest
 
 _INSTRUCTIONS = (
     "Summarise this record of an agent's work, so that the agent can carry on without it. Keep "
@@ -55,7 +55,7 @@ def summary_message(text: str, older: list[Message], room: int, advice: str) -> 
 def _effects(older: list[Message], room: int) -> Effects:
     """The tool that was used most gives way first, so that a rare effect is never crowded out."""
     effects: Effects = {}
-    asked = {}
+    asked: dict[str, ToolRequest] = {}
     for message in older:
         effects |= copy.deepcopy(message.effects or {})
         asked |= {request.id: request for request in message.tool_requests}

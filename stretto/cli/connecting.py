@@ -63,5 +63,9 @@ def open_client(
     if project is None:
         return connect(settings=Settings(), task_queue=task_queue)
     return connect(
-        steps=project.steps, settings=project.settings, task_queue=task_queue, metrics=metrics
+        steps=project.steps,
+        settings=project.settings,
+        task_queue=task_queue,
+        metrics=metrics,
+        deps=project.deps,
     )

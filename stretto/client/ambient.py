@@ -3,7 +3,8 @@
 import asyncio
 import contextvars
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,7 +12,7 @@ from temporalio import activity, workflow
 
 from stretto.client.client import Client
 from stretto.client.opening import connect
-from stretto.core.data.errors import DefinitionError
+from stretto.core.data.errors import DefinitionError, UsageError
 from stretto.core.data.results import Result
 from stretto.core.steps.runner import Runner, current
 from stretto.core.steps.step import Step
@@ -21,12 +22,47 @@ from stretto.workflows.foreign import ForeignRunner
 def runner() -> Runner:
     if workflow.in_workflow():
         return ForeignRunner()
+    _refuse_in_activity()
+    return current.get() or _shared.setdefault(asyncio.get_running_loop(), _ScriptRunner())
+
+
+def _refuse_in_activity() -> None:
     if activity.in_activity():
         raise DefinitionError(
             "a step can't run other steps, since its calls would not be recorded. "
             "Make this function a @flow, and move its I/O into steps."
         )
-    return current.get() or _shared.setdefault(asyncio.get_running_loop(), _ScriptRunner())
+
+
+def run_sync(step: Step[Any, Any], input: Any, options: dict[str, Any]) -> Result[Any]:
+    _refuse_in_activity()
+    client = current.get()
+    loop = client.connection.loop if isinstance(client, Client) else None
+    with suppress(RuntimeError):  # no loop runs here
+        if workflow.in_workflow() or loop is asyncio.get_running_loop():
+            raise UsageError(
+                f'run_sync would block the loop that must run "{step.name}". '
+                "In a flow or inside `async with connect()`, write `await step.run(x)`."
+            )
+    started: Future[asyncio.Task[Any] | None] = Future()
+
+    async def run() -> Result[Any]:
+        started.set_result(asyncio.current_task())
+        async with nullcontext(client) if isinstance(client, Client) else connect() as opened:
+            return await opened.run(step, input, **options)
+
+    with ThreadPoolExecutor(1) as thread:  # in a notebook, this one has a loop already
+        ended = (
+            asyncio.run_coroutine_threadsafe(run(), loop)
+            if loop
+            else thread.submit(asyncio.run, run())
+        )
+        try:
+            return ended.result()
+        except KeyboardInterrupt:
+            if (task := started.result()) and not task.done():
+                task.get_loop().call_soon_threadsafe(task.cancel)
+            raise
 
 
 class _ScriptRunner:

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -37,6 +37,7 @@ class Connection:
     ui: str | None
     services: Services | None = None
     """Those of the worker in this process."""
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
 
     def link(self, id: str) -> str | None:
         """The run's page in the web UI, where its address is known."""

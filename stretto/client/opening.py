@@ -52,12 +52,13 @@ async def connect(
     blobs: str | Path | None = None,
     tracing: bool | None = None,
     metrics: str | None = None,
+    deps: object = None,
 ) -> AsyncIterator[Client]:
     """A client. Inside the block, `step.run(x)` uses it too.
 
     Runs go to a worker in this process, or to the standing workers of `task_queue`. `steps` and
     those of the `project` folder can be started by name. Settings are the project's, or else
-    those of a `stretto.toml` in the current folder.
+    those of a `stretto.toml` in the current folder. `deps` is `Context.deps` in this process.
 
     `tracing` sends OpenTelemetry traces; by default, if OTEL_EXPORTER_OTLP_ENDPOINT is set.
     `metrics` is a `HOST:PORT` at which to serve Prometheus metrics until the process ends.
@@ -67,6 +68,7 @@ async def connect(
 
         loaded = load_project(project, steps)
         steps, settings = loaded.steps, settings or loaded.settings
+        deps = loaded.deps if deps is None else deps
     elif settings is None and Path("stretto.toml").exists():
         from stretto.project import load_settings
 
@@ -80,6 +82,7 @@ async def connect(
             traced = await stack.enter_async_context(with_tracing(connection.temporal, tracing))
             connection = replace(connection, temporal=traced)
             plugin = StrettoPlugin(steps, settings=settings, blobs=connection.blobs, dynamic=True)
+        plugin.services.deps = deps
         client = Client(connection, plugin, task_queue)
         stack.push_async_callback(client.aclose)
         stack.callback(runner.current.set, runner.current.get())

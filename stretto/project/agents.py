@@ -21,7 +21,12 @@ def build_agent(name: str, document: Document, names: Namespace, folder: Path) -
     fields = Fields(document.fields, document.place)
     added = translate(fields, names)
     fields.allow([*_FIELDS, *FIELDS])
+    written = fields.split(["instructions"] * isinstance(fields.get("instructions"), dict))
     options = fields.values(AgentPlan, _PLAIN)
+    if written.table:
+        source = Fields(written.table["instructions"], fields.place.at(None, "instructions"))
+        source.allow(["step"])
+        options["instructions"] = names.find(str(source.need("step")), source.place)
     if added:
         options["options"] = added | options.get("options", {})
     if "instructions" in options and document.body:

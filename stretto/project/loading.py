@@ -38,6 +38,8 @@ class Project:
     steps: dict[str, Step[Any, Any]]
     places: dict[str, str]
     """Where each step is defined, such as `agents/editor.md` or `steps.py:12`."""
+    deps: object = None
+    """The variable `deps` of `steps.py`."""
 
 
 def load_project(folder: str | os.PathLike[str] = ".", extra_steps: GivenSteps = ()) -> Project:
@@ -61,7 +63,20 @@ def load_project(folder: str | os.PathLike[str] = ".", extra_steps: GivenSteps =
     if (root / STEPS_FILE).exists():
         _run_steps_file(root, names)
     steps = names.all()
-    return Project(root, settings, steps, {name: str(at) for name, at in names.places.items()})
+    places = {name: str(at) for name, at in names.places.items()}
+    return Project(root, _with_keys(settings, names), steps, places, names.python.get("deps"))
+
+
+def _with_keys(settings: Settings, names: Namespace) -> Settings:
+    providers = dict(settings.providers)
+    for name, provider in settings.providers.items():
+        if wanted := provider.api_key_function:
+            if not callable(function := names.python.get(wanted)):
+                raise place_of(settings.folder / SETTINGS_FILE).error(
+                    f'[providers.{name}] names "{wanted}", which is not a function in {STEPS_FILE}.'
+                )
+            providers[name] = provider.model_copy(update={"api_key": function})
+    return settings.model_copy(update={"providers": providers})
 
 
 def parse_workflow(text: str, steps: GivenSteps = ()) -> Step[Any, Any]:

@@ -71,7 +71,7 @@ class Sandbox(Models):
 
     @asynccontextmanager
     async def serve(
-        self, task_queue: str, steps: Steps, settings: Settings | None = None
+        self, task_queue: str, steps: Steps, settings: Settings | None = None, deps: object = None
     ) -> AsyncIterator[None]:
         """Plays the standing worker that `saved()` steps and `connect(task_queue=)` expect."""
         catalog = Catalog(steps).steps
@@ -80,6 +80,7 @@ class Sandbox(Models):
             self._open(catalog, settings) as (opened, plugin),
             make_worker(opened.temporal, plugin, task_queue),
         ):
+            plugin.services.deps = deps
             yield
 
     @asynccontextmanager

@@ -3,12 +3,17 @@
 import threading
 import time
 from dataclasses import dataclass, field
+from typing import Any, Generic, cast
+
+from typing_extensions import TypeVar
 
 from stretto.core.data.plain import Json
 
+Deps = TypeVar("Deps", covariant=True, default=Any)
+
 
 @dataclass(frozen=True)
-class Context:
+class Context(Generic[Deps]):
     """Given to a `@step` function that has a parameter of this type."""
 
     run_id: str
@@ -22,6 +27,8 @@ class Context:
     """What the caller passed as `context=`."""
     cancelled: threading.Event = field(default_factory=threading.Event)
     """Set when the result is no longer wanted. A sync function can't be interrupted, so ask."""
+    deps: Deps = field(default=cast(Any, None), repr=False)
+    """The worker's `deps=`, such as a database pool. It is never stored, and a flow gets None."""
 
     @property
     def seconds_left(self) -> float | None:

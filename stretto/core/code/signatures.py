@@ -124,6 +124,19 @@ class Signature:
         return output
 
 
+class OfContext(Signature):
+    """An inline function from the `Context`, which needs no type hint, to text."""
+
+    def __init__(self, function: Callable[..., Any], name: str, untyped: Any = Any) -> None:
+        super().__init__(function, name)
+        if self.parameters and not self.contexts:
+            self.contexts = [self.parameters.pop(0).name]
+
+    @property
+    def output_type(self) -> Any:
+        return str
+
+
 class Predicate(Signature):
     """An inline condition, which may return anything that is true or false."""
 
@@ -161,7 +174,8 @@ def _is_result(kind: Any) -> bool:
 
 def _takes(kind: Any, given: type) -> bool:
     union = typing.get_origin(kind) in (typing.Union, types.UnionType)
-    return kind is given or (union and given in typing.get_args(kind))
+    kinds = typing.get_args(kind) if union else [kind]
+    return any(given in (each, typing.get_origin(each)) for each in kinds)
 
 
 def underlying(function: Any) -> Any:

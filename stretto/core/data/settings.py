@@ -4,8 +4,9 @@
 """
 
 import os
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, SecretStr, model_validator
 
@@ -18,7 +19,10 @@ class Provider(Data):
     api: str = "openai"
     base_url: str | None = None
     api_key_env: str | None = None
-    api_key: SecretStr | None = None
+    api_key: SecretStr | Callable[[Any], str | Awaitable[str]] | None = None
+    """The key, or a function from the `Context` to it, which the worker calls for each request."""
+    api_key_function: str | None = None
+    """The name of such a function in `steps.py`."""
     headers: dict[str, SecretStr] = {}
     max_concurrency: int | None = Field(default=None, ge=1)
     requests_per_second: float | None = Field(default=None, gt=0)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, Unpack, overload
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Self, Unpack, overload
 
 from pydantic import BaseModel
 from typing_extensions import TypeVar
 
 from stretto.core.code import registry
+from stretto.core.code.context import Context
 from stretto.core.code.hints import adapter
+from stretto.core.code.signatures import OfContext
 from stretto.core.code.skills import load_skill
 from stretto.core.data.errors import DefinitionError, defining, listed
 from stretto.core.data.plain import Json, Schema, digest
-from stretto.core.steps.functions import step
+from stretto.core.steps.functions import in_role, step
 from stretto.core.steps.step import Limits, Step
 from stretto.core.steps.tools import Tool
 from stretto.core.wire.plans import AgentPlan, NamedTool
@@ -27,7 +29,8 @@ Answer = TypeVar("Answer")
 class AgentOptions(Limits, total=False):
     model: str | None
     """`provider:model`. Without one, the agent takes that of whoever delegated to it."""
-    instructions: str
+    instructions: str | Callable[[Context], str | Awaitable[str]]
+    """The system prompt, or a function of the `Context`, which is called once a run."""
     tools: Sequence[Tool | Step[Any, Any] | Callable[..., Any] | NamedTool | str]
     """Steps, functions, `"mcp:server"`, `"mcp:server/tool"` or names of the worker's steps."""
     skills: Sequence[str | os.PathLike[str]]
@@ -75,6 +78,7 @@ class Agent(Step[Any, Out]):
         folders = listed(options.pop("skills", ()), f'agent "{name}": `skills`')
         skills = [load_skill(folder) for folder in folders]
         fields, output_type, checker = _answer(name, output)
+        written = _instructions(name, options)
         with defining(name):
             plan = AgentPlan(
                 kind="agent",
@@ -85,13 +89,26 @@ class Agent(Step[Any, Out]):
                 **fields,
                 **options,
             )
-        super().__init__(plan, output_type=output_type, holds=[tools, skills, checker])
+        super().__init__(plan, output_type=output_type, holds=[tools, skills, checker, written])
+
+    def _with(self, *holds: object, **fields: Any) -> Self:
+        written = _instructions(self.name, fields)
+        return super()._with(*holds, written, **fields)
 
     def _answering(self, output: Any) -> Step[Any, Any]:
         fields, output_type, checker = _answer(self.name, output)
         variant = self._with(checker, **fields)
         variant.output_type = output_type
         return variant
+
+
+def _instructions(agent: str, options: dict[str, Any]) -> Step[Any, Any] | None:
+    """Puts a function's plan in its place among the options, and gives its step."""
+    if not callable(given := options.get("instructions")):
+        return None
+    written = in_role(given, f"{agent}/instructions", reading=OfContext)
+    options["instructions"] = written.plan
+    return written
 
 
 def _tool(agent: str, given: object) -> Tool | NamedTool:

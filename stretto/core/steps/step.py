@@ -90,6 +90,10 @@ class Step(Generic[In, Out]):
         """
         return await runner.runner().run(self, input, id=id)
 
+    def run_sync(self, input: In | Input, /, **options: Any) -> Result[Out]:
+        """`run` for code that doesn't await, also in a notebook. It takes `RunOptions`."""
+        return runner.outside().run_sync(self, input, options)
+
     @overload
     def using(self, **changes: Unpack[Variant]) -> Self: ...
     @overload

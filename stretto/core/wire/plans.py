@@ -96,7 +96,7 @@ class ToolPlan(Data):
 
 class AgentPlan(Options):
     kind: Literal["agent"]
-    instructions: str = ""
+    instructions: str | FunctionPlan = ""
     output: Schema | None = None
     output_type: str | None = None
     outputs: list[RelativePath] = []

@@ -17,8 +17,11 @@ RETRIES = 4
 
 async def agent(plan: AgentPlan, value: Value, scope: Scope) -> Result[Any]:
     model = scope.ambient.model_for(plan.model)
+    instructions = plan.instructions
+    if not isinstance(instructions, str):
+        instructions = (await scope(instructions, Value(), "instructions")).text
     async with Toolbox(plan, value, scope, model) as tools:
-        talk = _Conversation(plan, scope, model, tools)
+        talk = _Conversation(plan, scope, model, instructions, tools)
         await talk.identity.settle(tools.steps, can_act=bool(tools.specs))
         messages = [Message(role="user", text=value.prompt, files=value.files, is_task=True)]
         turns = 0
@@ -50,11 +53,13 @@ async def agent(plan: AgentPlan, value: Value, scope: Scope) -> Result[Any]:
 
 
 class _Conversation:
-    def __init__(self, plan: AgentPlan, scope: Scope, model: str | None, tools: Toolbox) -> None:
+    def __init__(
+        self, plan: AgentPlan, scope: Scope, model: str | None, instructions: str, tools: Toolbox
+    ) -> None:
         self._plan, self._scope = plan, scope
         self._setup: Setup | None = Setup(
             model=model,
-            instructions=plan.instructions + tools.instructions,
+            instructions=instructions + tools.instructions,
             tools=tools.specs,
             output=plan.output,
             outputs=plan.outputs,
