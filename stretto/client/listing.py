@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import get_args
@@ -31,6 +32,8 @@ _STATES = {
     "cancelled": "'Canceled', 'Terminated'",
 }
 _AT_ONCE = 20
+_UNREADABLE = (DefinitionError, StepError, ValueError, KeyError)
+"""A run may be damaged, need a key or a codec, or have its blobs in another store."""
 
 
 class RunInfo(Data):
@@ -90,7 +93,13 @@ async def is_strettos(connection: Connection, run: WorkflowExecution) -> bool:
 
 
 async def _project_of(run: WorkflowExecution) -> str:
-    return str(await run.memo_value(PROJECT, run.task_queue))
+    return str(await _memo(run, PROJECT, run.task_queue))
+
+
+async def _memo(run: WorkflowExecution, name: str, default: str) -> object:
+    with suppress(*_UNREADABLE):
+        return await run.memo_value(name, default)
+    return default
 
 
 def _belongs(place: str, project: str | os.PathLike[str] | None) -> bool:
@@ -111,7 +120,7 @@ class _Reader:
         """A namespace may hold other workflows, and a plain client's run has no label of ours."""
         if run.workflow_type == REHEARSAL:
             return False
-        if run.workflow_type == RUN_WORKFLOW or await run.memo_value(STEP, None):
+        if run.workflow_type == RUN_WORKFLOW or STEP in run.raw_info.memo.fields:
             return True
         kind = run.workflow_type, run.task_queue
         if kind not in self._kinds and (ours := await self._served_by_us(run)) is not None:
@@ -160,11 +169,11 @@ class _Reader:
         )
 
     async def _step_of(self, run: WorkflowExecution) -> str:
-        name = await run.memo_value(STEP, run.workflow_type)
+        name = await _memo(run, STEP, run.workflow_type)
         try:
             if name == RUN_WORKFLOW:
                 return (await start_of(self._source, run.id, run.run_id)).request.name
-        except (DefinitionError, StepError):
+        except _UNREADABLE:
             pass  # its input was refused
         return str(name)
 
@@ -173,5 +182,5 @@ class _Reader:
             if status == "completed":
                 return (await waiting.closed(self._connection, run.id, run.run_id)).result.usage
             return (await progress(self._connection, run.id, run.run_id)).usage
-        except StepError:  # its blobs are in another store
+        except _UNREADABLE:
             return UNKNOWN

@@ -38,7 +38,8 @@ async def test_a_blocked_delegate_fails_alone(client, models):
         woken.wait(60)
 
     models.on("boss", Use("stuck", {"input": "x"}), "carried on")
-    result = await client.run(Agent("boss", model="openai:boss", tools=[stuck.as_tool()]), "x")
+    boss = Agent("boss", model="openai:boss", tools=[stuck.as_tool(approval=False)])
+    result = await client.run(boss, "x")
     woken.set()
     assert result.text == "carried on"
     assert "woken.wait(60)" in models.calls("boss")[1].tool_results[0]

@@ -5,6 +5,10 @@ import random
 
 import pytest
 from pydantic import BaseModel
+from temporalio import workflow
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
+from temporalio.worker import Worker
 
 from stretto import Agent, File, Input, Provider, compose, connect, step
 from stretto.core.data.secrets import Secrets
@@ -101,3 +105,26 @@ async def test_a_urls_password_in_a_tools_error_reaches_no_model_or_store(home, 
     told = models.calls("m")[1].tool_results[0]
     assert "can't connect to postgres://app:[secret]@db.internal/shop" in told
     assert b"hunter2" not in stored(tmp_path)
+
+
+@workflow.defn(name="stretto.run", sandboxed=False)
+class Garbling:
+    @workflow.run
+    async def run(self, _) -> RawValue:
+        return RawValue(Payload(metadata={"encoding": b"json/plain"}, data=b'{"cents":9[secret]}'))
+
+
+async def test_a_run_that_was_stored_as_broken_json_is_listed_with_the_others(
+    client, eventually, id
+):
+    async with Worker(client.temporal, task_queue=id, workflows=[Garbling]):
+        await client.temporal.execute_workflow(
+            Garbling.run, {}, id=f"{id}-broken", task_queue=id, result_type=RawValue
+        )
+    await client.run(step(lambda _: 1, name="one"), id=id)
+
+    async def both():
+        found = {run.id: run.usage.cost_usd for run in await client.runs() if id in run.id}
+        return len(found) == 2 and found
+
+    assert await eventually(both) == {id: 0, f"{id}-broken": None}
