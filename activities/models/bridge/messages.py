@@ -9,7 +9,7 @@ from pydantic_ai.tools import ToolDefinition
 
 from stretto.activities.models.api import Bridged, Ending, ModelRequest, ToolDraft
 from stretto.core.data.plain import as_text
-from stretto.core.wire.turns import Message
+from stretto.core.wire.turns import MISFIT, Message
 
 _ENDINGS: dict[str | None, Ending] = {
     "stop": "complete",
@@ -23,7 +23,7 @@ _FORM = theirs.ModelMessagesTypeAdapter
 
 
 def parameters(request: ModelRequest, model: Model) -> ModelRequestParameters:
-    """Many models call no tool once a schema is enforced. The instructions hold it too."""
+    """Many models call no tool once a schema is enforced, so it waits until an answer misfits."""
     tools = [
         ToolDefinition(
             name=tool.name,
@@ -33,7 +33,9 @@ def parameters(request: ModelRequest, model: Model) -> ModelRequestParameters:
         )
         for tool in request.tools
     ]
-    if tools or not request.schema or not model.profile.get("supports_json_schema_output"):
+    last = request.messages[-1]
+    answering = not tools or (last.role == "user" and last.text.startswith(MISFIT))
+    if not (answering and request.schema and model.profile.get("supports_json_schema_output")):
         return ModelRequestParameters(function_tools=tools)
     output = OutputObjectDefinition(request.schema, name="answer", strict=True)
     return ModelRequestParameters(output_mode="native", output_object=output)

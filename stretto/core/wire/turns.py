@@ -12,6 +12,9 @@ from stretto.core.data.results import ToolCall
 WRITE_FILE = "write_file"
 """The tool through which a model API delivers an agent's `outputs`."""
 
+MISFIT = "Your answer doesn't fit the schema:"
+"""How a request to mend an answer starts."""
+
 CLAUDE_CODE = "claude_code"
 """In `options`: the limits in an agent's file that Claude Code must keep, if it is the model."""
 
