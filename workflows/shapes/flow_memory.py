@@ -34,6 +34,7 @@ class Memory:
         self._loop: Any = asyncio.get_running_loop()
         self._running = self._ended = 0
         self._ahead: list[Json] = list(takewhile(bool, (scope.recall("saw", n) for n in count())))
+        self._ahead.sort(key=lambda seen: seen["after"])
         self._numbers = count(len(self._ahead))
         self._timeouts: list[Json] = []
         self._timers: dict[str, tuple[asyncio.Handle, Callable[[], object]]] = {}
@@ -74,11 +75,12 @@ class Memory:
 
     def timer(self, name: str, start: Any, delay: float, callback: Any, context: Any) -> Any:
         loop = self._loop
+        is_sleep = any(each in getattr(callback.func, "__qualname__", "") for each in _SLEEPS)
+        name = name if is_sleep else f"{name} of {delay}"  # a longer timeout gets its chance
         if any(each.get("timer") == name for each in self._ahead):
             handle = asyncio.Handle(callback, (), loop, context)
             self._timers[name] = handle, partial(loop.call_soon, callback, context=context)
             return handle
-        is_sleep = any(each in getattr(callback.func, "__qualname__", "") for each in _SLEEPS)
         if is_sleep and delay > _WORTH_AN_EVENT:
             if (began := self.scope.recall(name)) is None:
                 self.scope.decide(loop.time(), name)
@@ -116,8 +118,9 @@ class Memory:
     def _due(self) -> Json:
         """With no step running, an edited flow may be waiting for one that came later before."""
         for seen in self._ahead:
-            awaited = self._route(seen) if "signal" in seen else seen["timer"] in self._timers
-            if awaited and (seen["after"] <= self._ended or not self._running):
+            if seen["after"] > self._ended and self._running:
+                break
+            if self._route(seen) if "signal" in seen else seen["timer"] in self._timers:
                 return seen
         return None
 
@@ -213,7 +216,7 @@ def _hook(loop: Any) -> None:
         task = _task.get()
         if task:
             task.memory.handlers[name] = copy_context()
-        listeners[name] = task and task.memory
+        listeners[name] = task.memory if task else None
         sdk.workflow_set_signal_handler(loop, name, handler)
 
     def process_signal(definition: Any, job: SignalWorkflow) -> None:

@@ -51,7 +51,7 @@ _PRINTED = (
 )
 _MAKING = {"__init__", "__new__", "__post_init__", "model_post_init"}
 _BY_NAME = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller"}
-_TEMPLATES = {"format", "format_map", "render"}
+_TEMPLATES = {*_BY_NAME, "format", "format_map", "render"}
 _CALLED_BACK = {"read", "write", "keys", "items", "model_post_init", "_missing_"}
 _PLAIN_BASES = ("builtins", "abc", "enum", "typing", "pydantic.main")
 _FIELDS = (
@@ -154,8 +154,18 @@ class _Walk:
         carried |= {n: partial(self._value, each, n) for n, each in defaults(function).items()}
         for name in list(carried) if apart else ():
             self._part(name, (id(function), name), carried.pop(name))
-        hints = [self._hint(hint, home) for hint in function.__annotations__.values()]
-        return ["\0".join(summary.tokens), hints, [describe() for describe in carried.values()]]
+        for name, each in vars(function).items():
+            if name[0] != "_":
+                carried[name] = partial(self._slot, id(function), name, each)
+        found = [describe() for describe in carried.values()]
+        return ["\0".join(summary.tokens), self._hints(function, home), found]
+
+    def _hints(self, thing: Any, home: Namespace) -> Any:
+        """With its docstring, if the code reads docstrings."""
+        found = [thing.__doc__ if self._is_named("__doc__", "model_json_schema") else None]
+        with contextlib.suppress(NameError):  # from Python 3.14, they are worked out only now
+            found += [(n, self._hint(h, home)) for n, h in inspect.get_annotations(thing).items()]
+        return found
 
     def _hint(self, hint: Any, home: Namespace) -> Any:
         for _ in range(2):  # quoted, in a module that postpones its annotations
@@ -177,7 +187,7 @@ class _Walk:
             elif name in closure:
                 if isinstance(module := content(closure[name]), ModuleType):
                     self._follow(module, path, name)
-            elif name in summary.locals or (name[:2] == "__" and name in home):
+            elif name in summary.locals or name in ("__file__", "__name__", "__package__"):
                 continue
             elif isinstance(home.get(name), ModuleType):
                 self._follow(home[name], path, name)
@@ -332,8 +342,8 @@ class _Walk:
         return [pair for pair in found if pair[1] is not None]
 
     def _is_named(self, *names: str) -> bool:
-        if unnamed := self._named.isdisjoint({*names, *_BY_NAME}):
-            self._unnamed.update(names, _BY_NAME)
+        if unnamed := self._named.isdisjoint(names):
+            self._unnamed.update(names)
         return not unnamed
 
     def _of_a_library(self, value: Any) -> Any:
@@ -360,7 +370,9 @@ class _Walk:
         if kind.__module__ == "numpy" and hasattr(kind, "tolist"):
             return self._value(value.tolist())
         self._incomplete = True
-        return repr(value) if kind.__module__ in ("typing", "operator") else None
+        if kind.__module__ in ("typing", "operator"):
+            return repr(value)
+        return [*map(self._value, filter(self._project.has, state(value).values()))] or None
 
     def _type(self, kind: type) -> Any:
         if (generic := getattr(kind, "__pydantic_generic_metadata__", None)) and generic["origin"]:
@@ -374,7 +386,6 @@ class _Walk:
     def _class(self, kind: type) -> Any:
         """Its fields and validators, and of its other members those that the code names."""
         own, has, home = state(kind), self._project.has, state(sys.modules.get(kind.__module__))
-        hints = {n: self._hint(hint, home) for n, hint in inspect.get_annotations(kind).items()}
         fields = {name: self._value(own.pop(name)) for name in _FIELDS if name in own}
         groups = state(own.get("__pydantic_decorators__")).values()
         checks = {name: state(each.info) for group in groups for name, each in group.items()}
@@ -382,7 +393,9 @@ class _Walk:
         for name, member in own.items():
             if any(isinstance(each, FunctionType) and has(each) for each in layers(member)):
                 always = called_back or name[-2:] == "__" or name in {*_CALLED_BACK, *checks}
-                counts = always or self._is_named(name, *(() if callable(member) else _TEMPLATES))
+                counts = always or self._is_named(
+                    name, *(_BY_NAME if callable(member) else _TEMPLATES)
+                )
             else:
                 is_data = name[-1] != "_" and not inspect.isdatadescriptor(member)
                 is_data &= not isinstance(member, Enum) and not name.startswith("_abc")
@@ -391,7 +404,7 @@ class _Walk:
                 self._harmless.add(name)
                 describe = partial(self._member, kind, name, member, checks.get(name))
                 self._part(f"{kind.__name__}.{name}", (id(kind), name), describe)
-        return [self._value((type(kind), *kind.__bases__)), hints, fields]
+        return [self._value((type(kind), *kind.__bases__)), self._hints(kind, home), fields]
 
     def _member(self, kind: type, name: str, member: Any, check: Any) -> Any:
         if isinstance(member, classmethod | staticmethod):

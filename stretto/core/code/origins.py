@@ -87,8 +87,8 @@ def _binding(source: Source, name: str) -> Any:
         else Summary().read(each).imports.get(name)
         for each in source.bindings(name)
     ]
-    first, *others = [*filter(None, found)] or [None]
-    return None if others else first
+    found = [each for each in found if each]
+    return found[0] if len(found) == 1 else None
 
 
 @functools.lru_cache(maxsize=16384)

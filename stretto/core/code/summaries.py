@@ -35,11 +35,12 @@ class Summary:
         self.methods: set[str] = set()
         self.changes: list[Chain] = []
         """Each ends in what is replaced, or in `...` for a whole collection."""
-        self.passes: list[tuple[Chain, int | str, Chain]] = []
+        self.passes: list[tuple[Chain, Any, Chain]] = []
+        """What it calls, at which position or keyword, and what it hands over there."""
         self.imports: dict[str, tuple[str, int, str | None]] = {}
         self.assigned: list[tuple[Chain, ast.expr]] = []
         self.returned: list[ast.expr] = []
-        self.locals: frozenset[str] = frozenset()
+        self.locals: set[str] = set()
         self.exact = True
         self._shared: set[str] = set()
         self._aliases: dict[str, dict[Chain | None, None]] = {}
@@ -65,7 +66,7 @@ class Summary:
                 name = self._note(node)
             for field in node._fields:
                 part = getattr(node, field, None)
-                if kind is ast.Dict and field == "values":
+                if isinstance(node, ast.Dict) and field == "values":
                     for key, value in zip(node.keys, node.values, strict=True):
                         self.read(value, str(getattr(key, "value", "")))
                 elif part and field != "ctx":  # newer Pythons add fields, which are empty
@@ -106,6 +107,8 @@ class Summary:
                 self.assigned.append((chain := _chain(target) or ("",), node.value))
                 return str(chain[-1])
             case ast.For() | ast.comprehension():
+                if isinstance(node, ast.comprehension):  # from Python 3.12 its names seem local
+                    self.locals -= {getattr(each, "id", "") for each in ast.walk(node.target)}
                 self._alias(node.target, ast.Subscript(node.iter, ast.Slice(), ast.Load()))
             case ast.NamedExpr():
                 self._alias(node.target, node.value)
@@ -167,7 +170,7 @@ def summary_of(function: FunctionType) -> Summary:
 def _summary(source: Any, code: CodeType) -> Summary:
     """Defaults, type hints and decorators are left out: what they came to is on the function."""
     summary, node = Summary(), source.definition(code)
-    summary.locals = frozenset(code.co_varnames + code.co_cellvars)
+    summary.locals = set(code.co_varnames + code.co_cellvars)
     if node is None:
         return _without_text(summary, code)
     given = node.args
@@ -213,7 +216,8 @@ def _dotted(node: ast.expr) -> bool:
 
 
 def _chain(node: Any) -> Chain | None:
-    kind, last = type(node), ...
+    kind = type(node)
+    last: Any = ...
     if kind is ast.Name:
         return (node.id,)
     if kind is ast.Call and getattr(node.func, "attr", None) in _LOOK_INSIDE:

@@ -390,6 +390,21 @@ class Proxy(collections.abc.Mapping):
     def __len__(self): raise RuntimeError("outside a request")
 BOTH = [Proxy(), <<1|>|2>>]
 def f(x): return BOTH
+== function's attribute -> helper
+def helper(x): return helper.rate
+helper.rate = <<1|>|2>>
+def f(x): return helper(x)
+== docstring that the code reads -> Quote
+class Quote(BaseModel):
+    "<<One.|>|Two.>>"
+def f(x): return Quote.model_json_schema()
+== version of the module -> __version__
+__version__ = "<<1|>|2>>"
+def f(x): return __version__
+== helper inside a library's object -> helper
+@functools.partial(threading.Thread, None)
+def helper(): return <<1|>|2>>
+def f(x): return helper.run()
 == function without a source -> RATE
 RATE = <<1|>|2>>
 exec("def f(x): return x * RATE")

@@ -280,6 +280,21 @@ async def test_a_timeout_that_the_flow_acted_on_comes_again(
     assert await timers(history, id) == []
 
 
+async def test_a_timeout_that_was_lengthened_gets_its_chance(client, id):
+    def waiting(seconds):
+        @flow
+        async def hedged(text: str) -> str:
+            try:
+                return await asyncio.wait_for(asyncio.sleep(2, "waited"), seconds)
+            except TimeoutError:
+                return "gave up"
+
+        return hedged
+
+    assert (await client.run(waiting(0.05), "x", id=id)).output == "gave up"
+    assert (await client.resume(id, waiting(60))).output == "waited"
+
+
 async def test_an_effect_that_a_flow_calls_directly_is_refused_before_it_runs(
     client, failure, publish, published
 ):
