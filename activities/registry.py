@@ -9,6 +9,7 @@ from temporalio import activity
 from temporalio.common import RawValue
 
 from stretto.activities import mcp
+from stretto.activities.functions.answers import checked
 from stretto.activities.functions.function import call_function
 from stretto.activities.functions.pools import next_member
 from stretto.activities.functions.skills import read_skill
@@ -16,6 +17,7 @@ from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.deliveries import Deliveries, Handler
 from stretto.activities.runtime.services import Services
 from stretto.activities.today import Today, look_up
+from stretto.activities.turns.transcripts import Transcripts
 from stretto.core.data.plain import Json
 from stretto.core.wire import calls
 from stretto.core.wire.reuse import Lookup
@@ -30,6 +32,16 @@ async def _turn(request: Turn | calls.PriceCheck, call: Call) -> Json:
     return await turn.check_prices(request, call)
 
 
+async def _check(request: calls.AnswerCheck, call: Call) -> Json:
+    return checked(request)
+
+
+async def _keep(turn: Turn, call: Call) -> str:
+    """Stores a transcript whose last message is a final answer, for a follow-up after all."""
+    asked = turn.model_copy(update={"messages": turn.messages[:-1]})
+    return await call.services.get(Transcripts).store(asked, turn.messages[-1])
+
+
 async def _load(request: calls.BlobLoad, call: Call) -> Json:
     return json.loads(await call.services.blobs.get(request.blob)) if request.blob else None
 
@@ -42,6 +54,8 @@ HANDLERS: dict[calls.CallKind, tuple[type[BaseModel], Handler]] = {
     "mcp": (calls.McpCall, mcp.call_tool),
     "skill": (calls.SkillRead, read_skill),
     "seat": (calls.MemberRequest, next_member),
+    "check": (calls.AnswerCheck, _check),
+    "keep": (Turn, _keep),
     "load": (calls.BlobLoad, _load),
     "today": (Lookup, look_up),
 }

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from stretto.core.data.usage import Budget as Budget, Usage as Usage
     from stretto.core.data.values import Input as Input
     from stretto.core.steps.agent import Agent as Agent
+    from stretto.core.steps.ask import ask as ask
     from stretto.core.steps.contests import (
         Stage as Stage,
         cascade as cascade,
@@ -63,6 +64,7 @@ if TYPE_CHECKING:
     from stretto.core.steps.tools import Tool as Tool
     from stretto.core.wire.calls import Approval as Approval
     from stretto.core.wire.events import (
+        AnswerRefused as AnswerRefused,
         ApprovalRequested as ApprovalRequested,
         ApprovalResolved as ApprovalResolved,
         ApprovalWithdrawn as ApprovalWithdrawn,
@@ -73,6 +75,8 @@ if TYPE_CHECKING:
         CallStarted as CallStarted,
         Compacted as Compacted,
         Event as Event,
+        MessageDelivered as MessageDelivered,
+        MessageReceived as MessageReceived,
         RowFinished as RowFinished,
         RunFinished as RunFinished,
         RunStarted as RunStarted,
@@ -103,12 +107,14 @@ _HOMES = {
     "client.handle": "Handle",
     "client.opening": "connect",
     "core.steps.agent": "Agent",
+    "core.steps.ask": "ask",
     "core.wire.calls": "Approval",
     "core.code.context": "Context",
     "core.steps.contests": "Stage cascade failover race",
     "core.data.errors": "DefinitionError ErrorInfo RunNotFound ServerError StepError "
     "StrettoError TransientError UsageError",
-    "core.wire.events": "ApprovalRequested ApprovalResolved ApprovalWithdrawn AttemptFinished "
+    "core.wire.events": "AnswerRefused MessageDelivered MessageReceived "
+    "ApprovalRequested ApprovalResolved ApprovalWithdrawn AttemptFinished "
     "BackgroundFinished BackgroundStarted CallFinished CallStarted Compacted Event "
     "RowFinished RunFinished RunStarted StageFinished StageSkipped StageStarted "
     "StepFinished StepStarted TextDelta TextVoid ToolFinished ToolStarted",

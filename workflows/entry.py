@@ -128,7 +128,7 @@ async def _result(outside: Scope) -> Result[Any]:
     scope = None
     try:
         await outside.reuse.load()
-        run.listen()
+        run.listen(outside.calls.free_call)
         plan = await _plan(run)
         if request.model:
             plan = changed(plan, model=request.model)
@@ -140,6 +140,8 @@ async def _result(outside: Scope) -> Result[Any]:
             budget, plan = budget or plan.budget, changed(plan, budget=None)
         if parent is None:
             run.tally.caps, run.tally.owner = amounts(budget), "the run"
+        if run.format > 1:
+            run.inbox.open(plan)
         if budget and budget.usd is not None:
             await outside.require_prices(plan)
         await outside.reuse.begin(outside, plan, parent.label if parent else plan.name)

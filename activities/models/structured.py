@@ -113,7 +113,7 @@ def _check(value: Json, schema: Schema, output_type: str | None) -> tuple[Value,
         else:
             readings = [value[WRAPPER]] + [value] * any(WRAPPER in fields for fields in objects)
     for reading in readings:
-        output, faults = _validate(reading, schema, output_type)
+        output, faults = validate(reading, schema, output_type)
         if not faults:
             break
     return output, faults
@@ -134,7 +134,7 @@ def _may_hold(schema: Json) -> bool:
     return isinstance(schema, dict) and "object" in schema.get("type", "object")
 
 
-def _validate(value: Json, schema: Schema, output_type: str | None) -> tuple[Value, list[str]]:
+def validate(value: Json, schema: Schema, output_type: str | None) -> tuple[Value, list[str]]:
     kind = None
     if output_type:
         with contextlib.suppress(StepError):

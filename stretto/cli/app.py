@@ -18,6 +18,8 @@ _COMMANDS = {
         ("approvals", "approvals:approvals", "List the requests that a run waits on."),
         ("approve", "approvals:approve", "Approve a request."),
         ("deny", "approvals:deny", "Deny a request."),
+        ("answer", "approvals:answer", "Answer a question."),
+        ("send", "approvals:send", "Tell a run's agent something."),
     ],
     "Look": [
         ("runs", "runs:runs", "List runs."),

@@ -1,4 +1,4 @@
-"""What `run` does about an approval: ask at the terminal, or say how to answer."""
+"""What `run` does about an approval or a question: ask at the terminal, or say how to answer."""
 
 import asyncio
 import json
@@ -8,9 +8,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from stretto.cli.output import command, end_question, note, put_question
-from stretto.client.approvals import OnApproval
+from stretto.cli.output import end_question, note, put_question
+from stretto.client.approvals import OnApproval, commands, wording
 from stretto.client.handle import Handle
+from stretto.core.data.errors import UsageError
+from stretto.core.data.limits import parse_json
 from stretto.core.wire.calls import Approval
 
 Pause = Callable[[], AbstractContextManager[object]]
@@ -22,12 +24,10 @@ _LOOK_EVERY = 2
 def asker(handle: Handle[Any], paused: Pause) -> OnApproval:
     async def ask(approval: Approval) -> None:
         with paused():
-            # In full: what is cut off can't be judged.
-            shown = json.dumps(approval.input, ensure_ascii=False, indent=2 if _seated() else None)
-            note(f"{approval.path} needs an approval for: {shown}")
+            note(wording(approval, indent=2 if _seated() else None))
             if not (_seated() and await _converse(handle, approval)):
-                approve, deny = (command(v, handle.id, approval.id) for v in ("approve", "deny"))
-                note(f"  Answer from another terminal: {approve}\n  or: {deny}")
+                ways = "\n  or: ".join(commands(handle.id, approval))
+                note(f"  Answer from another terminal: {ways}")
 
     return ask
 
@@ -45,7 +45,12 @@ async def _converse(handle: Handle[Any], approval: Approval) -> bool:
     import termios
 
     termios.tcflush(0, termios.TCIFLUSH)  # what was typed ahead is no answer to this question
-    question = f"Approve? [y]es, [a]lways for {approval.step}, [n]o and an optional reason: "
+    question = f"Approve? [y]es, [a]lways for {approval.step}, [e]dit JSON, [n]o and any reason: "
+    if approval.kind == "question" and approval.expects:
+        schema = approval.expects.accepts
+        question = (
+            "Answer: " if schema == {"type": "string"} else f"Answer ({json.dumps(schema)}): "
+        )
     while True:
         put_question(question)
         line = None
@@ -58,14 +63,28 @@ async def _converse(handle: Handle[Any], approval: Approval) -> bool:
             return True
         if not line:
             return False
-        word, _, reason = line.strip().partition(" ")
-        match word.lower().rstrip(",:"), reason:
-            case "y" | "yes" | "a" | "always" as yes, "":
-                await handle.approve(approval, always=yes.startswith("a"))
+        try:
+            if await _reply(handle, approval, line.strip()):
                 return True
-            case "n" | "no", _:
-                await handle.deny(approval, reason.strip())
-                return True
+        except UsageError as error:
+            note(str(error))
+
+
+async def _reply(handle: Handle[Any], approval: Approval, line: str) -> bool:
+    """False if the line is no answer."""
+    word, _, rest = line.partition(" ")
+    match word.lower().rstrip(",:"), rest.strip():
+        case _ if line and approval.kind == "question":
+            await handle.answer(approval, line)
+        case "y" | "yes" | "a" | "always" as yes, "":
+            await handle.approve(approval, always=yes.startswith("a"))
+        case "e" | "edit", text if text and (input := parse_json(text, "the input")) is not None:
+            await handle.approve(approval, input=input)
+        case "n" | "no", reason:
+            await handle.deny(approval, reason)
+        case _:
+            return False
+    return True
 
 
 async def _line(handle: Handle[Any], approval: Approval) -> str | None:

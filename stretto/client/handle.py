@@ -1,26 +1,37 @@
 """One run, from outside. Nothing here needs a worker."""
 
 import asyncio
+import uuid
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, Generic
 
 from temporalio.client import WorkflowExecutionStatus
 
 from stretto.client import waiting
-from stretto.client.approvals import OnApproval, answer_each, once_settled, open_approvals
+from stretto.client.approvals import (
+    OnApproval,
+    answer_each,
+    once_settled,
+    problem,
+    requests_of,
+)
 from stretto.client.connection import Connection
 from stretto.client.events.reading import read_events
 from stretto.client.history.histories import LiveHistories, known
 from stretto.client.history.progress import progress
-from stretto.client.liveness import latest_state
+from stretto.client.liveness import has_worker, latest_state
+from stretto.client.messages import delivered
 from stretto.core.data.errors import RunNotFound, UsageError, suggest
 from stretto.core.data.failures import RunFailed
 from stretto.core.data.files import File
+from stretto.core.data.limits import check_depth, check_size
 from stretto.core.data.results import Result, Status
+from stretto.core.data.values import to_json
 from stretto.core.steps.step import Out, Step
-from stretto.core.wire.approvals import APPROVE, DENY
+from stretto.core.wire.approvals import ANSWER, ANSWER_FIELDS, APPROVE, DENY, MESSAGE, read_message
 from stretto.core.wire.calls import Answer, Approval
 from stretto.core.wire.events import Event
+from stretto.core.wire.payloads import can_be_stored
 from stretto.core.wire.runs import WAITING
 from stretto.workflows.runtime.signals import CANCEL_RACE
 
@@ -59,21 +70,23 @@ class Handle(Generic[Out]):
 
     async def result(self, *, on_approval: OnApproval | None = None) -> Result[Out]:
         """Wait for the end. Raises `RunFailed` if the run failed or was cancelled."""
-        ending = waiting.closed(self.connection, self.id, self.run_id)
-        if on_approval is None:
-            result = (await ending).result
-        else:
-            end = asyncio.create_task(ending)
-            answers = answer_each(self._source, self.id, self.run_id, on_approval, self._send)
-            answering = asyncio.create_task(answers)
-            try:
-                await asyncio.wait([end, answering], return_when=asyncio.FIRST_COMPLETED)
-                if answering.done():
-                    answering.result()
-                result = (await end).result
-            finally:
-                end.cancel()
-                answering.cancel()
+        waits = asyncio.Event()
+
+        async def attend() -> None:
+            if on_approval is None:  # following its history is worth it only then
+                await waits.wait()
+            await answer_each(self._source, self.id, self.run_id, on_approval, self._offer)
+
+        end = asyncio.create_task(waiting.closed(self.connection, self.id, self.run_id, waits))
+        answering = asyncio.create_task(attend())
+        try:
+            await asyncio.wait([end, answering], return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+            result = (await end).result
+        finally:
+            end.cancel()
+            answering.cancel()
         if self.resumed:
             result.stages = [s.model_copy(update={"resumed": not s.skipped}) for s in result.stages]
         if self._step:
@@ -114,36 +127,86 @@ class Handle(Generic[Out]):
         await self._signal(CANCEL_RACE, {"race": race, "candidate": candidate})
 
     async def approvals(self) -> list[Approval]:
-        """The requests that wait for an answer, however deep in the run they were made."""
+        """The approvals and questions that wait, however deep in the run they were asked."""
         await latest_state(self.connection, self.id, self.run_id)
-        return list((await open_approvals(self._source, self.id, self.run_id)).values())
+        return list((await requests_of(self._source, self.id, self.run_id)).open.values())
 
-    async def approve(self, request: str | Approval, *, always: bool = False) -> None:
-        """With `always`, this run's later requests for the same step are approved too."""
-        await self._answer(request, approved=True, always=always)
+    async def approve(
+        self, request: str | Approval, *, always: bool = False, input: Any = None
+    ) -> None:
+        """With `always`, this run's later requests for the same step are approved too.
+
+        `input`, in the form of the request's own, replaces that. An agent is told of the edit.
+        """
+        await self._answer(request, approved=True, always=always, value=to_json(input))
 
     async def deny(self, request: str | Approval, reason: str = "") -> None:
-        """An agent that asked for the tool is told so, and the reason."""
+        """An agent that asked is told so, and the reason. It also declines a question."""
         await self._answer(request, approved=False, reason=reason)
 
-    async def _answer(self, request: str | Approval, **answer: Any) -> None:
+    async def answer(self, question: str | Approval, value: Any) -> None:
+        """Raises `UsageError` for a value that doesn't fit, and the question stays open."""
+        await self._answer(question, approved=True, kind="question", value=to_json(value))
+
+    async def send(self, text: str, *, to: str | None = None) -> bool:
+        """Tell the agents at work something, or only the one whose name or path is `to`.
+
+        True if one has it now, and False if it is kept for the next. Raises if none can come.
+        """
+        fields = {"text": text, "to": to, "id": uuid.uuid4().hex}
+        if (message := read_message(fields)) is None:
+            raise UsageError("a message is text, and not empty.")
+        patience = await self._patience()
+        await self._signal(MESSAGE, fields)
+        return await delivered(self._source, self.id, message, patience)
+
+    async def _answer(self, request: str | Approval, **fields: Any) -> None:
         id = request if isinstance(request, str) else request.id
+        answer, fault = Answer(id=id, **fields), None
         await latest_state(self.connection, self.id, self.run_id)
-        pending = await open_approvals(self._source, self.id, self.run_id)
-        if id in pending:
-            await self._send(Answer(id=id, **answer))
-            pending = await once_settled(self._source, self.id, self.run_id, id)
-        if id not in pending.answered:
-            raise UsageError(f'run "{self.id}" has no open approval "{id}".{suggest(id, pending)}')
-        if pending.answered[id] != answer["approved"]:
-            was = "approved" if pending.answered[id] else "denied"
-            raise UsageError(f'approval "{id}" was already {was}, and the first answer stands.')
+        requests = await requests_of(self._source, self.id, self.run_id)
+        if id in requests.open and not (fault := problem(requests.open[id], answer)):
+            patience = await self._patience() if answer.has_value else 0
+            await self._send(answer)
+            requests = await once_settled(self._source, self.id, self.run_id, answer, patience)
+            fault = next((why for each, why in requests.refused if each == answer), None)
+        if fault:
+            raise UsageError(f'request "{id}" stays open: {fault}')
+        if (first := requests.first(id)) is None or first.timed_out:
+            hint = suggest(id, requests.open)
+            raise UsageError(f'run "{self.id}" has no open approval or question "{id}".{hint}')
+        if (first.approved, first.value) != (answer.approved, answer.value):
+            was = "answered" if first.has_value else "approved" if first.approved else "denied"
+            raise UsageError(f'request "{id}" was already {was}, and the first answer stands.')
+
+    async def _offer(self, answer: Answer) -> None:
+        """A callback's answer. Somebody may have been quicker, but a wrong one is an error."""
+        try:
+            await (
+                self._answer(answer.id, **answer.model_dump(exclude={"id"}))
+                if answer.has_value
+                else self._send(answer)
+            )
+        except UsageError:
+            if answer.id in (await requests_of(self._source, self.id, self.run_id)).open:
+                raise
+
+    async def _patience(self) -> float:
+        """How long to wait for the run's own word on a signal."""
+        run = await latest_state(self.connection, self.id)
+        return 30 if await has_worker(self.connection, run) else 0.5
 
     async def _send(self, answer: Answer) -> None:
-        fields = answer.model_dump(exclude={"approved"})
-        await self._signal(APPROVE if answer.approved else DENY, fields)
+        signal = ANSWER if answer.kind == "question" else APPROVE if answer.approved else DENY
+        fields = answer.model_dump(include=ANSWER_FIELDS[signal])
+        edit = {"input": answer.value} if signal == APPROVE and answer.has_value else {}
+        await self._signal(signal, fields | edit)
 
     async def _signal(self, name: str, argument: dict[str, Any]) -> None:
+        if not can_be_stored(argument):
+            raise UsageError(f"the {name} holds text that is not valid Unicode.")
+        check_depth(argument)
+        check_size(f"the {name}", argument)
         try:
             with known(self.id):
                 await self._workflow.signal(name, argument)

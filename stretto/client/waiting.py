@@ -15,6 +15,7 @@ from stretto.client.history.records import Closed, Reader
 from stretto.client.liveness import has_worker, latest_state
 from stretto.core.data.errors import ErrorInfo, RunNotFound, ServerError, UsageError
 from stretto.core.wire.outages import MAX_OUTAGE, Outage
+from stretto.core.wire.runs import WAITING
 from stretto.workers.private_queue import is_private, served_here
 
 _CHECK_EVERY = 3
@@ -24,14 +25,21 @@ _CHILDREN = 4
 log = logging.getLogger("stretto")
 
 
-async def closed(connection: Connection, id: str, run_id: str | None) -> Closed:
-    """If a reset or a resume takes over from this run, that one's end is the answer."""
+async def closed(
+    connection: Connection, id: str, run_id: str | None, waits: asyncio.Event | None = None
+) -> Closed:
+    """If a reset or a resume takes over from this run, that one's end is the answer.
+
+    `waits` is set once the run is seen to wait for a person.
+    """
     source = LiveHistories(connection.temporal)
     watch = _Watch(connection, id, run_id)
     poll = asyncio.create_task(_close_event(connection, id, run_id))
     try:
         while not (await asyncio.wait([poll], timeout=_CHECK_EVERY))[0]:
             await watch.check()
+            if waits and watch.waits:
+                waits.set()
     finally:
         poll.cancel()
     event = poll.result()
@@ -39,7 +47,7 @@ async def closed(connection: Connection, id: str, run_id: str | None) -> Closed:
         await asyncio.sleep(0 if watch.stuck else 1)  # a resume needs a moment to start
         latest = await source.describe(id)
         if latest.status == WorkflowExecutionStatus.RUNNING or run_id not in (None, latest.run_id):
-            return await closed(connection, id, latest.run_id)
+            return await closed(connection, id, latest.run_id, waits)
     if event.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CANCELED:
         end = await end_of(source, id, run_id)  # its partial result comes before its close
     else:
@@ -78,7 +86,7 @@ class _Watch:
         self._connection, self._id, self._run_id = connection, id, run_id
         self._source = LiveHistories(connection.temporal)
         self._warned: set[str] = set()
-        self.stuck = ""
+        self.stuck, self.waits = "", False
 
     async def check(self) -> None:
         with contextlib.suppress(RPCError):  # the wait for its close deals with an outage
@@ -89,6 +97,7 @@ class _Watch:
         task = run.raw_description.pending_workflow_task
         if run.status != WorkflowExecutionStatus.RUNNING:
             return
+        self.waits |= bool(await run.memo_value(WAITING, 0))
         own = run.task_queue in served_here  # so no mended code can ever take it over
         failing = task.attempt >= (_STUCK_AFTER if own else 2) and id not in self._warned
         if failing and (cause := await self._task_failure(id, run.run_id)):

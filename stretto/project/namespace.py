@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stretto.core.data.errors import suggest
+from stretto.core.steps.ask import ask
 from stretto.core.steps.step import Step
 from stretto.project.fields import Fields
 from stretto.project.sizes import MAX_DEPTH, Sizes, too_deep
@@ -59,6 +60,8 @@ class Namespace:
         if name not in self._pending:
             if early := self._in_python(name):
                 return early
+            if name == "ask":
+                return ask()
             raise place.which(f'names "{name}", which is not a step.{self._hint(name)}')
         if name in self._building:
             chain = " -> ".join([*self._building[self._building.index(name) :], name])

@@ -171,7 +171,7 @@ class _Builder:
                 entry.need(name)
             if plan.__annotations__.get(name, "").startswith("str |"):
                 entry.text(name)
-        given = entry.values(plan, [n for n in names_in(plan, *steps) if n in takes])
+        given = entry.values(plan, [n for n in names_in(plan, "output", *steps) if n in takes])
         for name in reversed(steps):  # the order in which stored runs numbered unnamed shapes
             if plan.__annotations__[name].startswith("list"):
                 given[name] = [self.fed(part) for part in self._entries(entry, name, "step")]

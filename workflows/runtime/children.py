@@ -82,12 +82,13 @@ async def in_child(
             label=label,
             ambient=ambient.model_copy(update={"salt": key, "depth": depth}),
             always=run.approvals.always,
+            messages=run.inbox.for_child(path, plan),
             **run.budgets.lend(id, scope.tally),
         ),
     )
     if scope.reuse.rehearsal:
         return await scope.reuse.rehearse_child(path, request, here=not elsewhere)
-    child = _Child(scope, request, id, elsewhere, background, on_start)
+    child = _Child(scope, plan, request, id, elsewhere, background, on_start)
     run.details.started(id, path, plan, None)
     result, changes = await run.open_work.follow(child.result(), child.stop, background=background)
     if changes:
@@ -109,6 +110,7 @@ class _Child:
     def __init__(
         self,
         scope: Scope,
+        plan: Plan,
         request: RunRequest,
         id: str,
         queue: str | None,
@@ -116,7 +118,7 @@ class _Child:
         on_start: Callable[[str], None] | None,
     ) -> None:
         self._scope, self._request, self._id, self._queue = scope, request, id, queue
-        self._background, self._on_start = background, on_start
+        self._plan, self._background, self._on_start = plan, background, on_start
         self._stopped = False
         self._cancel: Callable[[], object] = lambda: None
 
@@ -135,6 +137,7 @@ class _Child:
             self._scope.tally.add(closing.account)
             run.budgets.ended(self._id, closing)
             del run.children[self._id]
+            run.inbox.children.pop(self._id, None)
             run.details.ended(self._id)
         return result, closing.changes
 
@@ -160,6 +163,7 @@ class _Child:
         )
         self._cancel = handle.cancel
         self._scope.run.budgets.started(self._id)
+        run.inbox.started(self._id, self._request.parent, self._plan)
         if self._on_start:
             self._on_start(self._id)
         if self._stopped:

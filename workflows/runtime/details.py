@@ -17,14 +17,21 @@ from stretto.core.wire.plans import PipelinePlan, Plan
 from stretto.workflows.runtime.budgets.tallies import Tally
 
 _MOST = 12
-_LONGEST = 300
+_LONGEST, _WHOLE = 300, 8000
+_HOW_TO_ANSWER = {
+    "approval": "**Waiting for approval.** Send the signal `approve` or `deny`, with the id as a "
+    'JSON string. To approve another input, send `{"id": …, "input": …}`.',
+    "question": '**Waiting for an answer.** Send the signal `answer` with `{"id": …, "value": …}`.',
+}
 
 
 class Details:
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
         self._running: dict[str, tuple[str, Plan, Result[Any] | None]] = {}
-        self._approvals: list[str] = []
+        self._requests: Collection[tuple[Approval, object]] = ()
+        self.refused: dict[str, str] = {}
+        """What was wrong with the last answer to a request."""
         self._stale = False
         tally.on_change = self._touch
 
@@ -37,11 +44,8 @@ class Details:
         self._running.pop(key, None)
         self._stale = True
 
-    def waiting(self, approvals: Collection[tuple[Approval, object]]) -> None:
-        self._approvals = [
-            f"- {_literal(each.id)} for {_literal(each.path)}: {_literal(as_text(each.input))}"
-            for each, _ in islice(approvals, _MOST)
-        ] + _more(approvals)
+    def waiting(self, requests: Collection[tuple[Approval, object]]) -> None:
+        self._requests = requests
         self._stale = True
 
     def closed(self, result: Result[Any]) -> None:
@@ -61,13 +65,37 @@ class Details:
 
     def _markdown(self) -> str:
         lines = [f"**Spent:** {_spent(self._tally.spent.usage)}"]
-        if self._approvals:
-            how = "Send the signal `approve` or `deny`, with the id as a JSON string."
-            lines += ["", f"**Waiting for approval.** {how}", *self._approvals]
+        for kind, how in _HOW_TO_ANSWER.items():
+            if waiting := [each for each, _ in self._requests if each.kind == kind]:
+                lines += ["", how, *map(self._request, waiting[:_MOST]), *_more(waiting)]
         if self._running:
             steps = (_step(*each) for each in islice(self._running.values(), _MOST))
             lines += ["", "**Running**", *steps, *_more(self._running)]
+        if any(plan.kind == "agent" for _, plan, _ in self._running.values()):
+            lines += ["", "To tell an agent something, send the signal `message` with a string."]
         return "\n".join(lines)
+
+    def _request(self, request: Approval) -> str:
+        text = as_text(request.input)
+        line = f"- {_literal(request.id)} for {_literal(request.path)}: {_literal(text, _WHOLE)}"
+        if len(text) > _WHOLE or len(request.files) > _MOST:
+            more = max(0, len(text) - _WHOLE), max(0, len(request.files) - _MOST)
+            left_out = " and ".join(
+                f"{n:,} more {what}"
+                for n, what in zip(more, ("characters", "files"), strict=True)
+                if n
+            )
+            command = _literal(f"stretto approvals {workflow.info().workflow_id}")
+            line += f" **Not shown: {left_out}.** {command} shows it all."
+        for file in request.files[:_MOST]:
+            line += f"\n  - with the file {_literal(file.path)} ({file.size:,} bytes)"
+        if request.kind == "question" and request.expects:
+            line += (
+                f"\n  - The answer's schema: {_literal(as_text(request.expects.accepts), _WHOLE)}"
+            )
+        if problem := self.refused.get(request.id):
+            line += f"\n  - The last answer was refused: {_literal(problem)}"
+        return line
 
 
 def _step(path: str, plan: Plan, draft: Result[Any] | None) -> str:
@@ -90,8 +118,8 @@ def _more(items: Collection[object]) -> list[str]:
     return [f"- and {len(items) - _MOST:,} more"] if len(items) > _MOST else []
 
 
-def _literal(text: str) -> str:
+def _literal(text: str, longest: int = _LONGEST) -> str:
     """A code span, in which markdown reads nothing."""
-    text = " ".join(text[:_LONGEST].split()) + "…" * (len(text) > _LONGEST)
+    text = " ".join(text[:longest].split()) + "…" * (len(text) > longest)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}"

@@ -16,10 +16,12 @@ from stretto.core.data.usage import Account
 from stretto.core.wire.runs import Journal, RunRequest
 from stretto.workflows.runtime.approvals import Approvals
 from stretto.workflows.runtime.budgets.allowances import Allowances
+from stretto.workflows.runtime.budgets.estimates import FreeCall
 from stretto.workflows.runtime.budgets.reservations import Reservations
 from stretto.workflows.runtime.budgets.tallies import Allowance, RunTally, Tally
 from stretto.workflows.runtime.details import Details
 from stretto.workflows.runtime.event_log import EventLog
+from stretto.workflows.runtime.inbox import Inbox
 from stretto.workflows.runtime.messaging import Messaging
 from stretto.workflows.runtime.open_work import OpenWork
 from stretto.workflows.runtime.signals import CANCEL_RACE, RaceOrder, RaceOrders, on_signal
@@ -56,15 +58,16 @@ class Run:
         """Until the workflow closes."""
         self._tasks.append(asyncio.create_task(work))
 
-    def listen(self) -> None:
+    def listen(self, free_call: FreeCall) -> None:
         """Call it once the journal is loaded."""
         if isinstance(self.tally, RunTally):
             self.tally.earlier = self.journal.spent
         else:
             _ = self.budgets  # its parent may recall a loan that it never uses
         self.approvals = Approvals(
-            self.request, self.journal, self.messaging, self.log, self.details, self.key
+            self.request, self.journal, self.messaging, self.log, self.details, self.key, free_call
         )
+        self.inbox = Inbox(self.request, self.journal, self.messaging, self.log)
         on_signal(CANCEL_RACE, self._cancel_race)
 
     def close(self, result: Result[Any]) -> None:

@@ -13,11 +13,11 @@ from pydantic import BaseModel
 
 from stretto.core.data.errors import StepError, cancelled, timed_out
 from stretto.core.data.failures import RunFailed, describe
-from stretto.core.data.plain import Json, digest
+from stretto.core.data.plain import Json, Schema, digest
 from stretto.core.data.results import Result, StageResult
 from stretto.core.data.values import Value
-from stretto.core.wire.calls import CallKind
-from stretto.core.wire.plans import AgentPlan, FunctionPlan, Options, Plan, PoolPlan, parts
+from stretto.core.wire.calls import Answer, CallKind, Expected
+from stretto.core.wire.plans import AgentPlan, AskPlan, FunctionPlan, Options, Plan, PoolPlan, parts
 from stretto.core.wire.reuse import Needs, changed_error
 from stretto.core.wire.turns import PoolRoom
 from stretto.workflows.runtime.budgets.tallies import Tally
@@ -27,6 +27,11 @@ from stretto.workflows.runtime.resume.reuse import Reuse
 from stretto.workflows.runtime.run import Run
 
 MAX_NESTING = 64
+_TEXT_AND_DATA = {
+    "type": "object",
+    "properties": {"text": {"type": "string"}, "data": {}},
+    "additionalProperties": False,
+}
 _NOTHING_NEEDED = Needs()
 
 
@@ -115,7 +120,7 @@ class Scope(Caller):
                 )
             with self.reuse.running(self.ambient.place, plan):
                 if plan.approval:
-                    await self.approve(plan, value)
+                    value = await self.approve(plan, value)
                 with host().span(self.run.id, self.path, plan):
                     answer = await self._within_limits(plan, value)
             result.output, result.text, result.files = answer.output, answer.text, answer.files
@@ -137,17 +142,53 @@ class Scope(Caller):
         finally:
             result.usage = self.tally.spent.usage
             self.run.details.ended(self.key)
+            if not self.ambient.place.repeats:
+                self.run.inbox.ended.add(id(plan))
             if not isinstance(sys.exception(), GeneratorExit):  # its worker has stopped
                 self._finished(started)
 
-    async def approve(self, plan: Options, value: Value, path: str | None = None) -> None:
-        """Wait for a person's yes. A no is a `StepError`."""
+    async def approve(
+        self, plan: Options, value: Value, path: str | None = None, parameters: Schema | None = None
+    ) -> Value:
+        """Wait for a person's yes. Gives `value` itself, or else the input that they put in."""
+        expects = Expected(accepts=parameters or {}, code=getattr(plan, "code", None))
+        if value.text:
+            expects = Expected(accepts=_TEXT_AND_DATA)
+        answer = await self.request(plan, value, path or self.path, expects)
+        if answer is None or not answer.has_value:
+            return value
+        fields = answer.value if value.text else {"data": answer.value}
+        return Value(**fields, files=value.files, form="arguments" if parameters else "plain")
+
+    async def request(
+        self, plan: Options, value: Value, path: str, expects: Expected, *, question: bool = False
+    ) -> Answer | None:
+        """What a person says, now or in an earlier run. None where it can't be asked or known.
+
+        A no is a `StepError`.
+        """
+        run, choices = self.run, self.reuse.choices
+        request = run.approvals.request(plan, value, self.ambient.salt, path, run.format)
+        id, fields = request.id, dict[str, Any](expects=expects if run.format > 1 else None)
+        if question:
+            id = digest(id, expects.accepts)[:10]
+            fields |= {"kind": "question", "covers": "", "timeout": plan.timeout}
+        # It is kept here too, since a rehearsal can't reach the root.
+        said = run.journal.decisions.get(key := f"answer {id}")
         if self.ambient.pinned or self.reuse.rehearsal:  # no call can be made
-            return
-        salt, path, choices = self.ambient.salt, path or self.path, self.reuse.choices
+            return Answer(**said) if said else None
         if choices.about(path)[0] == "redo":  # a yes was for doing it once
-            salt = digest(salt, choices.stamp)
-        await self.run.approvals.require(plan, value, salt, path, self.run.format)
+            id = digest(id, choices.stamp)[:10]
+        elif said:
+            return Answer(**said)
+        answer = await run.approvals.answer(request.model_copy(update={**fields, "id": id}))
+        if not (answer.approved or answer.timed_out):
+            what = "question of" if question else "approval for"
+            reason = f": {answer.reason}" if answer.reason else "."
+            raise StepError(f'the {what} "{plan.name}" was denied{reason}', "denied")
+        if said or answer.has_value or (answer.timed_out and getattr(plan, "optional", False)):
+            run.log.add("decision", path, self.span, {"key": key, "value": dict(answer)})
+        return answer
 
     async def call(
         self,
@@ -215,7 +256,11 @@ class Scope(Caller):
                 self.ambient.run_model or model
                 for model in _models(plan, self.ambient.forced_model, self.ambient.model)
             )
-            await self.run.budgets.price(list(dict.fromkeys(models)), self.calls.free_call)
+            is_root = self.level <= 1 and not self.run.request.parent
+            alone = is_root and plan.kind == "agent" and _is_one_call(plan)
+            await self.run.budgets.price(
+                list(dict.fromkeys(models)), self.calls.free_call, alone=alone
+            )
 
     async def _within_limits(self, plan: Plan, value: Value) -> Result[Any]:
         if plan.budget and plan.budget.usd is not None:
@@ -268,7 +313,7 @@ def _is_one_call(plan: Plan) -> bool:
     """Such a step is timed on the worker, so that waiting for a slot uses up none of it."""
     if isinstance(plan, AgentPlan):
         return not (plan.tools or plan.named_tools or plan.skills or plan.saga)
-    return isinstance(plan, FunctionPlan | PoolPlan)
+    return isinstance(plan, FunctionPlan | PoolPlan | AskPlan)
 
 
 def _models(plan: Plan, forced: str | None, inherited: str | None) -> Iterator[str | None]:

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from stretto.core.steps import loop as loops, step as steps
-from stretto.core.wire.plans import LoopPlan, MapPlan, Options, SavedPlan
+from stretto.core.steps import ask as asks, loop as loops, step as steps
+from stretto.core.wire.plans import AskPlan, LoopPlan, MapPlan, Options, SavedPlan
 from stretto.workflows.runtime.children import saved
 from stretto.workflows.runtime.scope import Shape
 from stretto.workflows.shapes.agent.loop import agent
+from stretto.workflows.shapes.ask import ask
 from stretto.workflows.shapes.cascade import cascade
 from stretto.workflows.shapes.failover import failover
 from stretto.workflows.shapes.flow import flow
@@ -20,6 +21,7 @@ from stretto.workflows.shapes.pool import pool
 from stretto.workflows.shapes.race import race
 
 BUILT: dict[str, tuple[type[Options], Callable[..., steps.Step[Any, Any]], Shape]] = {
+    "ask": (AskPlan, asks.ask, ask),
     "loop": (LoopPlan, loops.loop, loop),
     "map": (MapPlan, steps.Step.map, map),
     "saved": (SavedPlan, steps.saved, saved),

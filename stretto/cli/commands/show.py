@@ -14,10 +14,10 @@ from stretto.cli.output import command, emit, emit_json, emit_table, note, one_l
 from stretto.cli.views import timeline, words
 from stretto.cli.views.lines import Log
 from stretto.cli.views.tree import Tree
+from stretto.client.approvals import commands, wording
 from stretto.client.handle import Handle, status_of
 from stretto.client.history.progress import progress
 from stretto.client.liveness import has_worker, latest_state
-from stretto.core.data.plain import as_text
 from stretto.core.data.results import Result, StageResult
 from stretto.core.data.usage import Usage
 from stretto.core.wire.events import RunFinished, StageFinished
@@ -58,8 +58,7 @@ async def show(id: RunId, /, *, json: JsonFlag = False) -> None:
         lines.append(f"{error.step or id}: {one_line(error.message)}")
         lines.append(f"To carry on: {command('resume', id)}")
     for approval in approvals:
-        lines.append(f"{approval.path} needs an approval for: {one_line(as_text(approval.input))}")
-        lines += (f"  {command(verb, id, approval.id)}" for verb in ("approve", "deny"))
+        lines += (one_line(wording(approval)), *(f"  {way}" for way in commands(id, approval)))
     lines += filter(None, (stalled, handle.url and f"Web UI: {handle.url}"))
     if lines:
         emit(printable("\n" + "\n".join(lines)))

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from stretto.cli.output import command, one_line, printable
+from stretto.cli.output import one_line, printable
 from stretto.cli.views import words
+from stretto.client.approvals import commands, files_of
 from stretto.core.data.plain import as_text
 from stretto.core.wire import events
 
@@ -70,11 +71,20 @@ class Log:
                 return f"{event.task_id} started in the background"
             case events.BackgroundFinished():
                 return f"{event.task_id} {event.status}"
-            case events.ApprovalRequested():
-                answer = command("approve", self._id, event.id)
-                return f"needs an approval ({answer}) for: {as_text(event.input)}"
+            case events.ApprovalRequested(approval=request):
+                what = "asks" if request.kind == "question" else "needs an approval"
+                shown = as_text(request.input) + files_of(request)
+                return f"{what} ({commands(self._id, request)[0]}) for: {shown}"
+            case events.ApprovalResolved(timed_out=True):
+                return "got no answer in time"
+            case events.ApprovalResolved() if event.value is not None:
+                return f"was given {as_text(event.value)}"
             case events.ApprovalResolved():
                 return "approved" if event.approved else f"denied {event.reason}"
+            case events.AnswerRefused():
+                return f"refused an answer: {event.problem}"
+            case events.MessageDelivered():
+                return f"is told: {event.text}"
             case events.ApprovalWithdrawn():
                 return "no longer needs an approval"
         return None

@@ -10,7 +10,7 @@ from stretto.client.history.histories import Histories
 from stretto.client.history.records import CallEnded, CallStarted, Record, Started
 from stretto.core.data.plain import blob_id, digest
 from stretto.core.data.usage import NOTHING, Spend
-from stretto.core.wire.calls import FREE_KINDS, Answer, CallNote, LogEntry, Outcome
+from stretto.core.wire.calls import FREE_KINDS, Answer, CallNote, LogEntry, Outcome, UserMessage
 from stretto.core.wire.reuse import Place
 from stretto.core.wire.runs import FORMAT, Journal, RunRequest
 from stretto.workflows.runtime.resume.effects import standing
@@ -55,6 +55,10 @@ class _Draft:
         self._unanswered: dict[str, CallStarted] = {}
         if request.old_keys and self.journal.context not in (None, digest(request.values)):
             self.journal.answers.clear()
+            self.journal.offers.clear()
+        self._settled: set[str] = set()
+        self.taken: set[int] = set()
+        """The messages that need no keeping."""
 
     def charge(self, budgets: list[str], spend: Spend) -> None:
         for budget in budgets:
@@ -64,8 +68,14 @@ class _Draft:
 
     def encoded(self) -> bytes:
         spent = self.journal.spent + self.spent.get("", NOTHING)
-        context = digest(self.request.values) if self.journal.answers else None
+        context = (
+            digest(self.request.values) if self.journal.answers or self.journal.offers else None
+        )
         fields = {"version": FORMAT, "spent": spent, "context": context}
+        fields["offers"] = [each for each in self.journal.offers if each.id not in self._settled]
+        fields["messages"] = [
+            None if n in self.taken else m for n, m in enumerate(self.journal.messages)
+        ]
         return (
             self.journal.model_copy(update=fields).model_dump_json(exclude_defaults=True).encode()
         )
@@ -83,11 +93,20 @@ class _Draft:
                 journal.decisions[decision["key"]] = decision["value"]
             case LogEntry(type="restored", data=data) if data["version"] in journal.earlier:
                 self._answered(data["key"], journal.earlier.pop(data["version"]), True)
-            case Answer():
-                journal.answers.setdefault(record.id, record)
+            case Answer() if not self.request.parent:
+                journal.offers.append(record)
+            case LogEntry(type="answer_refused", data=refusal):
+                with suppress(ValueError):
+                    journal.offers.remove(Answer(**refusal["answer"]))
+            case UserMessage() if not self.request.parent:
+                journal.messages.append(record.model_copy(update={"number": len(journal.messages)}))
+            case LogEntry(type="message_taken" | "message_received", data=data):
+                if not data.get("accepted"):
+                    self.taken.add(data["number"])
             case LogEntry(type="approval_resolved", data=answer):
                 # A denial that a run has acted on is spent: a resume asks again.
                 journal.answers.pop(answer["id"], None)
+                self._settled.add(answer["id"])
                 if answer["approved"]:
                     journal.answers[answer["id"]] = Answer.model_validate(answer)
 
@@ -112,6 +131,7 @@ class _Draft:
         if parent is None:  # a run of its own, which a flow started
             return
         journal.children[parent.key] = blob
+        self.taken |= child.taken
         around = parent.ambient.place
         if around.within.keys() & child.journal.acted.keys():
             self._acted(around)

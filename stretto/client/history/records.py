@@ -14,8 +14,13 @@ from temporalio.converter import DataConverter
 
 from stretto.core.data.errors import DefinitionError, ErrorInfo, ErrorKind, StepError
 from stretto.core.data.results import Result
-from stretto.core.wire.approvals import APPROVE, DENY, read_answer
-from stretto.core.wire.calls import Answer, CallKind, CallNote, LogEntry, Outcome
+from stretto.core.wire.approvals import (
+    ANSWER_FIELDS,
+    MESSAGE,
+    read_answer,
+    read_message,
+)
+from stretto.core.wire.calls import Answer, CallKind, CallNote, LogEntry, Outcome, UserMessage
 from stretto.core.wire.payloads import can_be_stored, content, unpack
 from stretto.core.wire.runs import CLOSING, EVENT_LOG, PLAN_ACTIVITY, Closing, RunRequest
 
@@ -88,6 +93,7 @@ Record = (
     | ChildStarted
     | ChildLost
     | Answer
+    | UserMessage
     | Reset
     | Closed
 )
@@ -136,7 +142,7 @@ class Reader:
                 child = about.workflow_execution
                 return [ChildStarted(child.workflow_id, child.run_id)]
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED:
-                if about.signal_name in (APPROVE, DENY) and about.input.payloads:
+                if about.signal_name in (*ANSWER_FIELDS, MESSAGE) and about.input.payloads:
                     return await self._answer(about.signal_name, about.input.payloads)
             case EventType.EVENT_TYPE_WORKFLOW_TASK_FAILED if about.base_run_id:
                 return [Reset(self._id, about.base_run_id)]
@@ -169,8 +175,10 @@ class Reader:
             raise
         except Exception:  # the workflow drops such a signal too
             return []
-        answer = read_answer(signal, given) if can_be_stored(given) else None
-        return [answer] if answer else []
+        if not can_be_stored(given):
+            return []
+        said = read_message(given) if signal == MESSAGE else read_answer(signal, given)
+        return [said] if said else []
 
     async def _started(self, about: Any) -> Started:
         given = about.input.payloads

@@ -77,7 +77,7 @@ class Agent(Step[Any, Out]):
             )
         folders = listed(options.pop("skills", ()), f'agent "{name}": `skills`')
         skills = [load_skill(folder) for folder in folders]
-        fields, output_type, checker = _answer(name, output)
+        fields, output_type, checker = answer_fields(name, output)
         written = _instructions(name, options)
         with defining(name):
             plan = AgentPlan(
@@ -96,7 +96,7 @@ class Agent(Step[Any, Out]):
         return super()._with(*holds, written, **fields)
 
     def _answering(self, output: Any) -> Step[Any, Any]:
-        fields, output_type, checker = _answer(self.name, output)
+        fields, output_type, checker = answer_fields(self.name, output)
         variant = self._with(checker, **fields)
         variant.output_type = output_type
         return variant
@@ -124,7 +124,7 @@ def _tool(agent: str, given: object) -> Tool | NamedTool:
     raise DefinitionError(f'agent "{agent}": a tool is a step, function or name, not {given!r}.')
 
 
-def _answer(agent: str, output: Any) -> tuple[dict[str, Any], Any, registry.Code | None]:
+def answer_fields(agent: str, output: Any) -> tuple[dict[str, Any], Any, registry.Code | None]:
     """The plan's fields for this output, its Python type, and the registered checker."""
     if output is None or output is str:
         return {"output": None, "output_type": None}, str, None

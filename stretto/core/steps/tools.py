@@ -87,7 +87,7 @@ def parameters_of(model: Any) -> Schema:
 
 
 def _is_workflow(kind: str) -> bool:
-    return kind not in ("function", "agent", "pool")
+    return kind not in ("function", "agent", "pool", "ask")
 
 
 def _one_input(kind: Any) -> Schema:

@@ -5,18 +5,28 @@ from typing import Literal
 from stretto.core.data.errors import ErrorInfo
 from stretto.core.data.files import File
 from stretto.core.data.origins import Origin
-from stretto.core.data.plain import Data, Json, digest
+from stretto.core.data.plain import Data, Json, Schema, digest
 from stretto.core.data.usage import NOTHING, Spend
 from stretto.core.data.values import Value
 from stretto.core.wire.reuse import Depends, Needs, Place
 from stretto.core.wire.turns import ToolSpec
 
 CallKind = Literal[
-    "model", "function", "mcp_tools", "mcp", "skill", "prices", "seat", "load", "today"
+    "model",
+    "function",
+    "mcp_tools",
+    "mcp",
+    "skill",
+    "prices",
+    "seat",
+    "load",
+    "today",
+    "check",
+    "keep",
 ]
 """Each is the activity type `stretto.<kind>`."""
 
-FREE_KINDS = ("prices", "load", "today")
+FREE_KINDS = ("prices", "load", "today", "check", "keep")
 """The kinds that are free and safe to repeat, so nothing remembers them."""
 
 ELSEWHERE = "elsewhere"
@@ -153,17 +163,34 @@ class BlobLoad(Data):
     blob: str | None = None
 
 
+class Expected(Data):
+    """What an answer, or an edited input, must fit."""
+
+    accepts: Schema = {}
+    output_type: str | None = None
+    code: str | None = None
+    """The function that takes it: as its arguments, if `accepts` describes them."""
+
+
+class AnswerCheck(Expected):
+    value: Json = None
+
+
 class Approval(Data):
-    """A call that waits for a person's yes or no."""
+    """What waits for a person: a call for a yes or no, or a question for its answer."""
 
     id: str
     path: str
     input: Json = None
     step: str = ""
     """The step's name."""
+    kind: Literal["approval", "question"] = "approval"
     files: list[File] = []
     covers: str = ""
     """What "always" covers: this run's requests for that same step, and not for a namesake."""
+    expects: Expected | None = None
+    """None where the input can't be edited."""
+    timeout: float | None = None
 
 
 class Answer(Data):
@@ -171,3 +198,22 @@ class Answer(Data):
     approved: bool
     always: bool = False
     reason: str = ""
+    kind: Literal["approval", "question"] = "approval"
+    value: Json = None
+    """The answer to a question, or an input to use instead."""
+    origin: Origin = None
+    timed_out: bool = False
+
+    @property
+    def has_value(self) -> bool:
+        return self.kind == "question" or self.value is not None
+
+
+class UserMessage(Data):
+    """What a person sends to a run's agents."""
+
+    text: str
+    to: str | None = None
+    id: str = ""
+    """The sender's own, by which it finds what became of the message."""
+    number: int = 0

@@ -10,7 +10,7 @@ from stretto.core.data.files import File
 from stretto.core.data.plain import Json
 from stretto.core.data.results import Result, Status
 from stretto.core.data.usage import Usage
-from stretto.core.wire.calls import Approval
+from stretto.core.wire.calls import Approval, Expected
 
 
 class _Event(BaseModel):
@@ -183,6 +183,9 @@ class ApprovalRequested(_Event):
     step: str = ""
     files: list[File] = []
     covers: str = ""
+    kind: Literal["approval", "question"] = "approval"
+    expects: Expected | None = None
+    timeout: float | None = None
 
     @property
     def approval(self) -> Approval:
@@ -197,6 +200,35 @@ class ApprovalResolved(_Event):
     approved: bool
     always: bool = False
     reason: str = ""
+    value: Json = None
+    """The answer to a question, or an edited input."""
+    timed_out: bool = False
+
+
+class AnswerRefused(_Event):
+    """The request stays open."""
+
+    type: Literal["answer_refused"] = "answer_refused"
+    id: str
+    problem: str
+
+
+class MessageReceived(_Event):
+    """One that no agent could still get is not `accepted`."""
+
+    type: Literal["message_received"] = "message_received"
+    number: int
+    text: str
+    to: str | None = None
+    accepted: bool
+
+
+class MessageDelivered(_Event):
+    """This agent reads it before its next model call."""
+
+    type: Literal["message_delivered"] = "message_delivered"
+    number: int
+    text: str
 
 
 class ApprovalWithdrawn(_Event):
@@ -225,6 +257,9 @@ Event: TypeAlias = Annotated[
     | BackgroundFinished
     | ApprovalRequested
     | ApprovalResolved
+    | AnswerRefused
+    | MessageReceived
+    | MessageDelivered
     | ApprovalWithdrawn,
     Field(discriminator="type"),
 ]

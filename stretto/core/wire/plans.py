@@ -199,8 +199,18 @@ class PoolPlan(Options):
     capacity: int = Field(ge=1)
 
 
+class AskPlan(Options):
+    kind: Literal["ask"]
+    output: Schema | None = None
+    output_type: str | None = None
+    default: Json = None
+    optional: bool = False
+    """It has a `default`, which may be None."""
+
+
 Plan = Annotated[
     AgentPlan
+    | AskPlan
     | FunctionPlan
     | FlowPlan
     | SavedPlan

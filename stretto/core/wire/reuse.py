@@ -82,6 +82,10 @@ class Place(Data):
     def path(self) -> str:
         return "/".join(each for each in self.site.split(STEP) if each[:1] not in ("", ROW, ROUND))
 
+    @property
+    def repeats(self) -> bool:
+        return ROW in self.site or ROUND in self.site
+
     def below(self, label: str) -> "Place":
         if self.actor:
             return self

@@ -14,7 +14,7 @@ from stretto.core.data.plain import Data, Json, whole_text
 from stretto.core.data.usage import NOTHING, Account, Budget, Spend
 from stretto.core.data.values import Value
 from stretto.core.wire.budgets import Answers, Grant
-from stretto.core.wire.calls import Answer, LogEntry, Outcome
+from stretto.core.wire.calls import Answer, LogEntry, Outcome, UserMessage
 from stretto.core.wire.plans import Plan
 from stretto.core.wire.reuse import Change, Choices, Place
 
@@ -86,6 +86,7 @@ class Parent(Data):
     """None where no budget applies."""
     always: list[str] = []
     """The steps whose every request a person has approved."""
+    messages: list[UserMessage] = []
 
 
 class Entrant(Data):
@@ -212,6 +213,10 @@ class Journal(Data):
     """What failed and cancelled tries of each call cost."""
     decisions: dict[str, Json] = {}
     answers: dict[str, Answer] = {}
+    offers: list[Answer] = []
+    """The answers that no run has looked at yet."""
+    messages: list[UserMessage | None] = []
+    """By number. None for one that was refused, or that an agent has."""
     children: dict[str, str] = {}
     """The blob of each child workflow's own journal."""
     spent: Spend = NOTHING

@@ -47,7 +47,7 @@ class Allowances:
         if costs_money(request):
             await self.afford(tally)
 
-    async def price(self, models: list[str | None], ask: FreeCall) -> None:
+    async def price(self, models: list[str | None], ask: FreeCall, *, alone: bool) -> None:
         await ask("prices", PriceCheck(models=models))
 
     def lend(self, child: str, tally: Tally) -> dict[str, Json]:

@@ -13,7 +13,7 @@ from stretto.core.wire.calls import CallKind, FunctionCall, PriceCheck
 from stretto.core.wire.turns import Turn
 from stretto.workflows.runtime.budgets.tallies import PICO, Tally, amounts
 
-FreeCall = Callable[[CallKind, PriceCheck], Awaitable[Json]]
+FreeCall = Callable[[CallKind, BaseModel], Awaitable[Json]]
 
 _LONGEST_ANSWER = 32_000
 _BYTES_PER_TOKEN = 3
@@ -30,6 +30,8 @@ class Estimates:
         self.answers: Answers = {}
         self.rates: dict[str, Rate] = {}
         """By model. The default model has the empty name."""
+        self.alone = False
+        """The run is one agent with no tools. No call waits for another, so none needs a price."""
         self._asking = asyncio.Lock()
 
     async def price(self, models: list[str | None], ask: FreeCall) -> None:
@@ -51,7 +53,8 @@ class Estimates:
         if isinstance(request, FunctionCall):
             return Claim(step=path, size=size, max_tokens=None, rate=_DEAR)
         model = (request.setup.model if request.setup else tally.model) or ""
-        if model not in self.rates and any("usd" in each.caps for each in tally.capped()):
+        in_usd = any("usd" in each.caps for each in tally.capped())
+        if in_usd and not self.alone and model not in self.rates:
             await self.price([model or None], ask)
         # A first answer is often a short request for a tool, which says nothing of later ones.
         return Claim(

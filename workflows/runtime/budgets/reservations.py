@@ -94,8 +94,10 @@ class Reservations:
             self._stale = True
             raise
 
-    async def price(self, models: list[str | None], ask: FreeCall) -> None:
-        await self._estimates.price(models, ask)
+    async def price(self, models: list[str | None], ask: FreeCall, *, alone: bool) -> None:
+        self._estimates.alone = alone
+        if not alone:
+            await self._estimates.price(models, ask)
 
     def lend(self, child: str, tally: Tally) -> dict[str, Json]:
         """The fields of a new child's `Parent`."""

@@ -22,8 +22,8 @@ class Background:
         self._scope.emit("background_started", task_id=task_id)
         return as_text({"status": "started", "taskId": task_id})
 
-    async def wait(self) -> None:
-        await until_done(*self.pending.values())
+    async def wait(self, message: asyncio.Future[None]) -> None:
+        await until_done(*self.pending.values(), message)
 
     async def news(self) -> list[Message]:
         """The results for the next turn: those that are in, or those it got in an earlier run."""

@@ -84,6 +84,13 @@ class Identity:
             return scope.but(pinned="all" if self._finished else scope.ambient.pinned or "answers")
         return scope
 
+    def is_live(self, prior: str | None) -> bool:
+        """Whether no earlier run has recorded the turn after this transcript."""
+        scope = self._scope
+        if self._old:  # its key is known only with its messages
+            return scope.tally.account.made > 0
+        return not (self.outlasting or scope.reuse.has(self._turn_key(prior)))
+
     def tool_key(self, prior: str | None, number: int, name: str, arguments: Json) -> str:
         scope = self._scope
         if self._old:

@@ -10,6 +10,7 @@ from stretto.core.wire.plans import AgentPlan
 from stretto.core.wire.turns import WRITE_FILE, Message, Reply, Setup, Turn
 from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.agent.identity import Identity
+from stretto.workflows.shapes.agent.steering import Steering
 from stretto.workflows.shapes.agent.toolbox import Toolbox
 
 RETRIES = 4
@@ -23,33 +24,41 @@ async def agent(plan: AgentPlan, value: Value, scope: Scope) -> Result[Any]:
     async with Toolbox(plan, value, scope, model) as tools:
         talk = _Conversation(plan, scope, model, instructions, tools)
         await talk.identity.settle(tools.steps, can_act=bool(tools.specs))
-        messages = [Message(role="user", text=value.prompt, files=value.files, is_task=True)]
-        turns = 0
-        while True:
-            messages += await tools.background.news()
-            with tools.telling():
-                reply = await talk.say(messages)
-                while reply.again:
-                    if reply.summary:
-                        scope.emit("compacted", summary=reply.summary, transcript=reply.transcript)
-                    reply = await talk.say([])
-            if reply.tool_requests or tools.background.pending:
-                turns += 1
-                if turns >= plan.max_turns:
-                    raise StepError(
-                        f"there is no final answer after {plan.max_turns} turns. "
-                        "Raise max_turns, then resume.",
-                        "max_turns",
-                    )
-                messages = await tools.use(reply, talk.identity)
-            elif complaint := talk.complaint(reply):
-                messages = [Message(role="user", text=complaint, minor=True)]
-            else:
-                talk.identity.finish(tools.steps, tools.used)
-                output = reply.text if plan.output is None else reply.output
-                files = list(talk.files.values())
-                origin = reply.origin if reply.text.strip() or files else {"blank": True}
-                return Result(output=output, text=reply.text, files=files, origin=origin)
+        with Steering(plan, scope) as steering:
+            messages = [Message(role="user", text=value.prompt, files=value.files, is_task=True)]
+            turns = 0
+            while True:
+                messages += await tools.background.news()
+                messages += steering.news(live=talk.is_live)
+                with tools.telling():
+                    reply = await talk.say(messages)
+                    while reply.again:
+                        if reply.summary:
+                            scope.emit(
+                                "compacted", summary=reply.summary, transcript=reply.transcript
+                            )
+                        reply = await talk.say([])
+                if reply.tool_requests or tools.background.pending:
+                    turns += 1
+                    if turns >= plan.max_turns:
+                        raise StepError(
+                            f"there is no final answer after {plan.max_turns} turns. "
+                            "Raise max_turns, then resume.",
+                            "max_turns",
+                        )
+                    messages = await tools.use(reply, talk.identity)
+                    if not messages:
+                        await tools.background.wait(steering.arrival(live=talk.is_live))
+                elif complaint := talk.complaint(reply):
+                    messages = [Message(role="user", text=complaint, minor=True)]
+                elif not talk.identity.outlasting and steering.holds_up_the_end():
+                    messages = await talk.reopen(reply)
+                else:
+                    talk.identity.finish(tools.steps, tools.used)
+                    output = reply.text if plan.output is None else reply.output
+                    files = list(talk.files.values())
+                    origin = reply.origin if reply.text.strip() or files else {"blank": True}
+                    return Result(output=output, text=reply.text, files=files, origin=origin)
 
 
 class _Conversation:
@@ -73,9 +82,21 @@ class _Conversation:
         self._repairs = 0
         self.files: dict[str, File] = {}
 
+    @property
+    def is_live(self) -> bool:
+        return self.identity.is_live(self._prior)
+
+    async def reopen(self, reply: Reply) -> list[Message]:
+        """To go on after a final answer, whose transcript is stored only when it is needed."""
+        if reply.transcript is None:
+            said = Message(role="assistant", text=reply.text, model=reply.model)
+            turn = self._last.model_copy(update={"messages": [*self._last.messages, said]})
+            self._prior = await self._scope.calls.free_call("keep", turn)
+        return []
+
     async def say(self, messages: list[Message]) -> Reply:
         plan, scope = self._plan, self._scope
-        turn = Turn(
+        turn = self._last = Turn(
             prior=self._prior,
             setup=self._setup,
             messages=messages,

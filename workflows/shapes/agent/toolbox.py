@@ -88,13 +88,11 @@ class Toolbox:
             raise
 
     async def use(self, reply: Reply, identity: Identity) -> list[Message]:
-        """The answers to its requests. With none, it waits for a background task instead."""
-        if not (requests := reply.tool_requests):
-            await self.background.wait()
-            return []
+        """The answers to its requests."""
+        requests = reply.tool_requests
         told = await together([self._answer(reply, n, identity) for n in range(len(requests))])
         messages = []
-        for request, (text, failed, files) in zip(requests, told, strict=True):
+        for request, (text, failed, files, from_person) in zip(requests, told, strict=True):
             self._scope.result.tool_calls.append(
                 ToolCall(
                     id=request.id,
@@ -105,7 +103,11 @@ class Toolbox:
                 )
             )
             said = Message(role="tool", tool_id=request.id, text=text, is_error=failed, files=files)
-            messages.append(said.model_copy(update={"minor": not self._may_act(request)}))
+            messages.append(
+                said.model_copy(
+                    update={"minor": not self._may_act(request), "from_person": from_person}
+                )
+            )
         self.used.update(request.name for request in requests)
         del self._scope.result.tool_calls[:-_LISTED]
         return messages

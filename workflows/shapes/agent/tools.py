@@ -20,6 +20,7 @@ from stretto.core.steps.tools import MODE_ARGUMENT, tool_name
 from stretto.core.wire.calls import McpCall, McpListing, McpTools, SkillRead
 from stretto.core.wire.plans import (
     AgentPlan,
+    AskPlan,
     FunctionPlan,
     NamedTool,
     Options,
@@ -45,6 +46,13 @@ class Told(NamedTuple):
     text: str
     failed: bool
     files: list[File]
+    from_person: bool = False
+
+    def after_edit(self, asked: Value, approved: Value) -> "Told":
+        if approved.data == asked.data:
+            return self
+        edit = f"A person changed your input to {as_text(approved.data)} before approving it."
+        return Told(f"{edit}\n\n{self.text}", self.failed, self.files, True)
 
 
 @dataclass
@@ -104,7 +112,7 @@ class Use:
             elif not scope.ambient.pinned:
                 remember(True)
             return Told(error.message, True, [])
-        return Told(result.text, False, result.files)
+        return Told(result.text, False, result.files, isinstance(about, AskPlan))
 
 
 class StepTool:
@@ -131,22 +139,28 @@ class StepTool:
             given = arguments.get("input")
             empty = given is None or (isinstance(given, str) and not given.strip())
             value = use.task if empty else Value(data=given)
-        if self.plan.step.approval:
-            refusal = await use.guarded("approval", lambda: self._approve(use, value))
-            if refusal.failed:
-                return refusal
+        approved = value
+
+        async def approve() -> Result[Any]:
+            nonlocal approved
+            parameters = self.plan.parameters if value.form == "arguments" else None
+            path = use.scope.below(self.plan.name)
+            approved = await use.scope.approve(self._step, value, path, parameters)
+            return Result()
+
+        if self.plan.step.approval and (refusal := await use.guarded("approval", approve)).failed:
+            return refusal._replace(from_person=True)
+        return (await self._start(use, approved, mode)).after_edit(value, approved)
+
+    async def _start(self, use: Use, value: Value, mode: str) -> Told:
         if mode == "background":
             use.scope = use.scope.but(pinned=use.outlasting)
             receipt = use.background.start(use.task_id, self._report(use, value, True))
             return Told(receipt, False, [])
-        if isinstance(self._step, FunctionPlan):
+        if isinstance(self._step, FunctionPlan | AskPlan):
             return await use.guarded(self._step, lambda: self._run(use, value, False))
         report = await self._report(use, value, False)
         return Told(as_text(report), report["status"] != "completed", [])
-
-    async def _approve(self, use: Use, value: Value) -> Result[Any]:
-        await use.scope.approve(self._step, value, use.scope.below(self.plan.name))
-        return Result()
 
     async def _report(self, use: Use, value: Value, background: bool) -> dict[str, Json]:
         told = await use.guarded(
@@ -159,7 +173,8 @@ class StepTool:
     async def _run(self, use: Use, value: Value, background: bool) -> Result[Any]:
         scope = use.scope if self.plan.stream_events else use.scope.but(quiet=True)
         step, label = self._step, self.plan.name
-        if isinstance(step, FunctionPlan | SavedPlan) and not background:  # saved: a child anyway
+        # A saved step is a child anyway.
+        if isinstance(step, FunctionPlan | AskPlan | SavedPlan) and not background:
             return await scope(step, value, label)
         return await in_child(scope, step, value, label, background=background)
 
@@ -176,17 +191,20 @@ class McpTool:
         self.spec = ToolSpec(name=name, description=description, parameters=spec.parameters)
 
     async def __call__(self, use: Use) -> Told:
-        request = McpCall(server=self._server, tool=self._tool, arguments=use.arguments)
+        asked = approved = Value(data=use.arguments)
         path = use.scope.below(self.spec.name)
         scope = replace(use.scope, path=path, call_timeout=self._options.timeout)
 
         async def work() -> Result[Any]:
+            nonlocal approved
             if self._gated or self._options.approval:
                 named = Options(name=f"mcp:{self._server}/{self._tool}")
-                await scope.approve(named, Value(data=use.arguments))
+                schema = {"type": "object", **self.spec.parameters}
+                approved = await scope.approve(named, asked, path, schema)
+            request = McpCall(server=self._server, tool=self._tool, arguments=approved.data)
             return result_of(await scope.call("mcp", request, request.model_dump(), 0, self._needs))
 
-        return await use.guarded("mcp", work)
+        return (await use.guarded("mcp", work)).after_edit(asked, approved)
 
 
 class SkillTool:

@@ -1,0 +1,36 @@
+"""What became of a message that was sent to a run."""
+
+import asyncio
+from contextlib import aclosing, suppress
+
+from stretto.client.history.histories import LiveHistories
+from stretto.client.history.records import Closed, Planned, Started
+from stretto.core.data.errors import UsageError
+from stretto.core.wire.calls import LogEntry, UserMessage
+
+_UNTIL_TAKEN = 2
+
+
+async def delivered(source: LiveHistories, id: str, sent: UserMessage, patience: float) -> bool:
+    """False if it is kept: for an agent that has yet to start, a worker, or a resume."""
+    number, now = None, asyncio.get_running_loop().time
+    whom = f'no agent "{sent.to}"' if sent.to else "no agent"
+    refusal = UsageError(f'run "{id}" has {whom} at work or still to come. Nobody got the message.')
+    with suppress(TimeoutError):
+        async with aclosing(source.followed(id, None)) as history, asyncio.timeout(None) as clock:
+            async for record in history:
+                match record:
+                    case Started(request) | Planned(request) if request.stretto == 1:
+                        return False
+                    case UserMessage(id=sent.id):
+                        clock.reschedule(now() + patience)
+                    case LogEntry(type="message_received", data={"id": sent.id} as verdict):
+                        if not verdict["accepted"]:
+                            raise refusal
+                        number = verdict["number"]
+                        clock.reschedule(now() + _UNTIL_TAKEN)
+                    case LogEntry(type="message_taken", data=taken) if taken["number"] == number:
+                        return True
+                    case Closed(result) if result.status == "completed":
+                        raise refusal
+    return False

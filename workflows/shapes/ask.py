@@ -1,0 +1,30 @@
+"""Put the input to a person, and wait for the answer."""
+
+from typing import Any
+
+from stretto.core.data.errors import StepError, timed_out
+from stretto.core.data.results import Result
+from stretto.core.data.values import Value
+from stretto.core.wire.calls import AnswerCheck, Expected
+from stretto.core.wire.plans import AskPlan
+from stretto.core.wire.reuse import PlannedStep
+from stretto.workflows.runtime.scope import Scope
+
+
+async def ask(plan: AskPlan, value: Value, scope: Scope) -> Result[Any]:
+    expects = Expected(accepts=plan.output or {"type": "string"}, output_type=plan.output_type)
+    default = Value()
+    if plan.default is not None:
+        try:
+            check = AnswerCheck(**dict(expects), value=plan.default)
+            default = Value.model_validate(await scope.calls.free_call("check", check))
+        except StepError as error:
+            raise StepError(f"`default` doesn't fit `output`: {error}", "config") from None
+    answer = await scope.request(plan, value, scope.path, expects, question=True)
+    if answer is None and scope.reuse.rehearsal:
+        await scope.reuse.foresee(PlannedStep(path=scope.path, action="run", reason="it asks"))
+    if answer and not answer.timed_out:
+        return Result.of(answer.value, [], answer.origin)
+    if not plan.optional:
+        raise timed_out(plan.timeout or 0)
+    return Result.of(default.data, [], default.origin)
