@@ -1,4 +1,4 @@
-"""Keeps large payloads out of history, in the blob store."""
+"""Keeps large payloads out of history, in the blob store, and seals what stays there."""
 
 import dataclasses
 import os
@@ -12,6 +12,8 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.converter import (
     DataConverter,
+    DefaultFailureConverter,
+    DefaultFailureConverterWithEncodedAttributes as _SealedFailures,
     ExternalStorage,
     PayloadCodec,
     SerializationContext,
@@ -25,10 +27,11 @@ from temporalio.converter import (
 from temporalio.service import RPCError, RPCStatusCode
 
 from stretto.activities.storage.blobs import Blobs
-from stretto.core.data.errors import ServerError
+from stretto.activities.storage.sealing import Sealing
+from stretto.core.data.errors import DefinitionError, ServerError
 from stretto.core.data.plain import digest
 from stretto.core.data.settings import default_home
-from stretto.core.wire.payloads import FOREIGN, INLINE, MISSING, SMALL
+from stretto.core.wire.payloads import FOREIGN, INLINE, MISSING, SEALED, SMALL, missing_key
 from stretto.workers.home import private_home
 
 NAMESPACES = "namespaces"
@@ -46,7 +49,8 @@ async def enrol(blobs: Blobs, temporal: Client) -> None:
     """Notes in the store that this namespace uses it, for clean-up to spare what it needs."""
     name = temporal.namespace
     if name not in blobs.namespaces:
-        await blobs.note(await namespace_key(temporal, name), name.encode())
+        key = await namespace_key(temporal, name)  # never sealed: it is for all who clean up
+        await blobs.patiently(blobs.store.write, key, name.encode(), durably=True)
         blobs.namespaces.add(name)
 
 
@@ -65,9 +69,15 @@ async def namespace_key(temporal: Client, name: str) -> str:
 
 
 def with_blobs(converter: DataConverter, blobs: Blobs, foreign: int = FOREIGN) -> DataConverter:
-    """A converter that already has external storage keeps its own."""
-    if converter.external_storage:
-        return converter
+    """Seals with the keys of `blobs`, which in turn gets this converter's codec.
+
+    A converter that already has external storage keeps its own.
+    """
+    codec, failures = converter.payload_codec, converter.failure_converter_class
+    blobs.sealing.codec = theirs = codec.theirs if isinstance(codec, _Codec) else codec
+    codec = _Codec(theirs, blobs.sealing) if theirs or blobs.sealing.keys else None
+    if blobs.sealing.keys and failures is DefaultFailureConverter:
+        failures = _SealedFailures
     driver = _Driver(blobs)
 
     def select(context: StorageDriverSelectContext, payload: Payload) -> StorageDriver | None:
@@ -75,14 +85,16 @@ def with_blobs(converter: DataConverter, blobs: Blobs, foreign: int = FOREIGN) -
         return driver if payload.ByteSize() > limit else None
 
     storage = ExternalStorage([driver], driver_selector=select, payload_size_threshold=SMALL)
-    if converter is DataConverter.default:
-        return _Plain(external_storage=storage)
-    codec = converter.payload_codec and _KeepingLimits(converter.payload_codec)
-    return dataclasses.replace(converter, external_storage=storage, payload_codec=codec)
+    return dataclasses.replace(
+        _Plain() if converter is DataConverter.default else converter,
+        external_storage=converter.external_storage or storage,
+        payload_codec=codec,
+        failure_converter_class=failures,
+    )
 
 
 class _Plain(DataConverter):
-    """The default converter with our driver, neither of which reads a context.
+    """The default converter with our driver and codec, none of which reads a context.
 
     The SDK would rebuild it for each payload, which is a tenth of a worker's CPU time.
     """
@@ -93,38 +105,56 @@ class _Plain(DataConverter):
     def _with_store_context(self, store_ctx: StorageDriverStoreContext) -> DataConverter:
         return self if self._is_unchanged else super()._with_store_context(store_ctx)
 
+    async def _decode_payload_sequence(self, payloads: Sequence[Payload]) -> list[Payload]:
+        if not self.payload_codec and any(map(_is_sealed, payloads)):
+            raise missing_key()
+        return await super()._decode_payload_sequence(payloads)
+
     @cached_property
     def _is_unchanged(self) -> bool:
         """A later plugin may have made a copy with parts of its own."""
-        storage, default = self.external_storage, DataConverter.default
+        storage, codec, default = self.external_storage, self.payload_codec, DataConverter.default
         return (
-            self.payload_codec is None
+            (codec is None or (isinstance(codec, _Codec) and not codec.theirs))
             and self.payload_converter_class is default.payload_converter_class
-            and self.failure_converter_class is default.failure_converter_class
+            and self.failure_converter_class in (DefaultFailureConverter, _SealedFailures)
             and (storage is None or all(type(each) is _Driver for each in storage.drivers))
         )
 
 
-class _KeepingLimits(PayloadCodec, WithSerializationContext):
-    """Storage sees only what a codec gives out, so each payload's limit is copied onto that."""
+class _Codec(PayloadCodec, WithSerializationContext):
+    """The user's own codec, if any, and then our keys, if any."""
 
-    def __init__(self, codec: PayloadCodec) -> None:
-        self._codec = codec
+    def __init__(self, theirs: PayloadCodec | None, sealing: Sealing) -> None:
+        self.theirs, self._sealing = theirs, sealing
 
     def with_context(self, context: SerializationContext) -> Self:
-        if isinstance(self._codec, WithSerializationContext):
-            return type(self)(self._codec.with_context(context))
+        if isinstance(self.theirs, WithSerializationContext):
+            return type(self)(self.theirs.with_context(context), self._sealing)
         return self
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
-        encoded = await self._codec.encode(payloads)
+        encoded = await self.theirs.encode(payloads) if self.theirs else list(payloads)
+        if self._sealing.keys:
+            sealed = (self._sealing.encrypt(each.SerializeToString()) for each in encoded)
+            encoded = [Payload(metadata={"encoding": SEALED}, data=data) for data in sealed]
         for plain, wrapped in zip(payloads, encoded, strict=False):
-            if INLINE in plain.metadata:
+            if INLINE in plain.metadata:  # storage sees only what a codec gives out
                 wrapped.metadata[INLINE] = plain.metadata[INLINE]
         return encoded
 
     async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
-        return await self._codec.decode(payloads)
+        opened = [self._open(each) if _is_sealed(each) else each for each in payloads]
+        return await self.theirs.decode(opened) if self.theirs else opened
+
+    def _open(self, payload: Payload) -> Payload:
+        if (plain := self._sealing.decrypt(payload.data)) in (None, payload.data):
+            raise DefinitionError("an encrypted payload is damaged. Resume an export of its run.")
+        return Payload.FromString(plain or b"")
+
+
+def _is_sealed(payload: Payload) -> bool:
+    return payload.metadata.get("encoding") == SEALED
 
 
 class _Driver(StorageDriver):

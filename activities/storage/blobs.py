@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary
 
 from temporalio import activity
 
+from stretto.activities.storage.sealing import Sealing
 from stretto.activities.storage.stores import Folder, Store, StoreFailed
 from stretto.core.data import files
 from stretto.core.data.errors import DefinitionError
@@ -49,6 +50,7 @@ class Blobs:
     def __init__(self, location: str | Path | Store) -> None:
         self.store = open_store(location) if isinstance(location, str | Path) else location
         self.location = self.store.location
+        self.sealing = Sealing()
         self.patience = COMMAND_PATIENCE
         self.namespaces: set[str] = set()
         """Those that this process has entered in the store's list of its users."""
@@ -61,11 +63,21 @@ class Blobs:
 
     def read(self, blob: str) -> bytes | None:
         """Blocks. A damaged blob counts as missing."""
-        content = self.store.read(blob_key(blob))
-        if content is not None and blob_id(content) != blob:
-            log.warning("blob %s in %s is damaged", blob, self.location)
-            return None
-        return content
+        for key in self.keys_of(blob):
+            if (content := self.read_at(key)) is not None:
+                if blob_id(content) == blob:
+                    return content
+                log.warning("blob %s in %s is damaged", blob, self.location)
+        return None
+
+    def read_at(self, key: str) -> bytes | None:
+        """Blocks. A plain blob is never opened, since a user's file may look like a sealed one."""
+        content = self.store.read(key)
+        plain = key.startswith("blobs/") and key.count("/") == 2
+        return content if plain or content is None else self.sealing.open(content) or b""
+
+    def keys_of(self, blob: str) -> list[str]:
+        return [f"blobs/{name}" for name in self.sealing.names(blob)]
 
     async def find(self, blob: str) -> bytes | None:
         return await self.patiently(self.read, blob)
@@ -79,7 +91,7 @@ class Blobs:
     async def put(self, content: bytes) -> str:
         """Returns once the bytes would survive a power cut."""
         blob = blob_id(content) if len(content) < 2**16 else await self.patiently(blob_id, content)
-        await self._write(blob_key(blob), content, unchanging=True)
+        await self._write(self.keys_of(blob)[0], content, unchanging=True)
         return blob
 
     async def put_file(
@@ -112,10 +124,10 @@ class Blobs:
 
         History is about to hold the same, so the receipt reaches the disk in the background.
         """
-        if self.store.remote:
+        if self.store.remote or self.sealing.codec:
             return False
         try:
-            self.store.write(key, content, durably=False)
+            self.store.write(key, self.sealing.seal(content), durably=False)
         except StoreFailed:
             return False
         with self._listing:
@@ -145,21 +157,24 @@ class Blobs:
                 if unchanging:
                     return
                 await asyncio.sleep(wait)
-            await self.patiently(self.store.write, key, content, durably=True)
+            seal = self.sealing.seal
+            await self.patiently(lambda: self.store.write(key, seal(content), durably=True))
             if gap := self.store.write_gap:
                 writes.next_at = loop.time() + gap
                 loop.call_later(gap, lambda: writes)  # remembered for that long
 
     async def noted(self, key: str) -> bytes:
         """Empty if there is no such note. From a folder, a thread would cost more than the read."""
-        if not self.store.remote:
+        if not self.store.remote and not self.sealing.codec:
             with contextlib.suppress(StoreFailed):
-                return self.store.read(key) or b""
-        return await self.patiently(self.store.read, key) or b""
+                return self.read_at(key) or b""
+        return await self.patiently(self.read_at, key) or b""
 
     async def patiently(self, operation: Callable[..., _T], *arguments: Any, **options: Any) -> _T:
         """Carries out a blocking operation of the store, and waits out an outage."""
         work, began = functools.partial(operation, *arguments, **options), time.monotonic()
+        if not (self.sealing.loop and self.sealing.loop.is_running()):
+            self.sealing.loop = asyncio.get_running_loop()
         # Temporal repeats a workflow task that waits, so those share the outage's clock.
         outage = Outage() if activity.in_activity() else self._outage
         while True:
@@ -199,11 +214,6 @@ def _renamed(data: Json, files: dict[str, File]) -> Json:
 def threads() -> ThreadPoolExecutor:
     """Apart from asyncio's own few, which a slow store would take from name look-ups."""
     return ThreadPoolExecutor(32, "stretto-blobs")
-
-
-def blob_key(blob: str) -> str:
-    digits = bytes.fromhex(blob.removeprefix("sha256:")).hex()  # nothing but hex reaches a path
-    return f"blobs/{digits[:2]}/{digits}"
 
 
 @functools.lru_cache(maxsize=256)

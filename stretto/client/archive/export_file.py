@@ -1,6 +1,7 @@
 """The file that `stretto export` writes: a ZIP of a manifest and of contents named by their hash.
 
 Histories, blobs and receipts are all such contents. No name in the file is ever used as a path.
+With a key or a codec, each is sealed and named as in the blob store, and the manifest is sealed.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from temporalio.api.history.v1 import History, HistoryEvent
 from temporalio.converter import DataConverter
 
 from stretto.activities.storage.blobs import Blobs
+from stretto.activities.storage.sealing import Sealing
 from stretto.core.data import files
 from stretto.core.data.errors import RunNotFound, UsageError, problems
 from stretto.core.data.plain import Data, blob_id
@@ -59,8 +61,8 @@ class Manifest(Data):
 class Draft:
     """An export that is being written."""
 
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
+    def __init__(self, archive: zipfile.ZipFile, sealing: Sealing) -> None:
+        self._archive, self._sealing = archive, sealing
         self._added: set[str] = set()
         self._bytes = 0
 
@@ -70,15 +72,18 @@ class Draft:
             self._added.add(name)
             self._bytes += len(content)
             _check_size("this run", len(content), self._bytes)
-            await asyncio.to_thread(self._archive.writestr, _member(name), content)
+            await self._write(_members(name, self._sealing)[0], content)
         return name
 
-    def finish(self, manifest: Manifest) -> None:
-        self._archive.writestr(_MANIFEST, manifest.model_dump_json(indent=1))
+    async def finish(self, manifest: Manifest) -> None:
+        await self._write(_MANIFEST, manifest.model_dump_json(indent=1).encode())
+
+    async def _write(self, member: str, content: bytes) -> None:
+        await asyncio.to_thread(lambda: self._archive.writestr(member, self._sealing.seal(content)))
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[Draft]:
+def writing(path: Path, sealing: Sealing) -> Iterator[Draft]:
     """`path` gets the whole file or stays as it was. Only its owner can read it."""
     try:
         with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
@@ -86,7 +91,7 @@ def writing(path: Path) -> Iterator[Draft]:
             draft.touch(0o600)
             with draft.open("wb") as file:
                 with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-                    yield Draft(archive)
+                    yield Draft(archive, sealing)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
@@ -117,18 +122,23 @@ class Export:
         self._archive = archive
         sizes = [0, *(member.file_size for member in archive.infolist())]
         _check_size(str(path), max(sizes), sum(sizes))
+        self.blobs = Blobs(_Contents(self))
+        files.readers.pop(self.blobs.location)  # until it has proved whole
+        codec = given.payload_codec if given else None
+        self.converter = with_blobs(DataConverter(payload_codec=codec), self.blobs)
         self.manifest = manifest = self._read_manifest()
+        self.names = set(manifest.blobs)
         self._histories = {(each.id, each.run_id): each.history for each in manifest.workflows}
         for name in {*self._histories.values(), *manifest.blobs, *manifest.receipts.values()}:
             self.content(name)  # so that damage shows before anything is started
-        self.blobs = Blobs(_Contents(self))
-        codec = given.payload_codec if given else None
-        self.converter = with_blobs(DataConverter(payload_codec=codec), self.blobs)
+        files.readers[self.blobs.location] = self.blobs.read
 
     def content(self, name: str) -> bytes:
-        content = self._read(_member(name))
+        *sealed, plain = _members(name, self.blobs.sealing)
+        member = next((each for each in sealed if each in self._archive.NameToInfo), plain)
+        content = self._read(member, sealed=member != plain)
         if blob_id(content) != name:
-            raise _damaged(self.path, f"{_member(name)} does not match its hash")
+            raise _damaged(self.path, f"{member} does not match its hash")
         return content
 
     async def events(self, id: str, run_id: str | None) -> AsyncIterator[HistoryEvent]:
@@ -146,8 +156,9 @@ class Export:
         """A file can't reach the server that it came from."""
 
     def _read_manifest(self) -> Manifest:
+        text = self._read(_MANIFEST, sealed=True)
         with _reported(self.path):
-            fields = json.loads(self._read(_MANIFEST))
+            fields = json.loads(text)
         version = fields.get("version") if isinstance(fields, dict) else None
         if isinstance(version, int) and version > VERSION:
             raise UsageError(
@@ -159,13 +170,14 @@ class Export:
         except ValidationError as error:
             raise _damaged(self.path, "; ".join(problems(error)[:3])) from None
 
-    def _read(self, member: str) -> bytes:
+    def _read(self, member: str, *, sealed: bool) -> bytes:
         with _reported(self.path):
             info = self._archive.getinfo(member)
             if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise ValueError("it uses another compression")  # those unpack without a bound
             with self._archive.open(info) as file:
-                return file.read(info.file_size + 1)
+                content = file.read(info.file_size + 1)
+        return self.blobs.sealing.open(content) or b"" if sealed else content
 
 
 class _Contents:
@@ -176,11 +188,14 @@ class _Contents:
     def __init__(self, export: Export) -> None:
         self.location = f"{export.path} ({id(export)})"
         self._export = export
-        self._names = set(export.manifest.blobs)
 
     def read(self, key: str) -> bytes | None:
         name = f"sha256:{key.rpartition('/')[2]}"
-        return self._export.content(name) if name in self._names else None
+        return (
+            self._export.content(name)
+            if name in self._export.names and key.count("/") == 2
+            else None
+        )
 
     def write(self, key: str, content: bytes, *, durably: bool) -> None:
         """A replay stores its payloads again, and nothing reads them."""
@@ -192,8 +207,8 @@ class _Contents:
         return False
 
 
-def _member(name: str) -> str:
-    return name.replace(":", "/")
+def _members(name: str, sealing: Sealing) -> list[str]:
+    return [*sealing.names(name)[:-1], name.replace(":", "/")]
 
 
 def _check_size(what: str, largest: int, total: int) -> None:

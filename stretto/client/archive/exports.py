@@ -21,7 +21,7 @@ async def export_run(connection: Connection, id: str, path: str | os.PathLike[st
     started = await _root_of(source, id, run_ids[-1], "exported")
     reach = Reach(blobs, source.converter)
     workflows, receipts = [], {}
-    with writing(Path(path)) as draft:
+    with writing(Path(path), blobs.sealing) as draft:
         async for workflow in family(source, id, run_ids):
             await reach.add_workflow(workflow)
             history = await draft.add(workflow.encoded)
@@ -29,7 +29,7 @@ async def export_run(connection: Connection, id: str, path: str | os.PathLike[st
         # They answer for the calls that finished on a worker which died before it could say so.
         for key in await blobs.patiently(blobs.store.list, receipts_folder(started.lineage)):
             call = key.rpartition("/")[2]
-            if call.isalnum() and (receipt := await blobs.patiently(blobs.store.read, key)):
+            if call.isalnum() and (receipt := await blobs.noted(key)):
                 reach.add(receipt)
                 receipts[call] = await draft.add(receipt)
         manifest = Manifest(
@@ -42,7 +42,7 @@ async def export_run(connection: Connection, id: str, path: str | os.PathLike[st
             receipts=receipts,
             missing=sorted(reach.missing),
         )
-        draft.finish(manifest)
+        await draft.finish(manifest)
     return manifest
 
 
@@ -83,5 +83,5 @@ async def _unpack(export: Export, lineage: str, connection: Connection) -> None:
         await blobs.put(export.content(name))
     for call, name in export.manifest.receipts.items():
         key = receipt_key(lineage, call)
-        if not await blobs.patiently(blobs.store.read, key):
+        if not await blobs.noted(key):
             await blobs.note(key, export.content(name))

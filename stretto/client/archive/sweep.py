@@ -7,16 +7,17 @@ from datetime import timedelta
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from stretto.activities.storage.blobs import blob_key, receipts_folder
+from stretto.activities.storage.blobs import receipts_folder
 from stretto.client.connection import Connection
 from stretto.client.history.family import Workflow, workflow_of
 from stretto.client.history.histories import LiveHistories, known
 from stretto.client.history.reach import Reach
-from stretto.core.data.errors import RunNotFound, ServerError
+from stretto.core.data.errors import DefinitionError, RunNotFound, ServerError
+from stretto.core.wire.payloads import SEALED, missing_key
 from stretto.workers.storage import NAMESPACES, namespace_key
 
 _ENDS = ("completed", "failed", "canceled", "terminated", "timed_out", "continued_as_new")
-_READABLE = (b"json/", b"binary/null", b"binary/plain", b"binary/protobuf")
+_READABLE = (b"json/", b"binary/null", b"binary/plain", b"binary/protobuf", SEALED)
 
 
 class Sweep:
@@ -41,7 +42,10 @@ class Sweep:
     async def run(self, ended: set[str], among: Reach | None) -> None:
         """`ended` are the deleted runs' receipt folders. Without `among`, any blob may go."""
         blobs, store = self._blobs, self._blobs.store
-        await self._survey()
+        try:
+            await self._survey()
+        except DefinitionError as error:
+            self.unreadable.append(f"a workflow that can't be read: {error}")
         if self.unreadable:
             return
         for key, written in (await blobs.patiently(store.list, "receipts")).items():
@@ -49,23 +53,29 @@ class Sweep:
             stray = among is None and written < self._settled
             going = folder not in self._live_receipts and (folder in ended or stray)
             if (reach := among if going else self._needed) is not None:
-                receipt = await blobs.patiently(store.read, key)
-                reach.add(receipt or b"")
+                with suppress(*[DefinitionError] * going):  # a stray may have a retired key
+                    reach.add(await blobs.noted(key))
             if going and not self._dry_run:
                 await blobs.patiently(store.remove, key)
-        stored = await blobs.patiently(store.list, "blobs")
-        keys = set(stored) if among is None else set(map(blob_key, await among.followed()))
-        keys -= set(map(blob_key, await self._needed.followed()))
+        listed, ours = await blobs.patiently(store.list, "blobs"), blobs.sealing.folders
+        stored = {
+            key: at for key, at in listed.items() if key[len("blobs/") : key.rfind("/") - 2] in ours
+        }
+        keys = set(stored) if among is None else await self._keys(among) & set(stored)
+        keys -= await self._keys(self._needed)
         # A new blob, such as the journal of a resume that is about to start, may name old ones.
         for key, written in stored.items():
-            if written > self._settled:
-                self._needed.add(f"sha256:{key.rpartition('/')[2]}".encode())
-        lately = set(map(blob_key, await self._needed.followed()))
+            if written > self._settled and "draft" not in key:
+                self._needed.add(await blobs.noted(key))
+        lately = await self._keys(self._needed)
         for key in keys:
-            going = key not in lately and stored.get(key, time.time()) <= self._settled
+            going = key not in lately and stored[key] <= self._settled
             if going and not self._dry_run:
                 going = await blobs.patiently(store.remove, key, unused_since=self._settled)
             self.removed, self.spared = self.removed + going, self.spared + (not going)
+
+    async def _keys(self, reach: Reach) -> set[str]:
+        return {key for blob in await reach.followed() for key in self._blobs.keys_of(blob)}
 
     async def _survey(self) -> None:
         blobs, temporal = self._blobs, self._temporal
@@ -98,9 +108,11 @@ class Sweep:
             if (run.id, run.run_id) in self._gone:
                 continue
             if workflow := await workflow_of(source, run.id, run.run_id):
-                if not temporal.data_converter.payload_codec and _is_sealed(workflow):
+                if not self._blobs.sealing.codec and _needs_codec(workflow):
                     self.unreadable.append(f'"{run.id}", whose payloads need a codec')
                     return
+                if not self._blobs.sealing.keys and SEALED in workflow.encoded:
+                    raise missing_key()
                 await self._needed.add_workflow(workflow)
                 self._spare_open_work(workflow)
                 if lineage := await workflow.lineage(source.converter):
@@ -120,6 +132,6 @@ class Sweep:
         self._settled = min([self._settled, *began.values()])
 
 
-def _is_sealed(workflow: Workflow) -> bool:
+def _needs_codec(workflow: Workflow) -> bool:
     given = workflow.events[0].workflow_execution_started_event_attributes.input.payloads
     return any(not payload.metadata.get("encoding", b"").startswith(_READABLE) for payload in given)

@@ -7,6 +7,7 @@ from pydantic_core import to_json
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
+from stretto.core.data.errors import DefinitionError
 from stretto.core.data.files import missing_blob
 
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -15,6 +16,9 @@ INLINE = "stretto-inline"
 """Metadata: the size up to which this payload stays in history rather than in a blob."""
 MISSING = "stretto-missing"
 """Metadata of the stand-in for a payload whose blob is gone."""
+SEALED = b"binary/stretto-sealed"
+"""The encoding of an encrypted payload."""
+KEY_VARIABLE = "STRETTO_ENCRYPTION_KEY"
 
 SMALL = 4096
 """Hundreds of calls are scheduled in one message to Temporal, which must stay under 4 MB."""
@@ -59,7 +63,16 @@ def content(payload: Payload | RawValue) -> bytes:
     payload = payload.payload if isinstance(payload, RawValue) else payload
     if MISSING in payload.metadata:
         raise missing_blob(payload.metadata[MISSING].decode())
+    if payload.metadata.get("encoding") == SEALED:
+        raise missing_key()
     return payload.data
+
+
+def missing_key() -> DefinitionError:
+    return DefinitionError(
+        f"this run is encrypted with a key that is not in {KEY_VARIABLE}. Add its key there, "
+        "for every client and worker; several are separated by commas, newest first."
+    )
 
 
 def unpack(kind: type[_Model], payload: Payload | RawValue) -> _Model:
