@@ -38,6 +38,8 @@ _COMMANDS = {
         ("delete", "archive:delete", "Delete a run and its blobs."),
         ("prune", "archive:prune", "Delete old runs and unused blobs."),
         ("server", "server:server", "Start, inspect or stop the local Temporal server."),
+        ("key", "encryption:key", "Print a new encryption key."),
+        ("codec", "encryption:codec", "Let a cluster's web UI show large and sealed payloads."),
         ("completion", "completion:completion", "Print a shell's completion script."),
     ],
 }

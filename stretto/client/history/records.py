@@ -1,5 +1,6 @@
 """Reads Temporal's history events as what they mean to a run. Needs no worker."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -216,15 +217,20 @@ class Reader:
             return Outcome(error=ErrorInfo(kind="cancelled", message="it was asked to stop."))
         for detail in await self._details(failure):
             return unpack(Outcome, detail)
-        return Outcome(error=ErrorInfo(kind="error", message=failure.message))
+        return Outcome(error=ErrorInfo(kind="error", message=await self._said(failure)))
 
     async def _run_failure(self, failure: Failure) -> list[Record]:
         try:
             result, closing = await self._details(failure)
             return self._closed(unpack(Result, result), unpack(Closing, closing))
         except (ValueError, ValidationError):  # Temporal itself failed it, as for non-determinism
-            message = _ASTRAY if "[TMPRL1100]" in failure.message else failure.message
-            return [Closed(self._stopped("error", message))]
+            said = await self._said(failure)
+            return [Closed(self._stopped("error", _ASTRAY if "[TMPRL1100]" in said else said))]
+
+    async def _said(self, failure: Failure) -> str:
+        if not failure.HasField("encoded_attributes"):
+            return failure.message
+        return str(json.loads(content(await self._raw(failure.encoded_attributes)))["message"])
 
     def _closed(self, result: Result[Any], closing: Closing) -> list[Record]:
         return [*closing.marks, Closed(result, closing.transcript)]
