@@ -37,7 +37,7 @@ async def configure(
     of_session = {"sessionId": session["sessionId"]}
     offered = session.get("configOptions") or []
 
-    switch = next((o for o in offered if "mode" in (o.get("category"), o["id"])), {})
+    switch: Json = next((o for o in offered if "mode" in (o.get("category"), o["id"])), {})
     now = (session.get("modes") or {}).get("currentModeId") or switch.get("currentValue", "")
     allowing = choice.settings.permission == "allow"
     mode = choice.maker.allowing_modes.get(now) if allowing else choice.maker.asking_mode

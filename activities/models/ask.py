@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Set
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pydantic_core
 
@@ -58,7 +58,7 @@ class Servers:
             self._credentials.add(credential)
         async with self._importing:  # so that the first calls keep their order
             if (bridged := endpoint.api is Bridged) not in self._carriers:
-                carrier = await asyncio.to_thread(_carrier_class, bridged)
+                carrier: Any = await asyncio.to_thread(_carrier_class, bridged)
                 self._carriers[bridged] = self._services.get(carrier)
 
     async def send(

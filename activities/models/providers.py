@@ -78,7 +78,7 @@ def provider_for(model: str, settings: Settings, run_key: str | None = None) -> 
     if not name or not model_name:
         raise _wrong(f'model "{model}" must be provider:model, such as "openai:gpt-6-luna".')
     if name == BRIDGE:
-        return _bridged(model, settings)
+        return _bridged(model, settings, run_key)
     if name not in settings.providers and name not in _MAKERS:
         raise _wrong(
             f'model "{model}" names an unknown provider.'
@@ -120,7 +120,7 @@ def provider_for(model: str, settings: Settings, run_key: str | None = None) -> 
     )
 
 
-def _bridged(model: str, settings: Settings) -> Endpoint:
+def _bridged(model: str, settings: Settings, run_key: str | None) -> Endpoint:
     """The library knows the URL and finds the key, unless the provider's entry has them."""
     name, entry, url = _bridged_entry(model, settings)
     if not find_spec("pydantic_ai"):
@@ -135,7 +135,7 @@ def _bridged(model: str, settings: Settings) -> Endpoint:
     if name == f"{BRIDGE}:claude-agent":  # it would start a program that no setting governs
         raise _wrong(f"{model} is a coding agent. Use acp:claude.")
     base = _base_url(name, entry, None) if entry.base_url else url
-    key, key_place = _key(name, entry, None)
+    key, key_place = _key(name, entry, None, run_key)
     secret = [c for h, v in entry.headers.items() for c in credentials_in(h, v.get_secret_value())]
     return Endpoint(
         name=name,

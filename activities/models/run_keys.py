@@ -4,13 +4,14 @@ import asyncio
 import inspect
 from functools import partial
 
+from stretto.activities.models.providers import BRIDGE
 from stretto.activities.runtime.call import Call, in_thread
 from stretto.core.data.errors import StepError
 
 
 async def key_for_run(model: str, call: Call) -> str | None:
     """None unless the provider's key is a function. No other key stands in if that fails."""
-    name = model.partition(":")[0]
+    name = ":".join(model.split(":")[: 2 if model.startswith(f"{BRIDGE}:") else 1])
     provider = call.services.settings.providers.get(name)
     if not provider or not callable(function := provider.api_key):
         return None

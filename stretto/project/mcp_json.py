@@ -58,7 +58,7 @@ def _fields(entry: dict[str, Any]) -> dict[str, Any]:
         raise ValueError('its "type" must be "stdio", "http" or "sse"')
     if not isinstance(arguments := entry.get("args", []), list):
         raise ValueError('its "args" must be a list')
-    fields = {name: entry[name] for name in ("url", "env", "headers") if name in entry}
+    fields: dict[str, Any] = {n: entry[n] for n in ("url", "env", "headers") if n in entry}
     if isinstance(fields.get("env"), dict):
         fields["env"] = {name: _word(value) for name, value in fields["env"].items()}
     if "command" in entry:

@@ -172,7 +172,7 @@ async def test_claude_keeps_to_the_limits_of_an_agent_file(agents, models, tmp_p
             await steps["reader"].run("go")
         asked = [call for call in models.calls() if call.tools]
         assert (failure.value.error.kind, len(asked)) == ("max_turns", 2)
-        assert sorted(asked[0].tools) == ["Bash", "Read"]
+        assert set(asked[0].tools) - {"DeferredToolPlaceholder"} == {"Bash", "Read"}
         assert asked[0].body["output_config"]["effort"] == "low"
         models.on("*", "Done.")
         await steps["careful"].run("go")

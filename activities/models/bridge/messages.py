@@ -8,7 +8,7 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
 from stretto.activities.models.api import Bridged, Ending, ModelRequest, ToolDraft
-from stretto.core.data.plain import as_text
+from stretto.core.data.plain import Json, as_text
 from stretto.core.wire.turns import MISFIT, Message
 
 _ENDINGS: dict[str | None, Ending] = {
@@ -53,7 +53,7 @@ def history(request: ModelRequest) -> list[theirs.ModelMessage]:
             theirs.BinaryContent(base64.b64decode(file.base64 or ""), media_type=file.media_type)
             for file in message.files
         ]
-        content = [message.text, *files] if files else message.text
+        content: Json = [message.text, *files] if files else message.text
         part: theirs.ModelRequestPart = theirs.UserPromptPart(content or "(empty)")
         if message.role == "tool":
             name, tool_id = names[message.tool_id], message.tool_id or ""
@@ -63,7 +63,7 @@ def history(request: ModelRequest) -> list[theirs.ModelMessage]:
         # The results of one turn must share a message.
         before = made.pop().parts if made and isinstance(made[-1], theirs.ModelRequest) else []
         parts = [*before, part]
-        made.append(theirs.ModelRequest(parts, instructions=request.instructions or None))  # type: ignore[arg-type]
+        made.append(theirs.ModelRequest(parts, instructions=request.instructions or None))
     return made
 
 

@@ -240,6 +240,16 @@ async def test_a_wrong_name_or_option_is_named(client, double, model, options, k
     assert (failed.value.error.kind, double.requests) == (kind, [])
 
 
+async def test_each_run_has_its_own_key(home, double, monkeypatch):
+    monkeypatch.setenv("GOOGLE_API_KEY", KEY)
+    google = Provider(base_url=double.url, api_key=lambda ctx: f"key-of-{ctx.values['user']}")
+    double.replies = [says("ok")]
+    async with connect(home=home, settings=Settings(providers={"pydantic-ai:google": google})) as c:
+        for user in ("ann", "bo"):
+            await c.run(Agent("a", model=MODEL), "go", context={"user": user})
+    assert [headers["x-goog-api-key"] for headers in double.headers] == ["key-of-ann", "key-of-bo"]
+
+
 async def test_a_missing_key_is_named(client, monkeypatch):
     monkeypatch.delenv("GOOGLE_API_KEY")
     with pytest.raises(RunFailed, match="GOOGLE_API_KEY") as failed:
