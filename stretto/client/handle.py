@@ -7,6 +7,7 @@ from typing import Any, Generic
 
 from temporalio.client import WorkflowExecutionStatus
 
+from stretto.activities.turns.transcripts import everything
 from stretto.client import waiting
 from stretto.client.approvals import (
     OnApproval,
@@ -30,9 +31,10 @@ from stretto.core.data.values import to_json
 from stretto.core.steps.step import Out, Step
 from stretto.core.wire.approvals import ANSWER, ANSWER_FIELDS, APPROVE, DENY, MESSAGE, read_message
 from stretto.core.wire.calls import Answer, Approval
-from stretto.core.wire.events import Event
+from stretto.core.wire.events import Compacted, Event
 from stretto.core.wire.payloads import can_be_stored
 from stretto.core.wire.runs import WAITING
+from stretto.core.wire.turns import Message
 from stretto.workflows.runtime.signals import CANCEL_RACE
 
 _STATUS: dict[WorkflowExecutionStatus | None, Status] = {
@@ -106,6 +108,10 @@ class Handle(Generic[Out]):
     async def files(self) -> list[File]:
         """Every file that a step has made so far, oldest first. `source` is that step's path."""
         return (await progress(self.connection, self.id, self.run_id)).files
+
+    async def transcript(self, event: Compacted) -> list[Message]:
+        """All of the agent's messages up to this summary, each with its `role` and `text`."""
+        return await everything(self.connection.blobs, event.transcript)
 
     async def status(self) -> Status:
         return await status_of(await latest_state(self.connection, self.id, self.run_id))
