@@ -83,3 +83,14 @@ print([name for name in {MAPPED} if importlib.util.find_spec(name)])
     found, bare = output.splitlines()
     assert Path(found).samefile(source / "activities/new/__init__.py")
     assert bare == "[]"
+
+
+def test_an_install_gives_pytest_the_fixture(tmp_path):
+    with zipfile.ZipFile(build("wheel", checkout(tmp_path / "source", True))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    listed = subprocess.check_output(
+        [sys.executable, "-m", "pytest", "--fixtures", "-q"],
+        cwd=tmp_path / "site",  # which -m puts on the path
+        text=True,
+    )
+    assert "stretto_sandbox" in listed

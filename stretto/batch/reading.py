@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
-from stretto.batch.columns import Columns
+from stretto.batch.columns import Columns, bare
 from stretto.batch.folders import file_row, files_of, is_many
 from stretto.batch.sheets import parquet_rows, sheet_records
 from stretto.batch.tables import csv_rows, sheet_rows
@@ -75,7 +75,9 @@ def _rows(path: Path, key: str | None, columns: Columns) -> Rows:
     if suffix in (".xls", ".ods", ".numbers"):
         raise UsageError(f"{path} can't be read. Save it as .xlsx or .csv.")
     if suffix in (".xlsx", ".xlsm"):
-        yield from sheet_rows(sheet_records(path, sheet, MAX_FILE_BYTES), path, key, columns)
+        wanted = {bare(name) for name in [key, *(keys[0] for keys in columns.needed)] if name}
+        records = sheet_records(path, sheet, wanted, MAX_FILE_BYTES)
+        yield from sheet_rows(records, path, key, columns)
     elif suffix == ".parquet":
         for number, given in enumerate(parquet_rows(path), 1):
             row = {columns.name(name): cell for name, cell in given.items()}

@@ -4,18 +4,20 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import date, datetime, time
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from stretto.batch.cells import Exact
+from stretto.batch.columns import bare
 from stretto.batch.tables import Record
 from stretto.core.data.errors import UsageError, suggest
 from stretto.core.data.plain import Json, as_text
 from stretto.core.data.values import to_json
 
 
-def sheet_records(path: Path, name: str, most_bytes: int) -> Iterator[Record]:
-    """The cells as text, as a CSV would have them. Without a `name`, of the one sheet in use."""
+def sheet_records(path: Path, name: str, wanted: set[str], most_bytes: int) -> Iterator[Record]:
+    """As a CSV would have them. Without a `name`, of the one sheet with the `wanted` columns."""
     with _reading(path, "xlsx"):
         from openpyxl import load_workbook
 
@@ -29,7 +31,8 @@ def sheet_records(path: Path, name: str, most_bytes: int) -> Iterator[Record]:
             for sheet in (*book.worksheets, *formulas.worksheets):
                 sheet.reset_dimensions()  # some programs state a wrong size
             shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            used = [sheet.title for sheet in shown if any(map(any, sheet.values))]
+            filled = [sheet for sheet in shown if any(map(any, sheet.values))]
+            used = [sheet.title for sheet in [s for s in filled if _has(s, wanted)] or filled]
             if name and name not in book.sheetnames:
                 raise UsageError(f'{path} has no sheet "{name}".{suggest(name, book.sheetnames)}')
             if not name and len(used) > 1:
@@ -40,6 +43,10 @@ def sheet_records(path: Path, name: str, most_bytes: int) -> Iterator[Record]:
                 rows = zip(book[title].rows, formulas[title].rows, strict=True)
                 for number, row in enumerate(rows, 1):
                     yield Record(number, [_text(path, *each) for each in zip(*row, strict=True)])
+
+
+def _has(sheet: Any, wanted: set[str]) -> bool:
+    return any(wanted <= {bare(str(cell)) for cell in row} for row in islice(sheet.values, 100))
 
 
 def _text(path: Path, cell: Any, formula: Any) -> str:

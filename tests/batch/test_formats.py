@@ -158,7 +158,7 @@ def test_a_workbook_is_not_guessed_at(tmp_path):
     path = workbook(tmp_path / "a.xlsx", ["id"], [1], Notes=["Read me"])
     with pytest.raises(UsageError, match="has the sheets Sheet, Notes"):
         rows_of(path)
-    assert rows_of(tmp_path / "a.xlsx#Sheet") == [{"id": "1"}]
+    assert rows_of(tmp_path / "a.xlsx#Sheet") == rows_of(path, key="id") == [{"id": "1"}]
     for cell, fault in [("=1+1", "a formula without a result"), ("#N/A", "#N/A")]:
         with pytest.raises(UsageError, match=f"cell B2 has {fault}"):
             rows_of(workbook(path, ["id", "note"], [1, cell]))

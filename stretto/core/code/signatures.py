@@ -68,16 +68,21 @@ class Signature:
 
     @cached_property
     def arguments_model(self) -> type[BaseModel]:
-        # Aliases, because a parameter may have a name that pydantic reserves, such as `schema`.
-        fields: dict[str, Any] = {
-            f"p{index}": (
-                (Annotated[hint, p.default], Field(alias=p.default.alias or p.name))
-                if isinstance(p.default, FieldInfo)
-                else (hint, Field(... if p.default is _EMPTY else p.default, alias=p.name))
-            )
-            for index, p in enumerate(self.parameters)
-            for hint in [self._hints.get(p.name, Any)]
-        }
+        return self.model_of_arguments()
+
+    def model_of_arguments(self, *, old: bool = False) -> type[BaseModel]:
+        """`old` gives format 1's schema, which left out all that a `Field` as a default says."""
+        fields: dict[str, Any] = {}
+        for index, p in enumerate(self.parameters):
+            # Aliases, because a parameter may have a name that pydantic reserves, such as `schema`.
+            hint, default = self._hints.get(p.name, Any), p.default
+            if not isinstance(default, FieldInfo):
+                field = hint, Field(... if default is _EMPTY else default, alias=p.name)
+            elif old:
+                field = hint, Field(default_factory=object, alias=p.name)
+            else:
+                field = Annotated[hint, default], Field(alias=default.alias or p.name)
+            fields[f"p{index}"] = field
         with building(self.function):
             return create_model("set of arguments", __config__=ConfigDict(extra="forbid"), **fields)
 

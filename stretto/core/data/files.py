@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from stretto.core.data.errors import DefinitionError, StepError
-from stretto.core.data.plain import Data, blob_id
+from stretto.core.data.plain import Data, blob_id, whole_text
 
 MAX_FILE_BYTES = 256 * 2**20
 
@@ -76,7 +76,8 @@ class File(Data):
 
     @classmethod
     def from_text(cls, path: str, text: str) -> File:
-        return cls.from_bytes(path, text.encode(), mimetypes.guess_type(path)[0] or "text/plain")
+        content = whole_text(text).encode()
+        return cls.from_bytes(path, content, mimetypes.guess_type(path)[0] or "text/plain")
 
     @classmethod
     def from_path(cls, source: str | os.PathLike[str], path: str | None = None) -> File:

@@ -3,12 +3,13 @@
 from typing import TypeVar
 
 from pydantic import BaseModel
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
 from stretto.core.data.errors import DefinitionError
 from stretto.core.data.files import missing_blob
+from stretto.core.data.plain import whole_text
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -32,7 +33,10 @@ LARGE = 1_500_000
 
 def pack(model: BaseModel, *, inline: int = SMALL, whole: bool = False) -> RawValue:
     """Leaves out fields that have their default, unless `whole`."""
-    data = model.__pydantic_serializer__.to_json(model, exclude_defaults=not whole)
+    try:
+        data = model.__pydantic_serializer__.to_json(model, exclude_defaults=not whole)
+    except PydanticSerializationError:  # half a character, as in instructions read from a file
+        data = to_json(whole_text(model.model_dump(mode="json", exclude_defaults=not whole)))
     return payload_of(data, inline)
 
 

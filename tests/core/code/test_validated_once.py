@@ -18,6 +18,7 @@ from pydantic import (
 
 from stretto import (
     Agent,
+    Context,
     File,
     Input,
     Result,
@@ -30,8 +31,10 @@ from stretto import (
     loop,
     pipeline,
     race,
+    saved,
     step,
 )
+from stretto.activities.mcp.arguments import fitted
 from stretto.testing import Use
 
 ran = []
@@ -481,3 +484,45 @@ async def test_a_models_blank_text_wins_no_contest(client, models, failure, cont
     empty = Agent("empty", model="openai:empty", output=list[str])
     for first, output in [(empty, []), (step(lambda _: ""), "")]:
         assert (await client.run(contest("c", [first, good], **options), "x")).output == output
+
+
+def test_an_mcp_tool_gets_json_text_as_json_where_it_takes_no_text():
+    schema = {"properties": {"tags": {"type": "array"}, "note": {"type": "string"}}}
+    assert fitted({"tags": '["a"]', "note": "[]"}, schema) == ({"tags": ["a"], "note": "[]"}, [])
+
+
+async def test_other_workflows_and_workers_validate_once(client, models, standing_worker, id):
+    same = handing_on(After)
+    twice = compose("twice", same, same)
+    models.on("b", Use("twice", {"input": '{"cents": 3}'}), ".")
+    boss = Agent("b", model="openai:b", tools=[twice.as_tool(approval=False)])
+    assert "300}" in (await client.run(boss, "x")).tool_calls[0].result
+    async with standing_worker([twice]) as queue:
+        far = compose("c", answering(After), saved("twice", task_queue=queue, output=After))
+        assert (await client.run(far, "x")).output.cents == 300
+        given = {"cents": 3, "note": "\ud83d"}
+        plain = await client.temporal.execute_workflow("twice", given, id=id, task_queue=queue)
+        assert plain["output"] == {"cents": 300}
+    assert ran == [3, 3, 3]
+
+
+async def test_an_edit_that_changes_only_the_class_is_noticed(client, id):
+    @step
+    def named(action: Approve | Reject) -> str:
+        return type(action).__name__
+
+    for kind in (Approve, Reject):
+        shape = compose("c", step(lambda _, kind=kind: kind(id=1), read_only=True), named)
+        assert (await client.run(shape, "x", id=id)).output == kind.__name__
+
+
+async def test_half_a_character_in_a_definition_or_a_context_is_replaced(client, models):
+    @step
+    def user(text: str, ctx: Context) -> str:
+        return ctx.values["user"]
+
+    models.on("b", lambda request: f"{request.instructions} {request.prompt}")
+    agent = Agent("b", model="openai:b", instructions="\udce9")
+    shape = pipeline("p").step(user).step(agent, prompt="{previous}\udce9")
+    assert (await client.run(shape, "x", context={"user": "\ud83d"})).text == "\ufffd \ufffd\ufffd"
+    assert File.from_text("a.txt", "\udce9").read_text() == "\ufffd"
