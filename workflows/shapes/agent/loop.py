@@ -7,7 +7,7 @@ from stretto.core.data.files import File
 from stretto.core.data.results import Result
 from stretto.core.data.values import Value
 from stretto.core.wire.plans import AgentPlan
-from stretto.core.wire.turns import WRITE_FILE, Message, Reply, Setup, Turn
+from stretto.core.wire.turns import MISFIT, WRITE_FILE, Message, Reply, Setup, Turn
 from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.agent.identity import Identity
 from stretto.workflows.shapes.agent.steering import Steering
@@ -143,4 +143,4 @@ class _Conversation:
         if missing:
             return f"You have not written {', '.join(missing)}. Do so now with {WRITE_FILE}."
         faults = "".join(f"\n- {problem}" for problem in reply.problems)
-        return f"Your answer doesn't fit the schema:{faults}\nAnswer again, with the JSON alone."
+        return f"{MISFIT}{faults}\nAnswer again, with the JSON alone."
