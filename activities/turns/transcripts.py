@@ -48,6 +48,10 @@ class Transcripts:
     async def replace(self, turn: Turn, setup: Setup, shown: list[Message]) -> str:
         """Like `store`, for a turn that has no answer yet. Loading stops at its link."""
         link = Link(format=1, prior=turn.prior, setup=setup, messages=turn.messages, shown=shown)
+        blob = turn.prior
+        while blob and blob in self._recent:  # no later turn needs these
+            replaced, size = self._recent.pop(blob)
+            blob, self._bytes = replaced.prior, self._bytes - size
         return await self._put(link)
 
     async def _put(self, link: Link) -> str:

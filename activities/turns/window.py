@@ -55,9 +55,9 @@ class Window:
         return await self._summary(self._compact, least=self._size() // 8)
 
     async def after_failure(self, error: StepError) -> Reply | None:
-        size, written = self._size(), self._call.meter().usage.output_tokens or 0
-        wanted = min(self.turn.max_tokens or _OUTPUT, _OUTPUT)
-        ran_out = error.kind == "truncated" and written < wanted and size > _OUTPUT
+        size, written = self._size(), self._call.meter().usage.output_tokens
+        early = written is not None and written < min(self.turn.max_tokens or _OUTPUT, _OUTPUT)
+        ran_out = error.kind == "truncated" and early and size > (self._known or 2 * _OUTPUT) // 2
         if not (error.kind == "context_length" or (ran_out and self.turn.messages)):
             return None
         self._known = min(self._known or size, size)

@@ -61,6 +61,8 @@ class Log:
                 return f"row {event.key} {event.status}"
             case events.CallFinished(status="failed") if event.error:
                 return f"try {event.attempt} failed: {event.error.message}"
+            case events.Compacted():
+                return "summarised its older turns"
             case events.TextVoid():
                 return "the text above is void"
             case events.ToolStarted():

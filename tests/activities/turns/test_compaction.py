@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from stretto import Agent, Budget, Compact, Compacted, Price, TextDelta, connect, load_project, step
-from stretto.activities.turns.transcripts import everything
 from stretto.testing import Fail, Sandbox, Say, Use
 
 APIS = ["openai", "openai-responses", "anthropic"]
@@ -80,7 +79,7 @@ async def test_a_known_window_is_never_met_and_the_transcript_stays_whole(home, 
         handle = await client.start(reader(), "Read all pages.")
         events = [event async for event in handle.events()]
         compacted = [event for event in events if isinstance(event, Compacted)]
-        whole = await everything(client.connection.blobs, compacted[-1].transcript)
+        whole = await handle.transcript(compacted[-1])
     assert not models.refused
     assert [event.summary for event in compacted] == ["Pages were read."] * len(summaries(models))
     assert "".join(e.text for e in events if isinstance(e, TextDelta)) == "Done."
@@ -297,3 +296,14 @@ async def test_a_result_lists_only_the_latest_tool_calls(client, models):
     models.on("m", *turns, "Done.")
     calls = (await client.run(reader(), "Go.")).tool_calls
     assert [call.arguments["n"] for call in calls] == list(range(100, 1100))
+
+
+@pytest.mark.parametrize(
+    ("window", "usage"), [(100_000, (10, 5)), (None, None), (None, (10, 4096))]
+)
+async def test_an_answer_cut_off_by_another_limit_fails(home, models, failure, window, usage):
+    turns = [Use("page", {"n": n}) for n in range(3)]
+    models.on("m", *turns, Say("Hal", finish="length", usage=usage))
+    async with sized(home, models, window) as client:
+        assert (await failure(client.run(reader(), "Read."))).error.kind == "truncated"
+    assert len(models.requests) == 4
