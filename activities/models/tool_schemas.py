@@ -6,6 +6,7 @@ The tool's owner checks the arguments against the original.
 
 import functools
 import json
+from typing import cast
 
 import pydantic_core
 
@@ -16,6 +17,7 @@ _NOT_AT_ROOT = ("$ref", "allOf", "anyOf", "oneOf", "not", "enum", "const", "if",
 _ONE = {"items", "additionalProperties", "not", "if", "then", "else", "contains"}
 _SEVERAL = {"allOf", "anyOf", "oneOf", "prefixItems"}
 _BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+_Fields = tuple[Schema, list[str]]
 
 
 def acceptable(tool: ToolSpec) -> ToolSpec:
@@ -29,7 +31,7 @@ def _adapted(schema_json: bytes) -> Schema | None:
     original = json.loads(schema_json)
     schema = _modern(original)
     root = {name: value for name, value in schema.items() if name not in _NOT_AT_ROOT}
-    fields, required = _fields(schema, schema, set())
+    fields, required = _fields(schema, schema, {})
     if rules := {name: schema[name] for name in _NOT_AT_ROOT if name in schema}:
         rule = f"The arguments must also match this schema: {json.dumps(rules, ensure_ascii=False)}"
         root |= {"description": f"{root.get('description', '')} {rule}".strip()}
@@ -38,7 +40,7 @@ def _adapted(schema_json: bytes) -> Schema | None:
     return None if root == original else root
 
 
-def _fields(schema: Json, root: Schema, following: set[str]) -> tuple[Schema, list[str]]:
+def _fields(schema: Json, root: Schema, seen: dict[str, _Fields]) -> _Fields:
     """Every field that an object of this schema may have, and those that it must have."""
     if not isinstance(schema, dict):
         return {}, []
@@ -46,14 +48,15 @@ def _fields(schema: Json, root: Schema, following: set[str]) -> tuple[Schema, li
     groups = [[part] for part in schema.get("allOf", ())]
     groups += [schema[name] for name in ("anyOf", "oneOf") if schema.get(name)]
     groups += [[schema[name], {}] for name in ("then", "else") if name in schema]
-    if (reference := schema.get("$ref")) and reference not in following:
-        target: Json = root
-        for name in reference.split("/")[1:]:
-            target = target.get(name) if isinstance(target, dict) else None
-        groups.append([target])
-        following = following | {reference}
-    for choices in groups:
-        found = [_fields(choice, root, following) for choice in choices]
+    inner = [[_fields(choice, root, seen) for choice in choices] for choices in groups]
+    if reference := schema.get("$ref"):
+        if reference not in seen:
+            seen[reference], target = ({}, []), cast(Json, root)  # it may lead back to itself
+            for name in reference.split("/")[1:]:
+                target = target.get(name) if isinstance(target, dict) else None
+            seen[reference] = _fields(target, root, seen)
+        inner.append([seen[reference]])
+    for found in inner:
         required += [name for name in found[0][1] if all(name in names for _, names in found)]
         for name in dict.fromkeys(name for offered, _ in found for name in offered):
             forms = list({str(f[name]): f[name] for f, _ in found if name in f}.values())
@@ -69,7 +72,10 @@ def _modern(schema: Json) -> Json:
     for name, value in schema.items():
         if name == "items" and isinstance(value, list):
             name = "prefixItems"
-        if value is None and name not in ("default", "const"):
+        if (value is None or (value == [] and name in _BY_NAME)) and name not in (
+            "default",
+            "const",
+        ):
             continue
         if name in _ONE:
             made[name] = _modern(value)

@@ -26,6 +26,7 @@ class Throttle:
     def __init__(self, model: str, retry_delay: float) -> None:
         self.model = model
         self._retry_delay = retry_delay
+        self._usual_pause = max(retry_delay, _SHORTEST_PAUSE)
         self._now = asyncio.get_running_loop().time
         self._front = asyncio.Lock()
         self._pace = Pace()
@@ -34,9 +35,8 @@ class Throttle:
         """Those that were here when the server asked for too long a wait."""
         self._unanswered: dict[Call, int] = {}
         """The requests in flight, each with the number of pauses before it."""
-        self._accepted = 0
         self._pauses = self._pauses_at_acceptance = 0
-        self._paused_until = -math.inf
+        self._paused_until = self._accepted_at = -math.inf
         self._refusal = ""
 
     @property
@@ -50,15 +50,16 @@ class Throttle:
         request: Callable[[], Awaitable[_T]],
     ) -> _T:
         """Makes `request` inside `room` when its turn comes, and again while it is refused."""
-        pauses, accepted = self._pauses, self._accepted
+        pauses, joined_at = self._pauses, self._now()
 
         def in_vain() -> int:
             """The pauses after which nothing got through, but for the first since something did."""
             if next(iter(self._unanswered.values()), math.inf) < self._pauses - 2:
                 return 0  # a slow answer is on its way, or it would have been refused by now
-            if self._accepted == accepted:
-                return self._pauses - pauses
-            return self._pauses - self._pauses_at_acceptance - 1
+            count = self._pauses - max(pauses, self._pauses_at_acceptance)
+            count -= self._accepted_at > joined_at
+            # Other workers may win several short pauses in a row.
+            return int(min(count, (self._now() - self._accepted_at) / self._usual_pause))
 
         self._calls.add(call)
         try:
@@ -76,12 +77,12 @@ class Throttle:
                         self._pause(error, sent_after, in_vain(), alone)
                         # The workflow's retry shows in events, counts what was spent, voids
                         # what was said, and holds no budget while it waits.
-                        lonely = alone and self._accepted == accepted
+                        lonely = alone and self._accepted_at <= joined_at
                         if lonely or call.stream.parts or _has_successor(call):
                             raise
                         call.meter = lambda: NOTHING
                     else:
-                        self._accepted += 1
+                        self._accepted_at = self._now()
                         self._pauses_at_acceptance = self._pauses
                         return answer
         finally:
@@ -130,8 +131,8 @@ class Throttle:
             if seconds is None and alone:
                 seconds = self._retry_delay / 2
             elif seconds is None:
-                first = max(self._retry_delay, _SHORTEST_PAUSE) if in_vain >= 0 else _SHORTEST_PAUSE
-                seconds = min(first * 2 ** max(in_vain, 0), _LONGEST_PAUSE)
+                doubled = min(self._usual_pause * 2**in_vain, _LONGEST_PAUSE)
+                seconds = doubled if in_vain >= 0 else _SHORTEST_PAUSE
         self._paused_until = max(self._paused_until, now + (seconds or 0))
 
     def _given_up(self) -> TransientError:

@@ -47,7 +47,8 @@ def check_chat(body: Json) -> None:
     if wanted := (body.get("response_format") or {}).get("json_schema"):
         _check_schema(wanted["schema"], wanted.get("strict"), "response_format", "response_format")
     unanswered: list[str] = []
-    for number, message in enumerate([*body["messages"], {"role": "user", "content": ""}]):
+    messages: list[Json] = [*body["messages"], {"role": "user", "content": ""}]
+    for number, message in enumerate(messages):
         place = f"messages[{number}]"
         if message["role"] == "tool":
             fault = "messages with role 'tool' must respond to a preceding message's 'tool_calls'."

@@ -329,9 +329,21 @@ def test_a_choice_at_the_root_becomes_one_object_with_every_field():
     assert json.dumps(offered(fields("b", "a"))) == json.dumps(fields("b", "a"))
 
 
+def test_references_that_loop_or_multiply_are_followed_once():
+    twice = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)}
+    last = {"60": fields("id", allOf=[{"$ref": "#"}])}
+    assert offered({"$ref": "#/$defs/0", "$defs": twice | last})["required"] == ["id"]
+
+
 def test_any_schema_is_adapted_to_one_that_the_apis_take_and_that_shows_every_field():
     dice = random.Random(7)
-    leaves = [{"type": "string"}, {"type": "array"}, {"type": "array", "items": [{}]}, True, {}]
+    leaves = [
+        {"type": "string"},
+        {"type": "array"},
+        {"type": "array", "items": [{}]},
+        True,
+        {"properties": []},
+    ]
 
     def schema(depth):
         names = dice.sample(["a", "b", "$c", "items"], dice.randrange(3))

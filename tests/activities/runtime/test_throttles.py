@@ -175,7 +175,7 @@ class Caller:
     stream = SimpleNamespace(parts=[])
 
 
-def drained(rows, rate_at, burst, wait_of, sizes=(1,)):
+def drained(rows, rate_at, burst, wait_of, sizes=(1,), workers=1):
     """The seconds that the rows take against a token bucket, their size, and the refusals."""
     dice, level, filled_at, refused = random.Random(1), burst, 0, 0
     costs = [dice.choice(sizes) for _ in range(rows)]
@@ -193,10 +193,12 @@ def drained(rows, rate_at, burst, wait_of, sizes=(1,)):
         await asyncio.sleep(0.2)
 
     async def everyone():
-        throttle, slots = Throttle("m", retry_delay=1), asyncio.Semaphore(200)
+        throttles = [Throttle("m", retry_delay=1) for _ in range(workers)]
+        slots = asyncio.Semaphore(200)
 
         async def row(cost):
             async with slots:
+                throttle = dice.choice(throttles)
                 await throttle.send(Caller(), contextlib.nullcontext, lambda: request(cost))
 
         await asyncio.gather(*map(row, costs))
@@ -218,3 +220,9 @@ def test_the_pace_stays_near_the_limit_with_few_refusals(wait_of, burst, sizes):
 def test_the_pace_recovers_when_the_limit_is_raised(wait_of):
     seconds, _, _ = drained(5000, lambda now: 10 if now < 10 else 1000, 20, wait_of)
     assert seconds < 50
+
+
+@pytest.mark.parametrize("wait_of", [math.ceil, float, lambda seconds: None])
+def test_workers_that_share_a_limit_lose_no_row(wait_of):
+    seconds, _, _ = drained(1000, lambda now: 20, 20, wait_of, workers=3)
+    assert seconds <= 1.25 * 49
