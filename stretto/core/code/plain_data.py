@@ -22,7 +22,8 @@ def validated(data: Json, kind: Any) -> Any:
         except ValidationError as error:
             opened = pydantic_core.from_json(pydantic_core.to_json([data]))
             for fault in error.errors():
-                _open(opened, (0, *fault["loc"]), fault["input"])
+                if not fault["type"].startswith(("string_", "value_error", "assertion_error")):
+                    _open(opened, (0, *fault["loc"]), fault["input"])
             if opened[0] == data:
                 raise
             data = opened[0]

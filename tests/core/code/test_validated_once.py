@@ -383,7 +383,7 @@ async def test_a_field_as_a_default_works_as_in_a_model(client, models, failure)
         return f"{q} {limit} {tags}"
 
     assert (await client.run(search, "ab")).output == "ab 5 []"
-    assert "at least 2" in (await failure(client.run(search, "a"))).error.message
+    assert "at least 2" in (await failure(client.run(search, "7"))).error.message
     models.on("b", Use("search", {"q": "ab"}), Use("search", {"q": "ab", "limit": 0}), ".")
     fine, refused = (await client.run(Agent("b", model="openai:b", tools=[search]), "x")).tool_calls
     assert (fine.result, refused.is_error) == ("ab 5 []", True)

@@ -1,5 +1,6 @@
 """The kinds of tool: steps, MCP tools and skills."""
 
+import contextlib
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 from temporalio import workflow
 
+from stretto.core.code import registry
 from stretto.core.code.registry import version_of
 from stretto.core.code.skills import SkillRef
 from stretto.core.data.errors import DefinitionError, StepError, suggest
@@ -16,7 +18,7 @@ from stretto.core.data.plain import Json, as_text, distinct_names
 from stretto.core.data.results import Result
 from stretto.core.data.values import Value
 from stretto.core.steps.step import Step
-from stretto.core.steps.tools import MODE_ARGUMENT, tool_name
+from stretto.core.steps.tools import MODE_ARGUMENT, parameters_of, tool_name
 from stretto.core.wire.calls import McpCall, McpListing, McpTools, SkillRead
 from stretto.core.wire.plans import (
     AgentPlan,
@@ -257,12 +259,20 @@ async def gather_tools(plan: AgentPlan, scope: Scope) -> list[AnyTool]:
         else:
             options = named.model_dump(exclude={"step"})
             tools.append(StepTool(host().catalog[named.step].as_tool(**options).plan))
-    for tool in tools if scope.run.old_keys else ():  # whose keys hold names without that hash
-        name = re.sub(r"-u[0-9a-f]{8}$", "", tool.spec.name)
-        tool.spec = tool.spec.model_copy(update={"name": name})
-        if isinstance(tool, StepTool):
-            tool.plan = tool.plan.model_copy(update={"name": name})
-    return tools
+    return [_as_in_format_1(tool, scope) for tool in tools] if scope.run.old_keys else tools
+
+
+def _as_in_format_1(tool: AnyTool, scope: Scope) -> AnyTool:
+    """Its keys hold a name without a hash, and a schema without what `Field` defaults say."""
+    old: dict[str, Any] = {"name": re.sub(r"-u[0-9a-f]{8}$", "", tool.spec.name)}
+    if not isinstance(tool, StepTool):
+        tool.spec = tool.spec.model_copy(update=old)
+        return tool
+    step, recorded = tool.plan.step, scope.run.format == 1
+    if isinstance(step, FunctionPlan) and not recorded and tool.plan.mode != "model_choice":
+        with contextlib.suppress(StepError):
+            old["parameters"] = parameters_of(registry.find(step.code).model_of_arguments(old=True))
+    return StepTool(tool.plan.model_copy(update=old))
 
 
 def _delegate(saga: AgentPlan) -> ToolPlan:
