@@ -10,6 +10,7 @@ from importlib.metadata import version
 from budgets import budgets
 from compare import ENTRANTS, WORKLOADS, compare
 from dependencies import dependencies
+from encryption import encryption_cost
 from features import FEATURES, sweep
 from gate import gate_cost
 from lab import HERE, Lab
@@ -29,8 +30,8 @@ def main() -> None:
     with Lab() as lab:
         print(_machine())
         workloads = [part for part in parts if part in WORKLOADS]
-        if given.gate:
-            gate_cost(lab, workloads, given.rounds)
+        if given.gate or given.encryption:
+            (gate_cost if given.gate else encryption_cost)(lab, workloads, given.rounds)
             return
         if workloads:
             entrants = given.entrant or list(ENTRANTS)
@@ -60,6 +61,7 @@ def _arguments() -> argparse.Namespace:
     add("--rounds", type=int, help="instead of each part's own number")
     add("--eager-peers", action="store_true", help="give the peers eager start on our server")
     add("--gate", action="store_true", help="time Stretto with and without its server's gate")
+    add("--encryption", action="store_true", help="time Stretto with and without a key")
     given = parser.parse_args()
     for unknown in sorted(set(given.parts) - {*USUAL, "features"}):
         parser.error(f'there is no part "{unknown}". Choose from {known}.')

@@ -80,6 +80,29 @@ def compare(
     return list(_targets(figures)) if "stretto" in entrants else []
 
 
+def side_by_side(
+    lab: Lab,
+    title: str,
+    ways: dict[str, dict[str, str]],
+    workloads: Sequence[str],
+    rounds: int | None,
+) -> None:
+    """Stretto in two environments, and how much longer it takes in the second."""
+    script = [sys.executable, HERE / "entrants" / "with_stretto.py"]
+    processes = {way: lab.converse(script, **env) for way, env in ways.items()}
+    for process in processes.values():
+        process.read()
+        process.ask(job="review", runs=8, at_once=4)
+    rows = []
+    for name in workloads:
+        for row, took in measure(lab, name, processes, rounds or WORKLOADS[name].rounds).items():
+            first, second = (took[way] for way in ways)
+            rows.append(
+                [_title(row), duration(first), duration(second), f"{second / first - 1:+.1%}"]
+            )
+    table(title, ["Time a run", *ways, "Change"], rows)
+
+
 def _start(lab: Lab, entrant: Entrant, eager: bool) -> Process:
     return lab.converse(
         [

@@ -164,6 +164,8 @@ class RunningCall:
                 outcome = Outcome.model_validate_json(receipt)
                 if outcome.origin == origin if outcome.error else self._holds(outcome):
                     return outcome
+                if not outcome.error:  # made under other code, and counted then
+                    holder = holder._replace(spend=NOTHING)
             except ValidationError:
                 pass  # none yet, or cut short by a crash
             if time.time() - asked_at > TERM / 2:

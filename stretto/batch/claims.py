@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 
+from stretto.activities.storage.sealing import Sealing
 from stretto.batch.folders import is_many, would_hold
 from stretto.core.data.errors import UsageError
 from stretto.core.data.plain import Data, digest
@@ -47,7 +49,7 @@ class Claims:
     def record(self, claim: Claim) -> None:
         for note in (self._note("run", claim.id), self._note("out", str(claim.out))):
             draft = note.with_suffix(".draft")
-            draft.write_text(claim.model_dump_json(), encoding="utf-8")
+            draft.write_bytes(Sealing().seal(claim.model_dump_json().encode()))
             draft.replace(note)
 
     def _check(self, claim: Claim, resuming: bool) -> None:
@@ -75,6 +77,8 @@ class Claims:
 
     def _read(self, kind: str, name: str) -> Claim | None:
         try:
-            return Claim.model_validate_json(self._note(kind, name).read_bytes())
-        except (FileNotFoundError, ValueError):
+            return Claim.model_validate_json(
+                Sealing().open(self._note(kind, name).read_bytes()) or b""
+            )
+        except (FileNotFoundError, ValidationError):
             return None

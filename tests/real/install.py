@@ -95,6 +95,18 @@ def from_npm(name):
     raise RuntimeError(f"{package} has no program for this platform")
 
 
+def chromium():
+    """Its makers publish no package, so it is the system's. Root on Debian gets it installed."""
+    if not shutil.which("chromium") and shutil.which("apt-get") and os.geteuid() == 0:
+        print("Installing Chromium (once)", file=sys.stderr)
+        run("apt-get", "update")
+        run("apt-get", "install", "--yes", "--no-install-recommends", "chromium")
+    for name in ("chromium", "chromium-browser", "google-chrome"):
+        if found := shutil.which(name):
+            return found
+    raise RuntimeError("install Chromium with your system's package manager")
+
+
 def model():
     def build(folder):
         # The converter's libraries stay out of the environment under test.
@@ -116,6 +128,7 @@ def install():
         **{name: partial(from_npm, name) for name in NPM},
         **{name: partial(from_conda, name) for name in CONDA},
         "model": model,
+        "chromium": chromium,
     }
     FOLDER.mkdir(parents=True, exist_ok=True)
     manifest = {}

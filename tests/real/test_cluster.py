@@ -1,6 +1,7 @@
 """Two workers with homes of their own, a stock Temporal server, and MinIO."""
 
 import asyncio
+import base64
 import hashlib
 import os
 import random
@@ -11,7 +12,8 @@ from datetime import timedelta
 
 import pytest
 
-from stretto import StepError, connect
+from stretto import Agent, File, StepError, compose, connect, step
+from stretto.testing import Fail, Use
 
 SIZE = 50_000_000
 MAKER = f"""
@@ -113,3 +115,28 @@ async def test_a_bucket_that_is_down_ends_a_command(home, cluster, monkeypatch):
             client.connection.blobs.patience = 0.5
             with pytest.raises(StepError, match=r"blob store at s3://.* can't be used"):
                 await client.start("job", 1)
+
+
+async def test_with_a_key_no_word_reaches_the_bucket_and_a_rotated_key_resumes(
+    home, cluster, models, failure, monkeypatch, id
+):
+    @step
+    def attach(text: str) -> File:
+        return File.from_text("notes.txt", text * 5000)
+
+    story = compose(
+        "story", Agent("a", model="openai:a", tools=[attach]), Agent("b", model="openai:b")
+    )
+    models.on("a", Use("attach", {"text": "rhubarb"}), "rhubarb")
+    models.on("b", Fail(400, "rhubarb"), "the end")
+    old, new = (base64.b64encode(os.urandom(32)).decode() for _ in range(2))
+    monkeypatch.setenv("STRETTO_ENCRYPTION_KEY", old)
+    async with connect(settings=models.settings) as client:
+        await failure(client.run(story, "rhubarb", id=id))
+    monkeypatch.setenv("STRETTO_ENCRYPTION_KEY", f"{new},{old}")
+    async with connect(settings=models.settings) as client:
+        assert (await client.resume(id, story)).text == "the end"
+        store = client.connection.blobs.store
+    assert [request.model for request in models.requests] == ["a", "a", "b", "b"]
+    assert store.list("blobs") and store.list("receipts")
+    assert [key for key in store.list("") if b"rhubarb" in store.read(key)] == []
