@@ -70,13 +70,23 @@ def component(request):
 @pytest.fixture(scope="session")
 def llama(component, tmp_path_factory):
     """llama.cpp serving SmolLM2. It is tiny: assert on protocol, and cap the output tokens."""
+    yield from serve_llama(component, tmp_path_factory, 4096)
+
+
+@pytest.fixture(scope="module")
+def small_llama(component, tmp_path_factory):
+    """The same with a window that fills in seconds."""
+    yield from serve_llama(component, tmp_path_factory, 1536)
+
+
+def serve_llama(component, tmp_path_factory, window):
     port = free_port()
     log = tmp_path_factory.mktemp("llama") / "server.log"
     server = Llama(f"http://127.0.0.1:{port}", "smol", "llama-test-key", log)
     command = [
         component("llama-server"),
         *["--model", component("model"), "--alias", server.model, "--api-key", server.api_key],
-        *["--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--ctx-size", "4096"],
+        *["--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--ctx-size", str(window)],
         *["--jinja", "--chat-template-file", HERE / "chat.jinja", "--offline", "--no-webui"],
         # Batching and reused prompts change the arithmetic, and so the answers, from run to run.
         *["--parallel", "1", "--no-cache-prompt"],
