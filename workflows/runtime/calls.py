@@ -201,7 +201,7 @@ class Calls:
             retry_policy=_REDELIVERY,
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
-        stopped = False
+        stopped, task = False, workflow.info().get_current_history_length()
         self.in_flight += 1
 
         async def settle() -> Outcome:
@@ -219,6 +219,9 @@ class Calls:
 
         def stop() -> None:
             nonlocal stopped
+            unsent = not stopped and task == workflow.info().get_current_history_length()
+            if unsent and self._run.format > 1:  # so it never reaches history
+                self._run.log.put_back(note.marks)
             if not stopped and handle.cancel() and not workflow.unsafe.is_replaying():
                 host().abort(note.name)
             stopped = True

@@ -37,6 +37,9 @@ class EventLog:
         taken, self._waiting, self._taken_at = self._waiting, [], self.now()
         return taken
 
+    def put_back(self, entries: list[LogEntry]) -> None:
+        self._waiting[:0] = entries
+
     def flush(self) -> None:
         """Does nothing if there is nothing to record."""
         memo, self._memo = self._memo, {}

@@ -81,7 +81,7 @@ class Reuse:
         stamp = await self.today.stamp(plan, outside.ambient)  # one look-up for the whole plan
         if request.parent is None:
             rows = request.value.data["shards"] if request.value.form == "batch" else None
-            stamp = digest(stamp, request.redo, rows)
+            stamp = digest(stamp, request.redo, rows, request.values, request.model)
             earlier = run.journal.decisions.get(_CHOICES)
             # What it came to has a decision of its own, so this is for what it didn't.
             steps = earlier["steps"] if earlier and earlier["stamp"] == stamp else {}
