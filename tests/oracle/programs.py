@@ -84,6 +84,9 @@ class Program:
         if kind in ("loop", "map", "failover", "race") or node.style == "twice":
             size = 1
         node.parts = [self._node(depth - 1, in_agent or kind == "agent") for _ in range(size)]
+        for inner in node.parts[0].walk() if kind == "cascade" else ():
+            if inner.kind == "race":  # a cascade moves on from a lost race, so a fault would show
+                inner.kind = "failover"
         return node
 
     def edit(self, frozen):
