@@ -3,14 +3,12 @@
 import json
 import os
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 from stretto.core.wire.search import SEARCH_ATTRIBUTES
 from stretto.workers.local_server.access import Access
 
 _UNLIMITED = 100_000
-_CODEC_MODULE = "stretto.workers.codec_endpoint"
 CODEC_SOCKET = "codec.socket"
 
 DYNAMIC_CONFIG: dict[str, object] = {
@@ -61,7 +59,7 @@ def command(binary: Path, database: str, access: Access, ports: list[int], lock:
         "--ip=127.0.0.1",
         f"--port={inner_grpc}",
         f"--ui-port={inner_ui}",
-        *(["--ui-codec-endpoint=/codec"] if find_spec(_CODEC_MODULE) else []),
+        "--ui-codec-endpoint=/codec",
         f"--db-filename={database}",
         "--sqlite-pragma=journal_mode=WAL",
         "--sqlite-pragma=synchronous=FULL",  # NORMAL can lose commits in a power cut
@@ -76,7 +74,7 @@ def command(binary: Path, database: str, access: Access, ports: list[int], lock:
         "lock": lock,
         "temporal": temporal,
         "environment": _temporal_environment(),
-        "codec": [*module, _CODEC_MODULE],
+        "codec": [*module, "stretto.workers.codec_endpoint"],
         "codec_socket": CODEC_SOCKET,  # relative to the home, as a socket's path must be short
     }
     return [*module, "stretto.workers.local_server.gate", json.dumps(gate)]
@@ -89,11 +87,8 @@ def environment() -> dict[str, str]:
     if "://" not in (blobs := kept.get("STRETTO_BLOBS", "://")) and blobs:
         kept["STRETTO_BLOBS"] = os.path.abspath(os.path.expanduser(blobs))
     # The gate runs in the home, and must find this same Stretto from there.
-    return kept | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, _library_folders()))}
-
-
-def _library_folders() -> list[str]:
-    return [folder for folder in sys.path if os.path.isdir(os.path.join(folder, "stretto"))]
+    found = (os.path.abspath(each) for each in sys.path if os.path.isdir(Path(each, "stretto")))
+    return kept | {"PYTHONPATH": os.pathsep.join(found)}
 
 
 def _temporal_environment() -> dict[str, str]:
