@@ -77,6 +77,7 @@ def claude(component, url, home):
 @pytest.fixture
 def agents(component, models, home, tmp_path):
     """`async with agents(opencode, codex, **settings) as client:`. No process may be left."""
+    models.strict = False  # codex sends fields that the public API does not document
     models.on("titles", "A title")
     user = tmp_path / "user"
     user.mkdir()
