@@ -20,7 +20,8 @@ async def ask(call: Call, request_number: int, title: str, input: Json) -> bool:
     """Waits for the answer. The same request from a repeated call gets the same one."""
     note = call.note
     id = digest(note.key, request_number, title, input)[:10]
-    approval = Approval(id=id, path=note.path, input={"title": title, "input": input}, step=title)
+    shown, covers = {"title": title, "input": input}, digest(note.path, title)[:10]
+    approval = Approval(id=id, path=note.path, input=shown, step=title, covers=covers)
     question = payload_of(
         call.services.secrets.scrub_json(pack(approval).payload.data.decode()).encode()
     )

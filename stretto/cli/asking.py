@@ -45,7 +45,8 @@ async def _converse(handle: Handle[Any], approval: Approval) -> bool:
     import termios
 
     termios.tcflush(0, termios.TCIFLUSH)  # what was typed ahead is no answer to this question
-    question = f"Approve? [y]es, [a]lways for {approval.step}, [e]dit JSON, [n]o and any reason: "
+    question = f"Approve? [y]es, [a]lways for {approval.step}, [e]dit JSON, "
+    question += "[n]o and an optional reason: "
     if approval.kind == "question" and approval.expects:
         schema = approval.expects.accepts
         question = (

@@ -21,7 +21,10 @@ async def delivered(source: LiveHistories, id: str, sent: UserMessage, patience:
             async for record in history:
                 match record:
                     case Started(request) | Planned(request) if request.stretto == 1:
-                        return False
+                        raise UsageError(
+                            f'an earlier release opened run "{id}", so it reads the message '
+                            f"only after: stretto resume {id}"
+                        )
                     case UserMessage(id=sent.id):
                         clock.reschedule(now() + patience)
                     case LogEntry(type="message_received", data={"id": sent.id} as verdict):

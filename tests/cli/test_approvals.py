@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from stretto import Agent, race, step
+from stretto import Agent, File, Input, race, step
 from stretto.testing import Gate, Say, Stall, Use
 
 GATED = {
@@ -111,3 +111,40 @@ async def test_cancel_stops_a_candidate_by_its_name_and_then_the_run(spawn, clie
 
     assert (await cancel())[0] == 0
     assert await handle.status() == "cancelled"
+
+
+def test_a_terminal_takes_an_edit_and_asks_again_after_a_wrong_answer(spawn, write):
+    stages = "  - publish\n  - ask: copies\n    output: {type: integer}\n"
+    ours, theirs = pty.openpty()
+    process = spawn(
+        *("run", "post", "news"),
+        cwd=write(GATED | {"workflows/post.md": f"---\nstages:\n{stages}---\n"}),
+        start_new_session=True,
+        **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+    )
+    os.close(theirs)
+    screen = b""
+    for prompt, count, answer in [
+        (b"Approve?", 1, b"e {\n"),
+        (b"Approve?", 2, b'e "olds"\n'),
+        (b"Answer (", 1, b"many\n"),
+        (b"Answer (", 2, b"12\n"),
+        (b"\n12\r\n", 1, b""),
+    ]:
+        while screen.count(prompt) < count:
+            screen += os.read(ours, 4096)
+        os.write(ours, answer)
+    assert process.wait() == 0
+    os.close(ours)
+    assert b'post/copies asks: "published olds"' in screen
+    assert b"not valid JSON" in screen
+    assert b"is not of type 'integer'" in screen
+
+
+async def test_a_request_lists_its_files_and_takes_another_input(cli, client, eventually):
+    gated = step(name="gated", approval=True)(lambda text: text)
+    handle = await client.start(gated, Input("x", files=[File.from_text("pay.csv", "a,b")]))
+    [request] = await eventually(handle.approvals)
+    assert "pay.csv (3 bytes)" in cli("approvals", handle.id).stdout
+    assert cli("approve", handle.id, request.id, "--input", '"y"').returncode == 0
+    assert (await handle.result()).output == "y"

@@ -4,7 +4,7 @@ import pytest
 from temporalio.api.operatorservice.v1 import RemoveSearchAttributesRequest
 from temporalio.api.sdk.v1 import WorkflowMetadata
 
-from stretto import Agent, connect, pipeline, step
+from stretto import Agent, File, Input, ask, compose, connect, pipeline, step
 from stretto.testing import Fail, Say, Use
 from stretto.workers.local_server.server import stop_server
 
@@ -84,3 +84,24 @@ async def test_a_server_without_the_search_attributes_works(models, tmp_path):
             assert (result.text, await attributes(client, result.id)) == ("draft", {})
     finally:
         stop_server(tmp_path)
+
+
+async def test_a_request_is_shown_whole_or_says_what_is_left_out(client, eventually):
+    sql = "SELECT 1; " * 35 + "DROP TABLE users"
+    with_file = Input(sql, files=[File.from_text("payroll.csv", "a,b")])
+    shape = pipeline("p").parallel([compose("long", lambda _: "x" * 9000, publish), publish, ask()])
+    handle = await client.start(shape, with_file)
+
+    async def all_three():
+        return len(await handle.approvals()) == 3
+
+    await eventually(all_three)
+    metadata = await client.temporal.get_workflow_handle(handle.id).query(
+        "__temporal_workflow_metadata", result_type=WorkflowMetadata
+    )
+    details = metadata.current_details
+    assert "DROP TABLE users `\n  - with the file ` payroll.csv ` (3 bytes)" in details
+    assert f"1,000 more characters.** ` stretto approvals {handle.id} ` shows it all" in details
+    assert "Send the signal `answer`" in details
+    assert {"answer", "message"} <= {each.name for each in metadata.definition.signal_definitions}
+    await handle.cancel()

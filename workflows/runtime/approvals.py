@@ -11,7 +11,14 @@ from temporalio.exceptions import ApplicationError
 from stretto.core.data.errors import StepError
 from stretto.core.data.plain import Json, digest
 from stretto.core.data.values import Value
-from stretto.core.wire.approvals import ANSWER_FIELDS, ASK, mismatch, read_answer
+from stretto.core.wire.approvals import (
+    ANSWER,
+    APPROVE,
+    ASK,
+    DENY,
+    mismatch,
+    read_answer,
+)
 from stretto.core.wire.calls import Answer, AnswerCheck, Approval
 from stretto.core.wire.payloads import is_packed, pack, unpack
 from stretto.core.wire.plans import Options
@@ -44,13 +51,13 @@ class Approvals:
         self._answers = {} if stale else dict(journal.answers)
         self._offers: dict[str, list[Answer]] = {}
         """Answers in the order of their arrival, until the first that fits is found."""
-        for offer in () if stale else journal.offers:
-            self._offers.setdefault(offer.id, []).append(offer)
         self._open: dict[str, tuple[Approval, asyncio.Future[Answer]]] = {}
+        for offer in () if stale else journal.offers:
+            self._offer(offer)
         parent = request.parent
         self.always = list(parent.always if parent else journal.decisions.get(_ALWAYS, []))
         messaging.handlers.update(approval=self._child_asks, always=self._learn)
-        for name in ANSWER_FIELDS:
+        for name in (APPROVE, DENY):
             on_signal(name, partial(self._receive, name))
         if parent:
             return
@@ -85,6 +92,8 @@ class Approvals:
 
     async def answer(self, approval: Approval) -> Answer:
         parent = self._request.parent
+        if approval.kind == "question" and not workflow.get_signal_handler(ANSWER):
+            on_signal(ANSWER, partial(self._receive, ANSWER))  # only now: a flow may use the name
         if parent is None:
             return await self._decide(approval)
         if approval.covers in self.always:
@@ -103,7 +112,7 @@ class Approvals:
                 self._messaging.tell(parent_id(), "always", covers)
 
     async def _child_asks(self, child: str, approval: Json) -> Json:
-        return (await self._decide(Approval.model_validate(approval))).model_dump()
+        return (await self.answer(Approval.model_validate(approval))).model_dump()
 
     async def _decide(self, approval: Approval) -> Answer:
         """Waits with no worker, and unless it has a timeout, with no timer."""
