@@ -72,8 +72,8 @@ def field_key(data: Json, origin: Origin, name: str) -> str:
     """The key under which a field stands, which may be its alias."""
     if not isinstance(data, dict) or name in data:
         return name
-    spelt = (key for key in data if key.replace("_", "").lower() == name.replace("_", "").lower())
-    return (origin or {}).get("as", {}).get(name) or next(spelt, name)
+    camel = re.sub(r"_(\w)", lambda found: found[1].upper(), name)  # plain data names no aliases
+    return (origin or {}).get("as", {}).get(name) or (camel if camel in data else name)
 
 
 class Handed:
