@@ -263,6 +263,7 @@ async def check_all(seeds, client, models, folder, at_once=8, report=print):
                 report(disagreement)
             counts.update(case.counts, cases=1)
             models.requests.clear()
+            worlds.pop(seed - 500, None)  # by now none of its calls can be on their way
 
     await asyncio.gather(*(work(folder / f"project-{n}") for n in range(at_once)))
     return found, counts

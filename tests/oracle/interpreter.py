@@ -43,6 +43,7 @@ class Acted:
     """False for one that may have begun unseen, or that a `redo` may have let go of."""
     calls: dict = field(default_factory=dict)
     pinned: bool = False
+    redone: int = 0
 
 
 def answer(call):
@@ -253,12 +254,12 @@ class Interpreter:
         agent = kept or new
         agent.pinned = bool(kept)
         if old and not kept:  # all of it is done afresh
-            agent.at = at
-            at = at._replace(path=(*at.path, id(agent)) if old.sure else at.path)
+            agent.redone = old.redone + old.sure
             self.acted[(*slot, old.call, old.at.path)] = replace(old, sure=False, output="gone")
         self.acted[slot] = agent
         self._claimed.add(agent)
-        agent.output = self._agent(node, x, at._replace(agent=agent))
+        inside = at._replace(path=(*at.path, agent.redone), agent=agent)
+        agent.output = self._agent(node, x, inside)
         return agent.output
 
     def _definition(self, agent):

@@ -36,6 +36,14 @@ def fingerprint(function: Callable[..., Any], version: str | None = None) -> str
     return digest(*_Reader().function(function), version)[:12]
 
 
+def parse(text: str) -> ast.Module:
+    """Python 3.11 may fail when another thread parses at the same time (CPython's gh-106905)."""
+    for _ in range(10):
+        with contextlib.suppress(SystemError):
+            return ast.parse(text)
+    return ast.parse(text)
+
+
 class _Reader:
     def __init__(self) -> None:
         self._within: list[int] = []
@@ -119,7 +127,7 @@ def _source(code: CodeType, _identity: int, wrappers: int) -> Json:
     except OSError:  # typed at a prompt
         return compiled(code)
     try:
-        definition = ast.parse(text).body[0]
+        definition = parse(text).body[0]
     except SyntaxError:  # a string in it is indented less than the function
         return text
     if isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef):
@@ -148,7 +156,7 @@ def lambda_in(module: str, code: CodeType) -> ast.Lambda | None:
 def _lambdas(module: str) -> list[ast.Lambda]:
     """Outer ones first."""
     try:
-        return [node for node in ast.walk(ast.parse(module)) if isinstance(node, ast.Lambda)]
+        return [node for node in ast.walk(parse(module)) if isinstance(node, ast.Lambda)]
     except SyntaxError:
         return []
 

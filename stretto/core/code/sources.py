@@ -10,7 +10,7 @@ from importlib.util import decode_source
 from types import CodeType
 from typing import Any
 
-from stretto.core.code.fingerprints import compiled, lambda_in
+from stretto.core.code.fingerprints import compiled, lambda_in, parse
 from stretto.core.code.registry import STARTED
 
 Namespace = dict[str, Any]
@@ -76,7 +76,7 @@ class Source:
             if start and start[0] not in "#)]}" and not lines[end - 1].lstrip().startswith("@"):
                 try:
                     text = "\n".join(lines[first:end])
-                    found = ast.parse(f"if 1:\n{text}" if indent else text).body[0]
+                    found = parse(f"if 1:\n{text}" if indent else text).body[0]
                 except (SyntaxError, IndexError):  # cut inside a string or brackets
                     continue
                 return found.body[0] if indent and isinstance(found, ast.If) else found

@@ -287,7 +287,7 @@ def _substance(part: Any, outline: bool = False) -> Json:
                 if name not in _LIMITS
                 and not (outline and name in ("code", "description") and isinstance(part, Options))
                 and not (name == "read_only" and isinstance(part, FunctionPlan))
-                and (value := getattr(part, name)) != field.get_default(call_default_factory=True)
+                and (value := getattr(part, name)) != _default(field)
             }
         case list():
             return [_substance(item, outline) for item in part]
@@ -309,5 +309,10 @@ def made_of(part: Any) -> Any:
         name: find(value) if name in ("code", "output_type") else made_of(value)
         for name, field in type(part).model_fields.items()
         if (name not in ignored or isinstance(part, ToolPlan))
-        and (value := getattr(part, name)) != field.get_default(call_default_factory=True)
+        and (value := getattr(part, name)) != _default(field)
     }
+
+
+def _default(field: Any) -> Any:
+    """Pydantic's own way inspects the factory each time, which is slow and not thread-safe."""
+    return field.default_factory() if field.default_factory else field.default
