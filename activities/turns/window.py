@@ -1,6 +1,6 @@
 """Keeps a conversation within its model's context window. Sizes are bytes, at four to a token."""
 
-from itertools import accumulate, takewhile
+from itertools import accumulate, pairwise, takewhile
 
 from stretto.activities.models.attachments import IMAGES, is_pdf
 from stretto.activities.models.prices import context_window
@@ -108,7 +108,11 @@ class Window:
         size = min(self._size(), self._known or self._size())
         upto = [0, *accumulate(map(_size, messages))]
         first = next((at for at, m in enumerate(messages) if m.role == "assistant"), len(messages))
-        cuts = [at for at in range(first + 1, len(messages)) if messages[at].role != "tool"]
+        # Results stay with their request, and with any message that came along with them.
+        starts = [
+            b.role != "tool" and "assistant" in (a.role, b.role) for a, b in pairwise(messages)
+        ]
+        cuts = [at for at in range(first + 1, len(messages)) if starts[at - 1]]
         cut = next((at for at in cuts if upto[-1] - upto[at] <= size // 5), max(cuts, default=0))
         if not cut or upto[cut] - upto[first] < least:
             return None

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from stretto import Agent, Budget, Compact, Compacted, Price, TextDelta, connect, load_project, step
-from stretto.testing import Fail, Sandbox, Say, Use
+from stretto.testing import Fail, Gate, Sandbox, Say, Use
 
 APIS = ["openai", "openai-responses", "anthropic"]
 paid = []
@@ -307,3 +307,15 @@ async def test_an_answer_cut_off_by_another_limit_fails(home, models, failure, w
     async with sized(home, models, window) as client:
         assert (await failure(client.run(reader(), "Read."))).error.kind == "truncated"
     assert len(models.requests) == 4
+
+
+async def test_a_message_sent_on_the_way_survives_and_displaces_no_result(client, models):
+    gate, script = Gate(), reading(12)
+    models.on("m", script, script, [Say(until=gate), Use("page", {"n": 3})], script)
+    handle = await client.start(reader(compact=Compact(at=2000)), "Read.")
+    await models.wait_for(lambda: len(models.requests) == 3, timeout=60)
+    await handle.send("The code is 4242.")
+    gate.open()
+    assert len((await handle.result()).tool_calls) == 12
+    assert is_summary(models.requests[3]) and page(3) in shown(models.requests[4])
+    assert len(summaries(models)) > 2 and "The code is 4242." in shown(models.requests[-1])
