@@ -17,7 +17,7 @@ from temporalio.common import RawValue
 from temporalio.converter import DataConverter
 
 from stretto.activities.storage.blobs import Blobs
-from stretto.core.wire.payloads import content
+from stretto.core.wire.payloads import INLINE, content
 from stretto.workers.storage import open_blobs, with_blobs
 
 _LARGEST_REQUEST = 64 * 2**20
@@ -31,6 +31,7 @@ async def serve(listener: socket.socket, blobs: Blobs, *guards: Middleware) -> N
         try:
             [raw] = await converter.decode([payload], [RawValue])
             content(raw)
+            raw.payload.metadata.pop(INLINE, None)  # or the command would print it as base64
             return raw.payload  # type: ignore[no-any-return]
         except Exception as error:  # the UI would show no cause, and none of the other payloads
             said = f"Stretto's codec endpoint can't read this: {error} Then restart the endpoint."

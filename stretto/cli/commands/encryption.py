@@ -1,12 +1,12 @@
 """`stretto key`, and `stretto codec` with the rule of whom it gives content to."""
 
+import asyncio
 import base64
 import dataclasses
 import os
 import socket
 import sys
 from contextlib import suppress
-from datetime import timedelta
 from typing import Annotated
 
 from aiohttp import web
@@ -48,7 +48,6 @@ async def codec(
         raise UsageError(f"{port} is not a port. Give 0 to 65535.")
     origins = {"/".join(each.lower().split("/")[:3]) for each in origin or ()}
     async with open_client() as client:
-        stranger = await _stranger(client.temporal)
 
         @web.middleware
         async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -56,7 +55,7 @@ async def codec(
                 raise web.HTTPForbidden(text="Name this site with `stretto codec --origin`.")
             if request.method == "OPTIONS":
                 response: web.StreamResponse = web.Response()
-            elif await _is_reader(request, stranger, client.temporal.namespace):
+            elif await _is_reader(request, client.temporal):
                 response = await handler(request)
             else:
                 response = web.Response(status=403, text="You may not read this namespace.")
@@ -72,33 +71,32 @@ async def codec(
             await serve(listener, client.connection.blobs, guard)
 
 
-async def _stranger(temporal: Client) -> ServiceClient:
-    """A connection to the same cluster, with none of our credentials."""
+async def _is_reader(request: web.Request, temporal: Client) -> bool:
+    if request.headers.get("X-Namespace", temporal.namespace) != temporal.namespace:
+        return False
+    token = request.headers.get("Authorization")
+    return _is_from_this_account(request) or bool(token and await _admits(temporal, token))
+
+
+async def _admits(temporal: Client, token: str) -> bool:
+    """Asks the cluster, with none of our own credentials. One that takes any token can't say."""
     config = temporal.service_client.config
     tls = bool(config.api_key) if config.tls is None else config.tls
     if isinstance(tls, TLSConfig):
         tls = dataclasses.replace(tls, client_cert=None, client_private_key=None)
-    bare = dataclasses.replace(config, api_key=None, rpc_metadata={}, tls=tls, lazy=True)
-    return await ServiceClient.connect(bare)
-
-
-async def _is_reader(request: web.Request, stranger: ServiceClient, namespace: str) -> bool:
-    async def admits(token: str) -> bool:
-        asking = ListWorkflowExecutionsRequest(namespace=namespace, page_size=1)
-        with suppress(RPCError, RuntimeError, ValueError):
-            await stranger.workflow_service.list_workflow_executions(
-                asking, metadata={"authorization": token}, timeout=timedelta(seconds=10)
-            )
-            return True
-        return False
-
-    if request.headers.get("X-Namespace", namespace) != namespace:
-        return False
-    if _is_from_this_account(request):
-        return True
-    # A cluster that takes any token says nothing about who this is.
-    token = request.headers.get("Authorization", "")
-    return bool(token) and await admits(token) and not await admits("Bearer nobody")
+    theirs = dataclasses.replace(
+        config, api_key=None, rpc_metadata={"authorization": token}, tls=tls
+    )
+    asking = ListWorkflowExecutionsRequest(namespace=temporal.namespace, page_size=1)
+    with suppress(RPCError, RuntimeError, ValueError, TimeoutError):
+        async with asyncio.timeout(10):
+            read = (await ServiceClient.connect(theirs)).workflow_service.list_workflow_executions
+            await read(asking)
+            try:
+                await read(asking, metadata={"authorization": "Bearer nobody"})
+            except RPCError as error:
+                return error.status.name in ("PERMISSION_DENIED", "UNAUTHENTICATED")
+    return False
 
 
 def _is_from_this_account(request: web.Request) -> bool:

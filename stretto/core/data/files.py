@@ -147,7 +147,7 @@ class FoundFiles:
 def missing_blob(blob: str) -> StepError:
     return StepError(
         f"blob {blob} is not in the blob store. Give every client and worker of this run "
-        "the same STRETTO_BLOBS, or restore the blob from an export.",
+        "the same STRETTO_BLOBS and any STRETTO_ENCRYPTION_KEY, or restore it from an export.",
         "missing_blob",
     )
 
