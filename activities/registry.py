@@ -19,6 +19,7 @@ from stretto.activities.runtime.services import Services
 from stretto.activities.today import Today, look_up
 from stretto.activities.turns.transcripts import Transcripts
 from stretto.core.data.plain import Json
+from stretto.core.steps import runner
 from stretto.core.wire import calls
 from stretto.core.wire.reuse import Lookup
 from stretto.core.wire.turns import Turn
@@ -46,6 +47,13 @@ async def _load(request: calls.BlobLoad, call: Call) -> Json:
     return json.loads(await call.services.blobs.get(request.blob)) if request.blob else None
 
 
+async def _carry(request: calls.Carry, call: Call) -> Json:
+    id = activity.info().workflow_id or ""
+    return await runner.outside().carry_over(
+        activity.client(), call.services.blobs, id, request.run_id
+    )
+
+
 HANDLERS: dict[calls.CallKind, tuple[type[BaseModel], Handler]] = {
     "model": (Turn, _turn),
     "prices": (calls.PriceCheck, _turn),
@@ -57,6 +65,7 @@ HANDLERS: dict[calls.CallKind, tuple[type[BaseModel], Handler]] = {
     "check": (calls.AnswerCheck, _check),
     "keep": (Turn, _keep),
     "load": (calls.BlobLoad, _load),
+    "carry": (calls.Carry, _carry),
     "today": (Lookup, look_up),
 }
 

@@ -97,7 +97,15 @@ async def _run(arguments: Sequence[RawValue]) -> RawValue:
     reuse = outside.reuse
     if reuse.rehearsal:
         await _rehearse(outside)
-    result = await _result(outside)
+    reuse.main = main = asyncio.create_task(_result(outside))
+    while not (main.done() or reuse.rollover.next.done()):
+        try:
+            await until_done(main, reuse.rollover.next)
+        except asyncio.CancelledError:
+            main.cancel()
+    if not main.done() and workflow.cancellation_reason() is None:
+        workflow.continue_as_new(pack(reuse.rollover.next.result(), inline=LARGE))
+    result = await main
     if reuse.changes:  # whatever the steps made of being stopped
         result.status, result.error = "failed", changed_error(run.id, reuse.changes)
     if result.status == "failed" and request.parent is None:
@@ -130,6 +138,7 @@ async def _result(outside: Scope) -> Result[Any]:
         await outside.reuse.load()
         run.listen(outside.calls.free_call)
         plan = await _plan(run)
+        outside.reuse.rollover.begin(plan)
         if request.model:
             plan = changed(plan, model=request.model)
             outside = outside if run.old_keys else outside.but(run_model=request.model)
@@ -159,7 +168,7 @@ async def _result(outside: Scope) -> Result[Any]:
 async def _plan(run: Run) -> Plan:
     request = run.request
     if request.plan is not None:
-        if workflow.info().parent is None and not workflow.unsafe.is_replaying():
+        if not (workflow.info().parent or request.continued or workflow.unsafe.is_replaying()):
             host().admit(request.plan)
         return request.plan
     # Recorded, so that a worker with newer definitions still replays this run.

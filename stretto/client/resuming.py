@@ -204,6 +204,7 @@ class Resume:
                 "lineage": self.last.lineage,
                 "journal": journal,
                 "doubt": True,
+                "continued": None,
                 "redo": redo,
                 "choices": choices,
             }

@@ -43,6 +43,8 @@ async def closed(
     finally:
         poll.cancel()
     event = poll.result()
+    if later := event.workflow_execution_continued_as_new_event_attributes.new_execution_run_id:
+        return await closed(connection, id, later)
     if event.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_TERMINATED:
         await asyncio.sleep(0 if watch.stuck else 1)  # a resume needs a moment to start
         latest = await source.describe(id)

@@ -12,6 +12,7 @@ from temporalio.exceptions import ChildWorkflowError
 from stretto.core.data.errors import StepError
 from stretto.core.data.failures import RunFailed
 from stretto.core.data.results import Result
+from stretto.core.data.usage import Account
 from stretto.core.data.values import Value
 from stretto.core.wire.failure import failed_run
 from stretto.core.wire.payloads import pack, unpack
@@ -52,45 +53,53 @@ async def in_child(
             "depth",
         )
     key = key or run.key("child", ambient.salt, path, value.key)
-    await scope.calls.check_history()
     place = ambient.place.below(label)
     key, passed_over = await scope.reuse.before_child(place, key)
-    journal = run.journal.children.get(key, journal)
-    if not journal:  # one that has run before may need nothing new
-        await run.budgets.afford(scope.tally)
-    if run.open_work.closing:
-        raise asyncio.CancelledError
-    id = f"{run.id}/{label[:100]}-{key[:10]}"
-    request = RunRequest(
-        stretto=run.format,
-        name=plan.name,
-        value=value,
-        plan=None if elsewhere else plan,
-        values=run.request.values,
-        lineage=run.lineage,
-        old_keys=run.request.old_keys,
-        journal=journal,
-        doubt=run.may_repeat,
-        redo=run.request.redo,
-        choices=scope.reuse.choices,
-        passed_over=passed_over,
-        parent=Parent(
-            root=run.id,
-            key=key,
-            path=scope.path,
-            span=scope.span,
-            label=label,
-            ambient=ambient.model_copy(update={"salt": key, "depth": depth}),
-            always=run.approvals.always,
-            messages=run.inbox.for_child(path, plan),
-            **run.budgets.lend(id, scope.tally),
-        ),
-    )
-    if scope.reuse.rehearsal:
-        return await scope.reuse.rehearse_child(path, request, here=not elsewhere)
-    child = _Child(scope, plan, request, id, elsewhere, background, on_start)
-    run.details.started(id, path, plan, None)
-    result, changes = await run.open_work.follow(child.result(), child.stop, background=background)
+    if carried := scope.reuse.rollover.carried(key):
+        scope.tally.add(Account.model_validate({"total": carried["spent"], "made": 1}))
+        if (result := Result.model_validate(carried["result"])).error:
+            raise RunFailed(result)
+        return result
+    async with scope.reuse.rollover.admitted():
+        await scope.calls.check_history()
+        journal = run.journal.children.get(key, journal)
+        if not journal:  # one that has run before may need nothing new
+            await run.budgets.afford(scope.tally)
+        if run.open_work.closing:
+            raise asyncio.CancelledError
+        id = f"{run.id}/{label[:100]}-{key[:10]}"
+        request = RunRequest(
+            stretto=run.format,
+            name=plan.name,
+            value=value,
+            plan=None if elsewhere else plan,
+            values=run.request.values,
+            lineage=run.lineage,
+            old_keys=run.request.old_keys,
+            journal=journal,
+            doubt=run.may_repeat,
+            redo=run.request.redo,
+            choices=scope.reuse.choices,
+            passed_over=passed_over,
+            parent=Parent(
+                root=run.id,
+                key=key,
+                path=scope.path,
+                span=scope.span,
+                label=label,
+                ambient=ambient.model_copy(update={"salt": key, "depth": depth}),
+                always=run.approvals.always,
+                messages=run.inbox.for_child(path, plan),
+                **run.budgets.lend(id, scope.tally),
+            ),
+        )
+        if scope.reuse.rehearsal:
+            return await scope.reuse.rehearse_child(path, request, here=not elsewhere)
+        child = _Child(scope, plan, request, id, elsewhere, background, on_start)
+        run.details.started(id, path, plan, None)
+        result, changes = await run.open_work.follow(
+            child.result(), child.stop, background=background
+        )
     if changes:
         await scope.reuse.stop(*changes)
     if result.error:

@@ -24,9 +24,10 @@ class EventLog:
         """Workflow time. It works even while a stopped worker's runs are being collected."""
         self._waiting: list[LogEntry] = []
         self._memo: dict[str, Json] = {}
-        self._taken_at = self.now()
+        self._taken_at, self.count = self.now(), 0
 
     def add(self, type: str, path: str, span: str, data: dict[str, Json]) -> None:
+        self.count += 1
         self._waiting.append(LogEntry(type=type, path=path, span=span, at=self.now(), data=data))
 
     def publish(self, field: str, value: Json) -> None:

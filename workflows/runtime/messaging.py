@@ -42,6 +42,10 @@ class Messaging:
         self._answering: dict[tuple[str, int], asyncio.Task[None]] = {}
         on_internal_signal(_SIGNAL, self._receive)
 
+    @property
+    def waits(self) -> bool:
+        return bool(self._asked)
+
     async def ask(self, to: str, topic: str, data: Json) -> Json:
         number = next(self._numbers)
         reply = self._asked[number] = asyncio.get_running_loop().create_future()

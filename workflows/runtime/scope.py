@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import BaseModel
 
-from stretto.core.data.errors import StepError, cancelled, timed_out
+from stretto.core.data.errors import ErrorInfo, StepError, cancelled, timed_out
 from stretto.core.data.failures import RunFailed, describe
 from stretto.core.data.plain import Json, Schema, digest
 from stretto.core.data.results import Result, StageResult
@@ -119,6 +119,8 @@ class Scope(Caller):
                     "depth",
                 )
             with self.reuse.running(self.ambient.place, plan):
+                if failure := self.reuse.rollover.carried(self.key):
+                    await self._fail_again(plan, value, ErrorInfo.model_validate(failure))
                 if plan.approval:
                     value = await self.approve(plan, value)
                 with host().span(self.run.id, self.path, plan):
@@ -138,6 +140,7 @@ class Scope(Caller):
         except Exception as error:
             result.error = describe(error, self.path)
             result.status = "cancelled" if result.error.kind == "cancelled" else "failed"
+            self.reuse.rollover.carry(self.key, result.error.model_dump())
             raise RunFailed(result) from None
         finally:
             result.usage = self.tally.spent.usage
@@ -207,6 +210,10 @@ class Scope(Caller):
         decisions = self.run.journal.decisions
         return decisions.get(digest(self.memory or self.key, topic)) if decisions else None
 
+    def has_decided(self, *topic: Json) -> bool:
+        """Whether that decision is this very run's, from before its history was renewed."""
+        return digest(self.memory or self.key, topic) in self.run.journal.carried
+
     def decide(self, decision: Json, *topic: Json) -> None:
         """Record something that timing decided, for a resumed run to recall."""
         data = {"key": digest(self.memory or self.key, topic), "value": decision}
@@ -217,7 +224,7 @@ class Scope(Caller):
         if self.run.old_keys:
             return self.recall(*topic, plan.fingerprint)
         decision, stamp = self.recall(*topic) or (None, None)
-        if decision is None or self.ambient.pinned:
+        if decision is None or self.ambient.pinned or self.has_decided(*topic):
             return decision
         return decision if stamp == await self.reuse.today.stamp(plan, self.ambient) else None
 
@@ -229,7 +236,7 @@ class Scope(Caller):
 
     def emit(self, type: str, **data: Json) -> None:
         """Add an event to the run's stream."""
-        if not self.ambient.quiet:
+        if not (self.ambient.quiet or self.reuse.rollover.catching_up):
             self.run.log.add(type, self.path, self.span, data)
 
     @contextmanager
@@ -262,6 +269,13 @@ class Scope(Caller):
                 list(dict.fromkeys(models)), self.calls.free_call, alone=alone
             )
 
+    async def _fail_again(self, plan: Plan, value: Value, error: ErrorInfo) -> None:
+        """It failed before the history was renewed. What it had finished is still counted."""
+        self.ambient = self.ambient.model_copy(update={"pinned": "all"})
+        with suppress(Exception):
+            await self._within_limits(plan, value)
+        raise RunFailed(Result(error=error))
+
     async def _within_limits(self, plan: Plan, value: Value) -> Result[Any]:
         if plan.budget and plan.budget.usd is not None:
             await self.require_prices(plan)
@@ -278,7 +292,10 @@ class Scope(Caller):
             inherited["forced_model"] = plan.model
         timer = None if self.pool or _is_one_call(plan) else plan.timeout
         if timer:
-            ends = self.run.log.now() + timer
+            rollover, name = self.reuse.rollover, f"{self.key}/ends"
+            if carried := rollover.carried(name):
+                timer = max(0.001, carried - self.run.log.now())
+            rollover.carry(name, ends := self.run.log.now() + timer)
             inherited["deadline"] = min(ends, self.ambient.deadline or ends)
         else:
             self.call_timeout = plan.timeout
@@ -293,7 +310,7 @@ class Scope(Caller):
         except TimeoutError:
             if not clock.expired():
                 raise
-            raise timed_out(timer) from None
+            raise timed_out(plan.timeout or timer) from None
 
     def _finished(self, started: float) -> None:
         result = self.result

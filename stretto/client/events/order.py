@@ -14,7 +14,7 @@ from temporalio.client import WorkflowExecutionDescription
 from temporalio.service import RPCError
 
 from stretto.client.history.histories import TENTATIVE, LiveHistories
-from stretto.client.history.records import ChildStarted, Closed, Reader, Record
+from stretto.client.history.records import ChildStarted, Closed, Continued, Reader, Record
 from stretto.core.data.errors import RunNotFound
 from stretto.core.wire.outages import Outage
 
@@ -93,6 +93,8 @@ class Merge:
         first.room.set()
         if isinstance(record, ChildStarted) and record.run_id:
             self._open(record.id, record.run_id, at)
+        elif isinstance(record, Continued):
+            self._open(first.id, record.run_id, at + 1).number = first.number
         return position, record, first
 
     def close(self) -> None:
@@ -130,7 +132,7 @@ class Merge:
                 for record in records:
                     count += 1
                     feed.ready.append((Position(feed.clock, feed.number, count), record))
-                    feed.ended = isinstance(record, Closed)
+                    feed.ended = isinstance(record, Closed | Continued)
                 feed.events_read = event.event_id
                 self._bell.set()
                 while len(feed.ready) > _READ_AHEAD:
@@ -152,7 +154,7 @@ class Merge:
 
     async def _measure(self, feed: Feed, seen: int) -> None:
         try:
-            described = await self._source.describe(feed.id, feed.run_id)
+            described = await self._source.describe_history(feed.id, feed.run_id)
             feed.length, feed.complete_until = described.history_length, seen
         except RPCError as error:
             feed.length = feed.length or 0

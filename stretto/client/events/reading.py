@@ -16,7 +16,7 @@ from stretto.client.connection import Connection
 from stretto.client.events.order import Feed, Merge, Position
 from stretto.client.events.text import Progress, Telling, about
 from stretto.client.history import records
-from stretto.client.history.histories import LiveHistories
+from stretto.client.history.histories import LiveHistories, start_of
 from stretto.core.data.errors import RunNotFound, UsageError
 from stretto.core.wire.calls import CallNote, LogEntry
 from stretto.core.wire.events import CallFinished, CallStarted, Event, RunFinished, RunStarted
@@ -44,6 +44,10 @@ async def read_events(
     teller = _Teller(id, hub, cursor)
     root = await source.describe(id, run_id)
     going = root.status == WorkflowExecutionStatus.RUNNING
+    if (first := root.raw_info.first_run_id) not in ("", root.run_id):
+        with contextlib.suppress(RunNotFound):  # its first history may be past the retention
+            if (await start_of(source, id, root.run_id)).request.continued:
+                root = await source.describe_history(id, first)
     until = time.time_ns() if going and not follow else None
     bell = asyncio.Event()
     with contextlib.ExitStack() as stack:
@@ -93,7 +97,7 @@ class _Teller:
         match record:
             case records.Started(request) if feed.number == 0:
                 self._name = request.name
-                if new:  # any cursor is from a run that this one resumes
+                if new and not request.continued:  # any cursor is from a run that this one resumes
                     self._progress.clear()
             case records.CallStarted("model", note) if not note.quiet:
                 self._open[_name(note)] = note, feed
@@ -172,7 +176,7 @@ class _Teller:
                     error=error,
                     **about(note, at),
                 )
-            case records.Started(request) if feed.number == 0:
+            case records.Started(request) if feed.number == 0 and not request.continued:
                 resumed = request.journal is not None
                 return RunStarted(id=self._id, resumed=resumed, path=self._name, time=at)
             case records.Closed(result) if feed.number == 0:

@@ -10,7 +10,15 @@ from temporalio.converter import DataConverter
 
 from stretto.activities.storage.stores import StoreFailed
 from stretto.client.history.histories import Histories, records
-from stretto.client.history.records import ChildLost, ChildStarted, Closed, Reader, Record, Started
+from stretto.client.history.records import (
+    ChildLost,
+    ChildStarted,
+    Closed,
+    Continued,
+    Reader,
+    Record,
+    Started,
+)
 from stretto.core.data.errors import RunNotFound, StepError
 
 _READ_AHEAD = 8
@@ -46,6 +54,8 @@ class Workflow:
             if event.HasField("child_workflow_execution_started_event_attributes"):
                 child = event.child_workflow_execution_started_event_attributes.workflow_execution
                 yield child.workflow_id, child.run_id
+        if later := event.workflow_execution_continued_as_new_event_attributes.new_execution_run_id:
+            yield self.id, later
 
 
 async def workflow_of(source: Histories, id: str, run_id: str) -> Workflow | None:
@@ -79,7 +89,8 @@ async def walk(
         found = [record async for record in records(source, id, run_id)]
         if not stop or isinstance(found[-1], Closed):
             return found
-        await source.stop(id, run_id)
+        later = [record.run_id for record in found if isinstance(record, Continued)]
+        await source.stop(id, later[-1] if later else run_id)
         return [record async for record in records(source, id, run_id)]
 
     async def read_child(child: ChildStarted) -> list[Record]:

@@ -2,17 +2,18 @@
 
 import contextlib
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Protocol
 
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
-from temporalio.client import Client, WorkflowExecutionDescription
+from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.converter import DataConverter
 from temporalio.service import RPCError, RPCStatusCode
 
-from stretto.client.history.records import Closed, Reader, Record, Started
+from stretto.client.history.records import Closed, Continued, Reader, Record, Started
 from stretto.core.data.errors import RunNotFound
 from stretto.core.wire.outages import Outage
 
@@ -66,10 +67,8 @@ class LiveHistories:
 
     async def followed(self, id: str, run_id: str | None) -> AsyncGenerator[Record, None]:
         """A workflow's records as they come, up to its close."""
-        reader = Reader(id, self.converter)
-        async for event in self.events(id, run_id, follow=True):
-            for record in await reader.read(event):
-                yield record
+        async for record in _through(partial(self.events, follow=True), self.converter, id, run_id):
+            yield record
 
     async def stop(self, id: str, run_id: str | None) -> None:
         with contextlib.suppress(RunNotFound), known(id):
@@ -77,6 +76,12 @@ class LiveHistories:
             await handle.terminate(reason="a resume took over")
 
     async def describe(self, id: str, run_id: str | None = None) -> WorkflowExecutionDescription:
+        """Of the history that this run has now."""
+        run = await self.describe_history(id, run_id)
+        continued = run.status == WorkflowExecutionStatus.CONTINUED_AS_NEW
+        return await self.describe_history(id, None) if continued else run
+
+    async def describe_history(self, id: str, run_id: str | None) -> WorkflowExecutionDescription:
         with known(id):
             return await self._temporal.get_workflow_handle(id, run_id=run_id).describe()
 
@@ -104,11 +109,26 @@ def narrowed_to(field: str, text: str) -> str:
     return f"{field} STARTS_WITH '{plain}'" if plain else f"{field} != ''"
 
 
-async def records(source: Histories, id: str, run_id: str | None) -> AsyncIterator[Record]:
-    reader = Reader(id, source.converter)
-    async for event in source.events(id, run_id):
-        for record in await reader.read(event):
-            yield record
+def records(source: Histories, id: str, run_id: str | None) -> AsyncIterator[Record]:
+    """From this history on, through any fresh ones that its run has gone on in."""
+    return _through(source.events, source.converter, id, run_id)
+
+
+async def _through(
+    events: Callable[[str, str | None], AsyncIterator[HistoryEvent]],
+    converter: DataConverter,
+    id: str,
+    run_id: str | None,
+) -> AsyncIterator[Record]:
+    histories = [run_id]
+    for number, each in enumerate(histories):
+        reader = Reader(id, converter)
+        async for event in events(id, each):
+            for record in await reader.read(event):
+                if isinstance(record, Continued):
+                    histories.append(record.run_id)
+                if not (number and isinstance(record, Started)):
+                    yield record
 
 
 async def start_of(source: Histories, id: str, run_id: str | None) -> Started:

@@ -1,37 +1,51 @@
 """Reads what earlier runs finished into the journal that a resumed run starts from."""
 
+import re
 from contextlib import suppress
+from typing import Any
 
 from pydantic import ValidationError
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.client import Client
 
 from stretto.activities.storage.blobs import Blobs, receipt_key
-from stretto.client.history.family import walk
-from stretto.client.history.histories import Histories
-from stretto.client.history.records import CallEnded, CallStarted, Record, Started
-from stretto.core.data.plain import blob_id, digest
+from stretto.client.history.family import walk, workflow_of
+from stretto.client.history.histories import Histories, LiveHistories
+from stretto.client.history.records import CallEnded, CallStarted, Closed, Record, Started
+from stretto.core.data.plain import Json, blob_id, digest
+from stretto.core.data.results import Result
 from stretto.core.data.usage import NOTHING, Spend
 from stretto.core.wire.calls import FREE_KINDS, Answer, CallNote, LogEntry, Outcome, UserMessage
 from stretto.core.wire.reuse import Place
-from stretto.core.wire.runs import FORMAT, Journal, RunRequest
+from stretto.core.wire.runs import FORMAT, PLAN_ACTIVITY, Journal, RunRequest
 from stretto.workflows.runtime.resume.effects import standing
+
+_CHILD = re.compile(r"/.*-[0-9a-f]{10}$")
 
 
 async def write_journal(
-    source: Histories, blobs: Blobs, id: str, run_ids: list[str], drafts: dict[str, bytes] | None
+    source: Histories,
+    blobs: Blobs,
+    id: str,
+    run_ids: list[str],
+    drafts: dict[str, bytes] | None,
+    *,
+    carry: bool = False,
 ) -> str:
     """The journal's blob. Whatever of these runs is still open is stopped first.
 
-    With `drafts`, nothing is stopped or stored, and the blobs go there.
+    With `drafts`, nothing is stopped or stored, and the blobs go there. With `carry`, the run
+    goes on itself, in a fresh history.
     Each run starts from the journal of those before it, so the latest one knows them all.
     """
     blob, content = "", b""
     open: list[_Draft] = []
     for run_id in run_ids:
-        async for record in walk(source, id, run_id, stop=drafts is None):
+        async for record in walk(source, id, run_id, stop=drafts is None and not carry):
             if isinstance(record, Started):
                 start = record.request.journal
                 earlier = await blobs.get(start) if start else b"" if open else content
-                open.append(_Draft(record.request, earlier))
+                open.append(_Draft(record.request, earlier, carry and not open))
             elif record:
                 open[-1].take_in(record)
             else:
@@ -46,8 +60,40 @@ async def write_journal(
     return blob
 
 
+async def carry_over(temporal: Client, blobs: Blobs, id: str, run_id: str) -> Json:
+    """An open workflow's journal, and how many events it covers at least.
+
+    None if a flow has used Temporal itself, since a fresh history would repeat that.
+    """
+    source = LiveHistories(temporal)
+    workflow = await workflow_of(source, id, run_id)
+    if workflow is None or any(map(_is_foreign, workflow.events)):
+        return None
+    journal = await write_journal(source, blobs, id, [run_id], None, carry=True)
+    return {"journal": journal, "events": len(workflow.events)}
+
+
+def _is_foreign(event: HistoryEvent) -> bool:
+    field = event.WhichOneof("attributes") or ""
+    about = getattr(event, field)
+    match field.removesuffix("_event_attributes"):
+        case "activity_task_scheduled":
+            return not about.activity_type.name.startswith("stretto.")
+        case "marker_recorded" if "data" in about.details:
+            return PLAN_ACTIVITY.encode() not in about.details["data"].payloads[0].data
+        case "start_child_workflow_execution_initiated":
+            return not _CHILD.search(about.workflow_id)
+        case "signal_external_workflow_execution_initiated":
+            return not about.signal_name.startswith(("stretto.", "cancel_race", "message"))
+        case "workflow_execution_update_accepted":
+            return not about.accepted_request.input.name.startswith("stretto.")
+    return field.startswith("nexus_")
+
+
 class _Draft:
-    def __init__(self, request: RunRequest, earlier: bytes) -> None:
+    def __init__(self, request: RunRequest, earlier: bytes, carry: bool) -> None:
+        self.result: Result[Any] | None = None
+        self._carry = carry
         self.request = request
         self.spent: dict[str, Spend] = {}
         """In this run: by each step's budget, and under the empty name in all."""
@@ -72,6 +118,7 @@ class _Draft:
             digest(self.request.values) if self.journal.answers or self.journal.offers else None
         )
         fields = {"version": FORMAT, "spent": spent, "context": context}
+        fields |= {} if self._carry else {"carried": {}}
         fields["offers"] = [each for each in self.journal.offers if each.id not in self._settled]
         fields["messages"] = [
             None if n in self.taken else m for n, m in enumerate(self.journal.messages)
@@ -91,6 +138,11 @@ class _Draft:
                     del self._unanswered[note.key]
             case LogEntry(type="decision", data=decision):
                 journal.decisions[decision["key"]] = decision["value"]
+                journal.carried.setdefault(decision["key"])
+            case LogEntry(type="carry", data=data):
+                journal.carried[data["key"]] = data["value"]
+            case Closed(result):
+                self.result = result
             case LogEntry(type="restored", data=data) if data["version"] in journal.earlier:
                 self._answered(data["key"], journal.earlier.pop(data["version"]), True)
             case Answer() if not self.request.parent:
@@ -131,6 +183,9 @@ class _Draft:
         if parent is None:  # a run of its own, which a flow started
             return
         journal.children[parent.key] = blob
+        if self._carry and child.result and child.result.status != "cancelled":
+            spent = child.journal.spent + child.spent.get("", NOTHING)
+            journal.carried[parent.key] = {"result": child.result, "spent": spent}
         self.taken |= child.taken
         around = parent.ambient.place
         if around.within.keys() & child.journal.acted.keys():
@@ -144,6 +199,7 @@ class _Draft:
         self._started(note, outcome.effect)
         if outcome.error is None:
             self._answered(note.key, outcome, keep_replaced)
+            journal.carried[note.key] = None
             if outcome.effect and note.place and not note.place.actor:
                 journal.effects[note.key] = [_bare(note.place)]
         elif outcome.spend != NOTHING:

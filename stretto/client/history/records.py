@@ -80,6 +80,13 @@ class Reset:
 
 
 @dataclass(frozen=True)
+class Continued:
+    """The same run goes on in a fresh history."""
+
+    run_id: str
+
+
+@dataclass(frozen=True)
 class Closed:
     result: Result[Any]
     transcript: str | None = None
@@ -96,6 +103,7 @@ Record = (
     | Answer
     | UserMessage
     | Reset
+    | Continued
     | Closed
 )
 
@@ -152,6 +160,8 @@ class Reader:
                 result = unpack(Result, raw)
                 closing = raw.payload.metadata.get(CLOSING, b"{}")  # none for a plain client
                 return self._closed(result, Closing.model_validate_json(closing))
+            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CONTINUED_AS_NEW:
+                return [Continued(about.new_execution_run_id)]
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_FAILED:
                 return await self._run_failure(about.failure)
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CANCELED:

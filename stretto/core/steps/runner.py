@@ -34,6 +34,9 @@ class Outside(Protocol):
 
     def run_sync(self, step: Any, input: Any, options: dict[str, Any]) -> Result[Any]: ...
 
+    async def carry_over(self, temporal: Any, blobs: Any, id: str, run_id: str) -> Any:
+        """The journal of a workflow that is to go on in a fresh history."""
+
     def serving_pool(self, name: str) -> AbstractAsyncContextManager[None]: ...
 
 

@@ -159,6 +159,12 @@ class MemberRequest(Data):
     members: int
 
 
+class Carry(Data):
+    """Asks for the journal with which this open workflow can go on in a fresh history."""
+
+    run_id: str
+
+
 class BlobLoad(Data):
     blob: str | None = None
 

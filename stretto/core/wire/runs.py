@@ -111,6 +111,12 @@ class Conversation(Data):
     prior: str | None = None
 
 
+class Continuation(Data):
+    """What a run takes into a fresh history, beside its journal."""
+
+    budgets: Json = None
+
+
 class _Order(Data):
     step: str
     input: Json = None
@@ -144,6 +150,7 @@ class RunRequest(Data):
     doubt: bool = False
     redo: dict[str, int] = {}
     """How often each path was asked to run afresh. `review/#2` is that stage and all later ones."""
+    continued: Continuation | None = None
     choices: Choices = Choices()
     passed_over: list[Place] = []
     """Effects that the workflows above this child have recorded, and will not come to."""
@@ -209,6 +216,8 @@ class Journal(Data):
     """Where effects were made, by the key of the call, agent or child that answers for them."""
     acted: dict[str, int] = {}
     """The keys of effects that were started, and of the agents and flows around them."""
+    carried: dict[str, Json] = {}
+    """Only for a fresh history of the same run: all that this run has settled, by key."""
     wasted: dict[str, Spend] = {}
     """What failed and cancelled tries of each call cost."""
     decisions: dict[str, Json] = {}

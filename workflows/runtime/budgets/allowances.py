@@ -54,6 +54,10 @@ class Allowances:
         self._children[child] = tally
         return {"allowance": _share(tally)}
 
+    def carried(self) -> Json: ...
+
+    def caught_up(self, carried: Json) -> None: ...
+
     def started(self, child: str) -> None: ...
 
     def ended(self, child: str, closing: Closing) -> None:

@@ -15,6 +15,7 @@ from temporalio import workflow
 from stretto.core.data.errors import ErrorInfo, StepError
 from stretto.core.data.failures import describe
 from stretto.core.data.plain import Json
+from stretto.core.data.usage import Account
 from stretto.core.wire.budgets import Amounts, Claim, Grant, Statement
 from stretto.core.wire.calls import Outcome
 from stretto.core.wire.runs import Closing, Parent
@@ -123,6 +124,21 @@ class Reservations:
         self._closed = True
         self._review()
         return {"answers": self._estimates.answers} if self._lent else {}
+
+    def carried(self) -> Json:
+        """A child's loan, and what it hasn't reported, for its next history."""
+        loan = [self._lent, self._tally.caps, self._grants, self._recalled_after]
+        return (
+            [self._tally.account.model_dump(), *loan]
+            if isinstance(self._tally, Allowance)
+            else None
+        )
+
+    def caught_up(self, carried: Json) -> None:
+        if carried:
+            account, self._lent, self._tally.caps, self._grants, recalled_after = carried
+            self._tally.account, self._stale = Account.model_validate(account), True
+            self._recalled_after = max(self._recalled_after, recalled_after)
 
     def _release(self, tally: Tally, claim: Claim, cost: Amounts, outcome: Outcome) -> None:
         tally.hold(cost, -1)

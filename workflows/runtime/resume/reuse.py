@@ -34,6 +34,7 @@ from stretto.workflows.runtime.host import host
 from stretto.workflows.runtime.resume.course import Course
 from stretto.workflows.runtime.resume.effects import Effect, Effects
 from stretto.workflows.runtime.resume.recall import Recall
+from stretto.workflows.runtime.resume.rollover import Rollover
 from stretto.workflows.runtime.resume.today import Today
 from stretto.workflows.runtime.run import Run
 
@@ -59,7 +60,8 @@ class Reuse:
         self.catching_up: list[Callable[[], bool]] = []
         """Each says whether a flow is being given a timer or a signal that it had before."""
         self._recall = Recall(run.journal, self._pause, self._is_held)
-        self._main = asyncio.current_task()
+        self.rollover = Rollover(run, calls, self._is_still)
+        self.main: asyncio.Task[Any] | None = None
         self._steps = self._undecided = 0
 
     async def load(self) -> None:
@@ -119,7 +121,8 @@ class Reuse:
             caller.tally.add(Account(total=wasted))
         if outcome:
             await self._recall.turn_of(key)
-            caller.tally.add(Account(total=outcome.spend, reused=1))
+            own_call = key in journal.carried
+            caller.tally.add(Account(total=outcome.spend, reused=not own_call, made=own_call))
             if self.rehearsal and kind != "seat":
                 self.planned.append(PlannedStep(path=caller.path, action="reuse", reason=reason))
             return outcome.value
@@ -127,7 +130,8 @@ class Reuse:
             await self.stop()
         if self.rehearsal:
             await self.foresee(PlannedStep(path=caller.path, action="run", reason=reason))
-        made = await self._calls.make(caller, kind, request, key, needs, retries)
+        async with self.rollover.admitted():
+            made = await self._calls.make(caller, kind, request, key, needs, retries)
         if made.stale:
             today = await self.today.basis(needs)
             reason = f"has acted, and {has_changed(today.differences(made.depends))}"
@@ -151,7 +155,7 @@ class Reuse:
             if old is None:
                 return key, None, "it has no finished call for this input"
             return old, journal.calls[old], "it is kept"
-        if pinned == "all" or (pinned and not outcome.effect):
+        if key in journal.carried or pinned == "all" or (pinned and not outcome.effect):
             return key, outcome, "its agent has acted since"
         if not outcome.depends:
             return key, outcome, "nothing has changed"
@@ -292,6 +296,10 @@ class Reuse:
             if await self._stays_still():
                 return True
 
+    async def _is_still(self) -> bool:
+        await workflow.wait_condition(lambda: self._is_idle() and not self._run.open_work)
+        return await self._stays_still()
+
     async def _stays_still(self) -> bool:
         """Other code may have been woken together with the caller."""
         steps = self._steps
@@ -311,9 +319,9 @@ class Reuse:
             if not work.closing:
                 self.changes += [change async for change in self._changed_later()]
         finally:
-            if not work.closing and self._main:
+            if not work.closing and self.main:
                 work.closing = True  # even a flow that catches all can start nothing
-                self._main.cancel()
+                self.main.cancel()
         raise asyncio.CancelledError
 
     async def _changed_later(self) -> AsyncIterator[Change]:

@@ -40,7 +40,8 @@ class Identity:
         scope.memory = key
         if key in scope.run.journal.acted and (then := scope.recall("finished")):
             self._finished = True
-            if not scope.ambient.pinned and not reuse.is_stand_in(scope.key, key):
+            settled = scope.ambient.pinned or scope.has_decided("finished")
+            if not settled and not reuse.is_stand_in(scope.key, key):
                 key = await self._after_edits(then, tools)
         self._key = scope.memory = key
         self._acted = key in scope.run.journal.acted

@@ -1,0 +1,125 @@
+"""A run that nears Temporal's limit carries on in a fresh history, which is no resume."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+from temporalio import workflow
+
+from stretto import Agent, Budget, RunFailed, compose, flow, race, step
+from stretto.client.replay import replay_export
+from stretto.testing import Fail, Stall, Use
+from stretto.workflows.runtime.resume import rollover
+
+a, down, slow = (Agent(name, model=f"openai:{name}") for name in ("a", "down", "slow"))
+done = []
+
+
+@step
+def note(text: str):
+    done.append(text)
+    return text
+
+
+@pytest.fixture(autouse=True)
+def short_histories(monkeypatch, models):
+    monkeypatch.setattr(rollover, "MAX_EVENTS", 100)
+    models.on("a", lambda request: request.prompt).on("down", Fail(401)).on("slow", Stall())
+    done.clear()
+
+
+async def histories(client, id, at_least):
+    async with asyncio.timeout(20):
+        while True:
+            runs = [run async for run in client.temporal.list_workflows(f"WorkflowId = '{id}'")]
+            if len(runs) >= at_least:
+                return runs
+            await asyncio.sleep(0.1)
+
+
+def counting(models, turns):
+    def reply(request):
+        made = len(request.tool_results) and int(request.tool_results[-1]) + 1
+        return Use("note", {"text": str(made)}) if made < turns else "done"
+
+    models.on("m", reply)
+    return Agent("counter", model="openai:m", tools=[note], max_turns=100)
+
+
+async def test_an_agent_goes_on_with_nothing_repeated_or_told_twice(client, models, id, tmp_path):
+    job = compose("job", a, counting(models, 25))
+    handle = await client.start(job, "x", id=id, budget=Budget(tokens=10**6))
+    live = [event async for event in handle.events()]
+    result = await handle.result()
+    assert (result.text, result.usage.input_tokens, len(result.tool_calls)) == ("done", 270, 25)
+    assert [stage.resumed for stage in result.stages] == [False, False]
+    assert (done, len(models.requests)) == ([str(number) for number in range(25)], 27)
+    await histories(client, id, 3)
+    told = Counter(event.type for event in live)
+    assert (told["run_started"], told["tool_started"], told["tool_finished"]) == (1, 25, 25)
+    assert told["step_started"] == told["step_finished"] == 28
+    later = [event.type async for event in client.handle(id).events()]
+    assert Counter(later) - told == Counter()
+    assert later.count("tool_finished") == 25
+    await client.export(id, tmp_path / "run")
+    assert (await replay_export(tmp_path / "run", [job])).divergences == []
+    assert ((await client.run(job, "x", id=id)).text, len(models.requests)) == ("done", 27)
+
+
+async def test_a_delegate_goes_on_under_its_parents_budget(client, models, failure, id):
+    models.on("boss", Use("counter", {"input": "go"}), "over")
+    boss = Agent("boss", model="openai:boss", tools=[counting(models, 20)])
+    partial = await failure(client.run(boss, "x", id=id, budget=Budget(tokens=15 * 16)))
+    assert (partial.error.kind, len(models.requests), partial.usage.input_tokens) == (
+        "budget",
+        16,
+        160,
+    )
+    result = await client.resume(id, boss, budget=Budget(tokens=10**6))
+    assert (result.text, result.usage.input_tokens, len(models.requests)) == ("over", 230, 23)
+    assert done == [str(number) for number in range(20)]
+
+
+async def test_failures_winners_children_and_open_requests_are_kept(client, models, eventually, id):
+    @flow
+    async def long(x):
+        seen = [workflow.uuid4().hex, (await race("quick", [slow, a]).run("won")).text]
+        gate = asyncio.create_task(note.using(approval=True, name="gate").run("gated"))
+        seen += (await a.map(concurrency=51).run(["row"] * 51)).output[:1]
+        try:
+            await down.run(x)
+        except RunFailed as failure:
+            seen.append(failure.error.kind)
+        for number in range(30):
+            await note.run(f"{seen[0]} {number}")
+        return [*seen[1:], (await gate).text]
+
+    handle = await client.start(long, "x", id=id)
+    await histories(client, id, 3)
+    await models.wait_for(lambda: len(done) == 30, timeout=60)
+    [request] = await eventually(handle.approvals)
+    await handle.approve(request)
+    assert (await handle.result()).output == ["won", "row", "auth", "gated"]
+    assert (len(done), len({each.split()[0] for each in done})) == (31, 2)
+    assert [len(models.calls(name)) for name in ("a", "down")] == [52, 1]
+    assert len(models.calls("slow")) <= 1
+
+
+async def test_a_deadline_is_kept(client, failure, id):
+    @flow(timeout=3)
+    async def endless(x):
+        while True:
+            await a.run(x)
+
+    assert (await failure(client.run(endless, "x", id=id))).error.kind == "timeout"
+
+
+async def test_a_run_is_cancelled_and_resumed_in_its_fresh_history(client, models, failure, id):
+    job = compose("job", counting(models, 12), slow)
+    handle = await client.start(job, "x", id=id)
+    await models.wait_for(lambda: models.calls("slow"), timeout=60)
+    assert await handle.status() == "running"
+    await handle.cancel()
+    assert (await failure(handle.result())).status == "cancelled"
+    models.on("slow", "at last")
+    assert ((await client.resume(id, job)).text, len(done)) == ("at last", 12)
