@@ -31,7 +31,7 @@ from stretto.core.code.objects import MISSING, cells, content, defaults, layers,
 from stretto.core.code.origins import PLACES, Origin, is_volatile, origin_of, results, words
 from stretto.core.code.ownership import Project
 from stretto.core.code.signatures import Signature
-from stretto.core.code.sources import Namespace
+from stretto.core.code.sources import Namespace, source_of
 from stretto.core.code.summaries import MUTATORS, Summary, summary_of
 from stretto.core.data.secrets import HIDDEN, without_credentials
 
@@ -216,7 +216,9 @@ class _Walk:
         """By its value. Where that is hidden, or differs in each process, by what made it."""
         value = home.get(name, MISSING)
         is_code = isinstance(value, type | FunctionType) and value.__name__ == name
-        origin = None if is_code else origin_of(home, name, self._project)
+        plain = is_code or source_of(home).spells_out(name, value)
+        plain &= (id(home), name) not in self._mutations.places
+        origin = None if plain else origin_of(home, name, self._project)
         used = words(origin, self._project)
         self._incomplete, self._moves = is_volatile(used), bool(used & PLACES)
         found = None if self._incomplete else self._slot(id(home), name, value)
@@ -324,7 +326,7 @@ class _Walk:
             if not (isinstance(method, FunctionType) and project.has(method)):
                 continue
             if name in _MAKING:
-                for chain, made in summary_of(method).assigned:
+                for chain, made in summary_of(method, True).assigned:
                     if is_volatile(words(Origin(made, method.__globals__), project)):
                         passing.update(chain[1:2])
                 continue

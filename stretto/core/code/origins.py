@@ -33,7 +33,7 @@ class Origin(NamedTuple):
 
 
 def origin_of(home: Namespace, name: str, project: Project, depth: int = 0) -> Origin | None:
-    match _binding(source_of(home, home.get("__file__") or ""), name):
+    match _binding(source_of(home), name):
         case ast.expr() as expression:
             return Origin(expression, home)
         case (module, level, attribute) if depth < 5:
@@ -67,7 +67,7 @@ def results(function: Any, project: Project, depth: int = 0) -> set[str]:
     """The `words` of what a function returns."""
     if not (isinstance(function, FunctionType) and project.has(function)):
         return {getattr(function, "__name__", "")}
-    origins = (Origin(each, function.__globals__) for each in summary_of(function).returned)
+    origins = (Origin(each, function.__globals__) for each in summary_of(function, True).returned)
     named = summary_of(function).attributes.union(name for name, *_ in summary_of(function).reads)
     reading = {word for word in named if word.startswith(_READ_IN)}
     return reading.union(*(words(each, project, depth) for each in origins))

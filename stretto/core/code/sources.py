@@ -20,8 +20,9 @@ _BLOCKS = ("if", "elif", "else", "try", "except", "with")
 _KEPT = "__stretto_sources__"
 
 
-def source_of(namespace: Namespace, file: str) -> "Source":
+def source_of(namespace: Namespace, file: str = "") -> "Source":
     """Kept in the module, so that it is read again exactly when the module is loaded again."""
+    file = file or namespace.get("__file__") or ""
     spec, kept = namespace.get(_KEPT, (_KEPT, None))
     if spec is not namespace.get("__spec__"):
         namespace[_KEPT] = (namespace.get("__spec__"), kept := {})
@@ -51,6 +52,10 @@ class Source:
             return lambda_in(self._text, code)
         found = self._statement(code.co_firstlineno - 1)
         return found if getattr(found, "name", None) == code.co_name else None
+
+    def spells_out(self, name: str, value: object) -> bool:
+        """Whether a line is just `name = value`. Most constants then need no parsing."""
+        return type(value) in (int, float, bool) and f"{name} = {value}" in self._lines
 
     def bindings(self, name: str) -> Iterator[ast.stmt | None]:
         """The statements that may give the module this variable."""

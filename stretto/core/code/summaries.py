@@ -161,13 +161,14 @@ _NOTED = {
 }
 
 
-def summary_of(function: FunctionType) -> Summary:
+def summary_of(function: FunctionType, trees: bool = False) -> Summary:
+    """Only with `trees` has it `assigned` and `returned`, which burden the garbage collector."""
     code = function.__code__
-    return _summary(source_of(function.__globals__, code.co_filename), code)
+    return _summary(source_of(function.__globals__, code.co_filename), code, trees)
 
 
 @functools.lru_cache(maxsize=16384)
-def _summary(source: Any, code: CodeType) -> Summary:
+def _summary(source: Any, code: CodeType, trees: bool) -> Summary:
     """Defaults, type hints and decorators are left out: what they came to is on the function."""
     summary, node = Summary(), source.definition(code)
     summary.locals = set(code.co_varnames + code.co_cellvars)
@@ -182,6 +183,8 @@ def _summary(source: Any, code: CodeType) -> Summary:
         summary.read(node.body)
     except RecursionError:
         return _without_text(summary, code)
+    if not trees:
+        del summary.assigned, summary.returned
     named = {name for each in codes_in(code) for name in each.co_names}.union(code.co_freevars)
     summary.locals |= {chain[0] for chain in summary.reads} - named
     return summary
