@@ -19,9 +19,9 @@ from stretto.workers.worker import make_worker
 @pytest.fixture(scope="session", autouse=True)
 def no_outside_settings():
     for name in list(os.environ):
-        if (
-            name.startswith(("TEMPORAL_", "OPENAI_", "ANTHROPIC_", "OTEL_"))
-            or name == "STRETTO_BLOBS"
+        if name.startswith(("TEMPORAL_", "OPENAI_", "ANTHROPIC_", "OTEL_")) or name in (
+            "STRETTO_BLOBS",
+            "STRETTO_ENCRYPTION_KEY",
         ):
             del os.environ[name]
     os.environ["TEMPORAL_CONFIG_FILE"] = os.devnull

@@ -75,12 +75,11 @@ class Sealing:
         id = content[len(_SEALED) : size - _NONCE].decode(errors="replace")
         if id not in self.keys:
             raise missing_key()
-        from cryptography.exceptions import InvalidTag
-
-        with contextlib.suppress(InvalidTag):
+        try:
             head = content[:size]
             return self.keys[id].cipher.decrypt(head[-_NONCE:], content[size:], head)
-        return None
+        except Exception:  # `InvalidTag`, whose import would cost as much as the rest
+            return None
 
     def seal(self, content: bytes) -> bytes:
         """Blocks, if there is a codec. So does `open`."""

@@ -76,7 +76,7 @@ class Folder:
 
     def sync(self, keys: Iterable[str]) -> None:
         """Brings to disk what was written without `durably`."""
-        for path in {self.root / part for key in keys for part in (key, *Path(key).parents)}:
+        for path in {self.root / part for key in map(Path, keys) for part in (key, *key.parents)}:
             with contextlib.suppress(OSError):  # deleted since
                 _sync(path)
 
