@@ -105,6 +105,8 @@ class _Draft:
         self._settled: set[str] = set()
         self.taken: set[int] = set()
         """The messages that need no keeping."""
+        self._first = 0 if request.journal else len(self.journal.messages)
+        """A plain client's run counts its messages from nought, whatever came before it."""
 
     def charge(self, budgets: list[str], spend: Spend) -> None:
         for budget in budgets:
@@ -121,7 +123,8 @@ class _Draft:
         fields |= {} if self._carry else {"carried": {}}
         fields["offers"] = [each for each in self.journal.offers if each.id not in self._settled]
         fields["messages"] = [
-            None if n in self.taken else m for n, m in enumerate(self.journal.messages)
+            None if n - self._first in self.taken else m
+            for n, m in enumerate(self.journal.messages)
         ]
         return (
             self.journal.model_copy(update=fields).model_dump_json(exclude_defaults=True).encode()

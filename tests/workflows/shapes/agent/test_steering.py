@@ -213,3 +213,29 @@ async def test_it_wakes_an_agent_that_waits_for_background_work(client, models, 
     held.open()
     assert (await handle.result()).text == "done"
     assert models.calls("boss")[2].prompt == "any news?"
+
+
+@pytest.mark.slow
+async def test_what_a_person_said_to_a_delegate_survives_its_process(
+    client, models, spawn, cli, tmp_path, called, eventually, id
+):
+    (tmp_path / "agents").mkdir()
+    for name, tool in [("boss", "clerk"), ("clerk", "ask")]:
+        text = f"---\nmodel: openai:{name}\ntools: [{tool}]\n---\nHelp."
+        (tmp_path / f"agents/{name}.md").write_text(text)
+    models.on("boss", Use("clerk", {"input": "x"}), "done")
+    models.on("clerk", Use("ask", {"input": "Which?"}), Say(until=Gate()), "ok")
+    running, handle = spawn("run", "boss", "go", "--id", id), client.handle(id)
+    await called("clerk")
+    [question] = await eventually(handle.approvals)
+    await handle.send("one", to="clerk")
+    await handle.answer(question, "seven")
+    await called("clerk", 2)
+    await handle.send("two", to="clerk")
+    running.kill()
+    running.wait()
+    assert not await handle.send("three", to="clerk")
+    assert cli("resume", id).stdout == "done\n"
+    heard = [text for _, text in models.calls("clerk")[-1].messages[2:]]
+    assert (heard, len(models.requests)) == (["seven", "one", "two", "three"], 5)
+    assert said(models.requests[-1]) == []
