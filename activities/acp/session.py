@@ -13,7 +13,6 @@ from stretto.activities.acp.failures import AUTH_REQUIRED
 from stretto.activities.acp.meter import Meter
 from stretto.activities.acp.options import configure, for_claude_code
 from stretto.activities.acp.process import AgentProcess
-from stretto.activities.runtime import approvals
 from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.model_text import parse_json, whole_characters
 from stretto.core.data.errors import ErrorKind, StepError, TransientError
@@ -250,7 +249,7 @@ class Session:
 
     async def _ask(self, title: str, arguments: Json) -> bool:
         self._requests += 1
-        asking = asyncio.create_task(approvals.ask(self._call, self._requests, title, arguments))
+        asking = asyncio.create_task(self._call.ask(self._requests, title, arguments))
         self._asking.add(asking)
         try:
             await asyncio.wait([asking])

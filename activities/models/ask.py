@@ -44,7 +44,6 @@ class Servers:
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._credentials: set[str] = set()
         self._carriers: dict[bool, Connections | Bridge] = {}
         """What sends a request, by whether it goes through pydantic-ai."""
         self._importing = asyncio.Lock()
@@ -53,9 +52,8 @@ class Servers:
         self._told: set[str] = set()
 
     async def prepare(self, endpoint: Endpoint) -> None:
-        for credential in set(endpoint.credentials) - self._credentials:
+        for credential in endpoint.credentials:
             self._services.secrets.add(credential)
-            self._credentials.add(credential)
         async with self._importing:  # so that the first calls keep their order
             if (bridged := endpoint.api is Bridged) not in self._carriers:
                 carrier: Any = await asyncio.to_thread(_carrier_class, bridged)

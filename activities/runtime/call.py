@@ -3,20 +3,29 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import math
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
+from temporalio import activity
+from temporalio.client import WorkflowUpdateRPCTimeoutOrCancelledError
+from temporalio.common import RawValue
+from temporalio.service import RPCError
+
 from stretto.activities.runtime.deltas import Stream
 from stretto.activities.runtime.services import Services
 from stretto.core.code.context import Context
 from stretto.core.data.errors import timed_out
 from stretto.core.data.files import File
-from stretto.core.data.plain import Json
+from stretto.core.data.plain import Json, digest
 from stretto.core.data.usage import NOTHING, Spend
-from stretto.core.wire.calls import CallNote
+from stretto.core.wire.approvals import ASK
+from stretto.core.wire.calls import Answer, Approval, CallNote
+from stretto.core.wire.outages import Outage
+from stretto.core.wire.payloads import pack, payload_of, unpack
 from stretto.core.wire.reuse import Basis
 
 
@@ -71,6 +80,25 @@ class Call:
             cancelled=self.cancelled,
             deps=self.services.deps,
         )
+
+    async def ask(self, request_number: int, title: str, input: Json) -> bool:
+        """Waits for the answer. The same request from a repeated call gets the same one."""
+        note, secrets = self.note, self.services.secrets
+        id = digest(note.key, request_number, title, input)[:10]
+        shown, covers = {"title": title, "input": input}, digest(note.path, title)[:10]
+        approval = Approval(id=id, path=note.path, input=shown, step=title, covers=covers)
+        question = payload_of(secrets.scrub_json(pack(approval).payload.data.decode()).encode())
+        root, outage = activity.client().get_workflow_handle(note.run), Outage()
+        while True:
+            try:
+                answer = await root.execute_update(ASK, question, id=id, result_type=RawValue)
+                return unpack(Answer, answer).approved
+            except RPCError as error:
+                await outage.wait(error, math.inf)  # the call ends with its run
+            except WorkflowUpdateRPCTimeoutOrCancelledError:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise asyncio.CancelledError from None
+                await asyncio.sleep(1)
 
     async def store(self, file: File) -> File:
         """A file that this call made, stored without the worker's credentials."""

@@ -131,7 +131,8 @@ class Deliveries:
             running.abort(recorded=bool(why and why.cancel_requested))
         if why and why.cancel_requested:
             return
-        self._adopt(running)
+        self._orphans.add(task := asyncio.create_task(self._keep_while_wanted(running)))
+        task.add_done_callback(self._orphans.discard)
         if why and not (why.not_found or why.timed_out):
             raise cancellation
         raise ApplicationError(  # for a cancellation, the SDK would log a stack trace
@@ -154,11 +155,6 @@ class Deliveries:
     def _forget(self, running: RunningCall) -> None:
         if self._running.get(running.call.note.name) is running:
             del self._running[running.call.note.name]
-
-    def _adopt(self, running: RunningCall) -> None:
-        task = asyncio.create_task(self._keep_while_wanted(running))
-        self._orphans.add(task)
-        task.add_done_callback(self._orphans.discard)
 
     async def _keep_while_wanted(self, running: RunningCall) -> None:
         """Temporal has given up on this delivery, but its run, or a resume, may want the answer."""

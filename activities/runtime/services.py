@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any, TypeVar, cast
 
@@ -24,8 +24,14 @@ class Services:
         self.blobs = blobs
         self.deps: object = None
         self.secrets = Secrets()
-        for key in _model_keys(settings):  # a function may give one away before any model call
-            self.secrets.add(key)
+        # A function may give one away before any model call.
+        for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
+            self.secrets.add(os.environ.get(name, "").strip())
+        for entry in settings.providers.values():
+            self.secrets.add(os.environ.get(entry.api_key_env or "", "").strip())
+            for name, value in [("key", entry.api_key), *entry.headers.items()]:
+                if isinstance(value, SecretStr):
+                    self.secrets.note(name, value.get_secret_value().strip())
         self._made: dict[object, Any] = {}
         self._closing = AsyncExitStack()
 
@@ -41,10 +47,3 @@ class Services:
         await self._closing.aclose()
         self._made.clear()
         await self.blobs.patiently(self.blobs.sync)
-
-
-def _model_keys(settings: Settings) -> Iterator[str]:
-    providers = settings.providers.values()
-    for variable in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", *(p.api_key_env for p in providers)):
-        yield os.environ.get(variable or "", "").strip()
-    yield from (p.api_key.get_secret_value() for p in providers if isinstance(p.api_key, SecretStr))

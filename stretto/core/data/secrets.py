@@ -59,7 +59,7 @@ class Secrets:
         for form in (secret, json.dumps(secret)[1:-1], token):
             if len(form) >= 6 and form not in self._all:
                 self._all = sorted([*self._all, form], key=len, reverse=True)
-        self.distinctive = list(filter(_is_distinctive, self._all))
+                self.distinctive = list(filter(_is_distinctive, self._all))
 
     def note(self, name: str, value: str) -> None:
         """Adds the credentials in a variable or a header."""
