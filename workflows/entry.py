@@ -97,15 +97,7 @@ async def _run(arguments: Sequence[RawValue]) -> RawValue:
     reuse = outside.reuse
     if reuse.rehearsal:
         await _rehearse(outside)
-    reuse.main = main = asyncio.create_task(_result(outside))
-    while not (main.done() or reuse.rollover.next.done()):
-        try:
-            await until_done(main, reuse.rollover.next)
-        except asyncio.CancelledError:
-            main.cancel()
-    if not main.done() and workflow.cancellation_reason() is None:
-        workflow.continue_as_new(pack(reuse.rollover.next.result(), inline=LARGE))
-    result = await main
+    result = await _to_its_end(outside)
     if reuse.changes:  # whatever the steps made of being stopped
         result.status, result.error = "failed", changed_error(run.id, reuse.changes)
     if result.status == "failed" and request.parent is None:
@@ -115,6 +107,24 @@ async def _run(arguments: Sequence[RawValue]) -> RawValue:
     with contextlib.suppress(asyncio.CancelledError):
         await until_done(closing)
     return await closing
+
+
+async def _to_its_end(outside: Scope) -> Result[Any]:
+    """The steps run in a task of their own, so that a fresh history can begin while they wait."""
+    results, fresh = [], outside.reuse.rollover.next
+
+    async def work() -> None:
+        results.append(await _result(outside))  # a cancel that is pending would lose a return value
+
+    outside.reuse.main = main = asyncio.create_task(work())
+    while not main.done():
+        if fresh.done() and workflow.cancellation_reason() is None:
+            workflow.continue_as_new(pack(fresh.result(), inline=LARGE))
+        try:
+            await until_done(main, *([] if fresh.done() else [fresh]))
+        except asyncio.CancelledError:
+            main.cancel()
+    return results[0] if results else _refusal(cancelled(), outside.run.request.name)
 
 
 async def _rehearse(outside: Scope) -> None:

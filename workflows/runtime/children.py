@@ -52,7 +52,7 @@ async def in_child(
             "Look for steps that hand the same work to each other.",
             "depth",
         )
-    key = key or run.key("child", ambient.salt, path, value.key)
+    key = key or run.key("child", ambient.salt, path.removeprefix(ambient.stem), value.key)
     place = ambient.place.below(label)
     key, passed_over = await scope.reuse.before_child(place, key)
     if carried := scope.reuse.rollover.carried(key):

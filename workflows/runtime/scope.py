@@ -94,7 +94,7 @@ class Scope(Caller):
     def enter(self, plan: Plan, value: Value, label: str | None = None) -> Scope:
         label = label or plan.name
         run, path, ambient = self.run, self.below(label), self.redoing(label).ambient
-        key = run.key(ambient.salt, path, value.key)
+        key = run.key(ambient.salt, path.removeprefix(ambient.stem), value.key)
         ambient = ambient.model_copy(update={"place": ambient.place.below(label)})
         tally = Tally(self.tally, plan.budget, f'"{path}"')
         shared: dict[str, Any] = {
@@ -202,7 +202,9 @@ class Scope(Caller):
         needs: Needs = _NOTHING_NEEDED,
     ) -> Json:
         """Make one call, unless an earlier run did, and nothing that it `needs` has changed."""
-        key = self.run.key(self.ambient.salt, self.path, kind, input)
+        key = self.run.key(
+            self.ambient.salt, self.path.removeprefix(self.ambient.stem), kind, input
+        )
         return await self.reuse.call(self, kind, request, key, needs, retries)
 
     def recall(self, *topic: Json) -> Json:

@@ -86,6 +86,12 @@ class Place(Data):
     def repeats(self) -> bool:
         return ROW in self.site or ROUND in self.site
 
+    @property
+    def rows(self) -> list[str]:
+        """The rows and rounds that it is in, whichever map or loop they are of."""
+        labels = self.site.split(STEP)
+        return [each[7:] or each for each in labels if each[:1] in (ROW, ROUND)]
+
     def below(self, label: str) -> "Place":
         if self.actor:
             return self

@@ -63,6 +63,8 @@ class Ambient(Data):
     depth: int = 0
     run_model: str | None = None
     """The run's own choice, which holds for delegates too."""
+    stem: str = ""
+    """The path of the agent around it. Keys leave it out, so a renamed agent can be kept."""
     place: Place = Place()
     pinned: Literal["", "answers", "all"] = ""
     """An agent has acted on these calls' results, so they are reused whatever has changed."""

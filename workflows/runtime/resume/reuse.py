@@ -32,7 +32,7 @@ from stretto.core.wire.runs import Journal, RunRequest
 from stretto.workflows.runtime.calls import Caller, Calls
 from stretto.workflows.runtime.host import host
 from stretto.workflows.runtime.resume.course import Course
-from stretto.workflows.runtime.resume.effects import Effect, Effects
+from stretto.workflows.runtime.resume.effects import Effect, Effects, standing
 from stretto.workflows.runtime.resume.recall import Recall
 from stretto.workflows.runtime.resume.rollover import Rollover
 from stretto.workflows.runtime.resume.today import Today
@@ -83,7 +83,10 @@ class Reuse:
         stamp = await self.today.stamp(plan, outside.ambient)  # one look-up for the whole plan
         if request.parent is None:
             rows = request.value.data["shards"] if request.value.form == "batch" else None
-            stamp = digest(stamp, request.redo, rows, request.values, request.model)
+            default = await self.today.basis(Needs(subjects=["model:"]))  # for a flow's agents
+            stamp = digest(
+                stamp, default.depends, request.redo, rows, request.values, request.model
+            )
             earlier = run.journal.decisions.get(_CHOICES)
             # What it came to has a decision of its own, so this is for what it didn't.
             steps = earlier["steps"] if earlier and earlier["stamp"] == stamp else {}
@@ -115,7 +118,7 @@ class Reuse:
         retries: int,
     ) -> Json:
         journal, key, outcome, reason = self._run.journal, own, None, "it has not run"
-        if self._run.request.journal or self.effects:
+        if self._run.request.journal or self.effects or caller.ambient.pinned:
             key, outcome, reason = await self._recorded(caller, own, needs)
         if wasted := journal.wasted.get(key):
             caller.tally.add(Account(total=wasted))
@@ -212,20 +215,20 @@ class Reuse:
             return None
         today = await self.today.basis(needs)
         if today.effect:
-            return await self.before_effect(caller, own, today, agent=False)
+            return await self.before_effect(caller, own, today)
         if needs.read_only and not place.actor:  # it was taken for an effect, and now says not
             self.effects.drop_under(place.site)
         return None
 
     async def before_effect(
-        self, caller: Caller, own: str, today: Basis, *, agent: bool, only_here: bool = False
+        self, caller: Caller, own: str, today: Basis, *, agent: Plan | None = None
     ) -> str | None:
         """Stops if something new might repeat what was passed over. If that is kept, its key."""
         journal, place = self._run.journal, caller.ambient.place
         passed = await self._passed_over(place)
         if agent:  # an effect that has become its tool is met when the model asks for it
             passed = [e for e in passed if e.place.site == place.site or self._is_agent(e)]
-        if only_here:
+        if agent and passed and not await self.today.can_act(agent, caller.ambient):
             passed = [effect for effect in passed if effect.place.site == place.site]
         if not passed:
             return None
@@ -235,8 +238,16 @@ class Reuse:
             same_code = bool(outcome and code and outcome.depends.get(OWN_CODE) == code)
             return effect.place.path == caller.path, same_code
 
-        old = max(passed, key=lambda effect: (effect.place.site == place.site, likeness(effect)))
+        old = max(
+            passed,
+            key=lambda each: (
+                each.place.site == place.site,
+                each.place.rows == place.rows,
+                likeness(each),
+            ),
+        )
         at_hand = self._is_agent(old) if agent else old.key in journal.calls
+        at_hand &= old.place.rows == place.rows
         action, step = self.choices.about(caller.path)
         alike = any(likeness(old)) or f"/{caller.path}".endswith(f"/{step}")
         by_old: Action | None = None if action else self.choices.about(old.place.path)[0]
@@ -245,7 +256,11 @@ class Reuse:
             self._decide(own, {"use": old.key, "kept": digest(today.depends)})
             return old.key
         if "redo" in (action, by_old) or (by_old and not alike):
-            self._retire(old)
+            # Leave to act is no leave for whatever else may repeat the old one.
+            has_acted = any(each.place.path == place.path for each in standing(journal))
+            for_this = alike and not (place.actor or has_acted)
+            if for_this or any(likeness(old)) or self.choices.about(old.place.path)[0]:
+                self._retire(old)
             return None
         reason = "has acted, and now has another input"
         if old.place.path != caller.path:

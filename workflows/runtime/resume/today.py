@@ -47,6 +47,14 @@ class Today:
     def basis_to_record(self, needs: Needs) -> Basis:
         return Basis.of(needs, self._unrecorded(needs.subjects))
 
+    async def can_act(self, plan: Plan, ambient: Ambient) -> bool:
+        steps = [step for step, _ in walk(plan)]
+        if any(s.kind in ("flow", "saved") or getattr(s, "named_tools", None) for s in steps):
+            return True
+        models = [subject for subject in _subjects(plan, ambient) if subject.startswith("model:")]
+        code = [f"code:{s.code}" for s in steps if isinstance(s, FunctionPlan) and not s.read_only]
+        return any(basis.effect for basis in await self._bases(models + code))
+
     async def tool(self, named: NamedTool) -> ToolPlan:
         name = digest(named.model_dump())
         if name not in self._asked:

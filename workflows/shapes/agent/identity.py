@@ -18,6 +18,7 @@ class Identity:
     """A turn is known by its agent and the transcript before it, and a tool call by its turn."""
 
     def __init__(self, plan: AgentPlan, scope: Scope, setup: Setup) -> None:
+        self._plan = plan
         self._scope, self._old = scope, scope.run.old_keys
         self._subjects = agent_subjects(plan, setup.model)
         options = {k: v for k, v in setup.options.items() if not k.startswith(_NOT_ASKED)}
@@ -26,16 +27,14 @@ class Identity:
         self._setup = {f"its {name}": short(value) for name, value in fields.items()}
         self._key, self._acted, self._finished = scope.key, False, False
 
-    async def settle(self, tools: dict[str, ToolPlan], *, can_act: bool) -> None:
+    async def settle(self, tools: dict[str, ToolPlan]) -> None:
         """Before the first turn. Stops the run if this agent has acted, and has changed since."""
         scope, reuse = self._scope, self._scope.reuse
         if self._old:
             return
         key = reuse.claim(scope.key)
         if key not in scope.run.journal.acted and not scope.ambient.pinned:
-            kept = await reuse.before_effect(
-                scope, scope.key, Basis(), agent=True, only_here=not can_act
-            )
+            kept = await reuse.before_effect(scope, scope.key, Basis(), agent=self._plan)
             key = kept or key
         scope.memory = key
         if key in scope.run.journal.acted and (then := scope.recall("finished")):
@@ -47,7 +46,8 @@ class Identity:
         self._acted = key in scope.run.journal.acted
         place = scope.ambient.place
         around = {"actor": place.actor or key, "within": {**place.within, key: 1}}
-        scope.ambient = scope.ambient.model_copy(update={"place": place.model_copy(update=around)})
+        inherited = {"place": place.model_copy(update=around), "stem": scope.path}
+        scope.ambient = scope.ambient.model_copy(update=inherited)
 
     async def _after_edits(self, then: Depends, tools: dict[str, ToolPlan]) -> str:
         scope, today = self._scope, self._scope.reuse.today

@@ -23,7 +23,7 @@ async def agent(plan: AgentPlan, value: Value, scope: Scope) -> Result[Any]:
         instructions = (await scope(instructions, Value(), "instructions")).text
     async with Toolbox(plan, value, scope, model) as tools:
         talk = _Conversation(plan, scope, model, instructions, tools)
-        await talk.identity.settle(tools.steps, can_act=bool(tools.specs))
+        await talk.identity.settle(tools.steps)
         with Steering(plan, scope) as steering:
             messages = [Message(role="user", text=value.prompt, files=value.files, is_task=True)]
             turns = 0

@@ -320,3 +320,26 @@ async def test_a_caught_failure_that_nothing_acted_on_is_tried_again(app):
     assert (await app.run()).text == "last(by backup)"
     app.edit('raise RuntimeError("down")', 'return "by primary"')
     assert (await app.run()).text == "last(by primary)"
+
+
+async def test_leave_to_redo_one_agent_is_none_for_a_renamed_one(app, models):
+    models.on("teller", lambda r: "done" if r.tool_results else Use("withdraw", {"amount": 30}))
+    second = "    main = compose('main', one, lambda _: 'x', one.using(name='two'))"
+    app.write(BANK.replace('main = Agent("main"', 'one = Agent("one"') + second)
+    await app.run()
+    app.edit("'main', one,", "'main', one.using(model='anthropic:teller'),")
+    app.edit("'two'", "'three'")
+    assert stopped(await app.run(redo=["one"])).step == "main/three"
+    assert app.effects == ["withdraw"] * 3
+
+
+@pytest.mark.parametrize("last_turn", ["done", Fail(401)], ids=["finished", "unfinished"])
+async def test_a_renamed_agent_is_kept_with_its_delegates_and_tools(app, models, last_turn):
+    models.on("boss", [Use("job", {"input": "y"}), Use("charge", {"x": 1})], last_turn, "done")
+    tools = "[compose('job', mail).as_tool(approval=False), charge]"
+    shop(app, f"compose('main', Agent('old', model='openai:boss', tools={tools}))")
+    await app.run()
+    app.edit("'old'", "'new'")
+    stopped(await app.run())
+    assert (await app.run(keep=["new"])).text == "done"
+    assert sorted(app.effects) == ["charge 1 1", "mail y"]
