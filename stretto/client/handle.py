@@ -162,9 +162,9 @@ class Handle(Generic[Out]):
         fields = {"text": text, "to": to, "id": uuid.uuid4().hex}
         if (message := read_message(fields)) is None:
             raise UsageError("a message is text, and not empty.")
-        patience = await self._patience()
+        run_id, patience = await self._latest()
         await self._signal(MESSAGE, fields)
-        return await delivered(self._source, self.id, message, patience)
+        return await delivered(self._source, self.id, run_id, message, patience)
 
     async def _answer(self, request: str | Approval, **fields: Any) -> None:
         id = request if isinstance(request, str) else request.id
@@ -172,7 +172,7 @@ class Handle(Generic[Out]):
         await latest_state(self.connection, self.id, self.run_id)
         requests = await requests_of(self._source, self.id, self.run_id)
         if id in requests.open and not (fault := problem(requests.open[id], answer)):
-            patience = await self._patience() if answer.has_value else 0
+            patience = (await self._latest())[1] if answer.has_value else 0
             await self._send(answer)
             requests = await once_settled(self._source, self.id, self.run_id, answer, patience)
             fault = next((why for each, why in requests.refused if each == answer), None)
@@ -197,10 +197,10 @@ class Handle(Generic[Out]):
             if answer.id in (await requests_of(self._source, self.id, self.run_id)).open:
                 raise
 
-    async def _patience(self) -> float:
-        """How long to wait for the run's own word on a signal."""
+    async def _latest(self) -> tuple[str, float]:
+        """The run that a signal goes to, and how long to wait for its own word on that."""
         run = await latest_state(self.connection, self.id)
-        return 30 if await has_worker(self.connection, run) else 0.5
+        return run.run_id, 30 if await has_worker(self.connection, run) else 0.5
 
     async def _send(self, answer: Answer) -> None:
         signal = ANSWER if answer.kind == "question" else APPROVE if answer.approved else DENY

@@ -11,13 +11,15 @@ from stretto.core.wire.calls import LogEntry, UserMessage
 _UNTIL_TAKEN = 2
 
 
-async def delivered(source: LiveHistories, id: str, sent: UserMessage, patience: float) -> bool:
+async def delivered(
+    source: LiveHistories, id: str, run_id: str, sent: UserMessage, patience: float
+) -> bool:
     """False if it is kept: for an agent that has yet to start, a worker, or a resume."""
     number, now = None, asyncio.get_running_loop().time
     whom = f'no agent "{sent.to}"' if sent.to else "no agent"
     refusal = UsageError(f'run "{id}" has {whom} at work or still to come. Nobody got the message.')
     with suppress(TimeoutError):
-        async with aclosing(source.followed(id, None)) as history, asyncio.timeout(None) as clock:
+        async with aclosing(source.followed(id, run_id)) as history, asyncio.timeout(None) as clock:
             async for record in history:
                 match record:
                     case Started(request) | Planned(request) if request.stretto == 1:

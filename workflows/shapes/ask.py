@@ -20,7 +20,12 @@ async def ask(plan: AskPlan, value: Value, scope: Scope) -> Result[Any]:
             default = Value.model_validate(await scope.calls.free_call("check", check))
         except StepError as error:
             raise StepError(f"`default` doesn't fit `output`: {error}", "config") from None
-    answer = await scope.request(plan, value, scope.path, expects, question=True)
+    asked, rollover, now = plan, scope.reuse.rollover, scope.run.log.now()
+    if plan.timeout:
+        ends = rollover.carried(name := f"{scope.key}/ends") or now + plan.timeout
+        rollover.carry(name, ends)
+        asked = plan.model_copy(update={"timeout": max(0.001, ends - now)})
+    answer = await scope.request(asked, value, scope.path, expects, question=True)
     if answer is None and scope.reuse.rehearsal:
         await scope.reuse.foresee(PlannedStep(path=scope.path, action="run", reason="it asks"))
     if answer and not answer.timed_out:

@@ -427,6 +427,16 @@ async def test_a_denied_call_never_reaches_the_server(serving, models, tmp_path)
     assert not (tmp_path / "calls.log").exists()
 
 
+async def test_an_edited_call_reaches_the_server_as_it_was_approved(serving, models, eventually):
+    models.on("user", Use("echo", {"text": "hi"}), "done")
+    async with serving(approval=True) as client:
+        handle = await client.start(user, "go")
+        [request] = await eventually(handle.approvals)
+        await handle.approve(request, input={"text": "bye"})
+        [call] = (await handle.result()).tool_calls
+    assert call.result.endswith("approving it.\n\nbye")
+
+
 async def test_a_server_that_cannot_start_fails_the_agent_before_any_model_call(serving, models):
     async with serving(command=["no-such-server"]) as client:
         with pytest.raises(RunFailed, match="can't find a program"):

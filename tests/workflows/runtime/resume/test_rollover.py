@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from temporalio import workflow
 
-from stretto import Agent, Budget, RunFailed, compose, flow, race, step
+from stretto import Agent, Budget, RunFailed, ask, compose, flow, race, step
 from stretto.client.replay import replay_export
 from stretto.testing import Fail, Stall, Use
 from stretto.workflows.runtime.resume import rollover
@@ -39,7 +39,7 @@ async def histories(client, id, at_least):
 
 def counting(models, turns):
     def reply(request):
-        made = len(request.tool_results) and int(request.tool_results[-1]) + 1
+        made = sum(role == "tool" for role, _ in request.messages)
         return Use("note", {"text": str(made)}) if made < turns else "done"
 
     models.on("m", reply)
@@ -123,3 +123,26 @@ async def test_a_run_is_cancelled_and_resumed_in_its_fresh_history(client, model
     assert (await failure(handle.result())).status == "cancelled"
     models.on("slow", "at last")
     assert ((await client.resume(id, job)).text, len(done)) == ("at last", 12)
+
+
+async def test_messages_are_read_once_and_a_question_keeps_its_deadline(client, models, id):
+    @flow
+    async def both(x):
+        question = asyncio.create_task(ask(timeout=600, default="none").run("?"))
+        await counter.run(x)
+        return (await question).text
+
+    counter = counting(models, 30)
+    handle, sent = await client.start(both, "x", id=id), []
+    for number in range(0, 25, 3):
+        await models.wait_for(lambda number=number: len(done) >= number, timeout=60)
+        if len(done) < 27:
+            await handle.send(f"at {number}")
+            sent.append(f"at {number}")
+    await models.wait_for(lambda: len(models.requests) > 30, timeout=60)
+    await histories(client, id, 3)
+    [question] = await handle.approvals()
+    assert question.timeout < 600
+    await handle.answer(question, "yes")
+    assert (await handle.result()).text == "yes"
+    assert [text for role, text in models.requests[-1].messages[1:] if role == "user"] == sent
