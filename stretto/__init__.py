@@ -77,6 +77,7 @@ if TYPE_CHECKING:
         Event as Event,
         MessageDelivered as MessageDelivered,
         MessageReceived as MessageReceived,
+        MessageUnread as MessageUnread,
         RowFinished as RowFinished,
         RunFinished as RunFinished,
         RunStarted as RunStarted,
@@ -113,7 +114,7 @@ _HOMES = {
     "core.steps.contests": "Stage cascade failover race",
     "core.data.errors": "DefinitionError ErrorInfo RunNotFound ServerError StepError "
     "StrettoError TransientError UsageError",
-    "core.wire.events": "AnswerRefused MessageDelivered MessageReceived "
+    "core.wire.events": "AnswerRefused MessageDelivered MessageReceived MessageUnread "
     "ApprovalRequested ApprovalResolved ApprovalWithdrawn AttemptFinished "
     "BackgroundFinished BackgroundStarted CallFinished CallStarted Compacted Event "
     "RowFinished RunFinished RunStarted StageFinished StageSkipped StageStarted "

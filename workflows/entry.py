@@ -218,6 +218,8 @@ def _index(step: str) -> None:
 async def _close(run: Run, result: Result[Any], changes: list[Change]) -> RawValue:
     closing = run.budgets.close()
     await run.open_work.tie_up()
+    if result.status == "completed" and not run.request.parent:
+        run.inbox.close()
     closing["transcript"], closing["changes"] = run.transcript, changes
     if isinstance(run.tally, Allowance):
         closing["account"] = run.tally.report()

@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+from temporalio import workflow
+
 from stretto.core.data.plain import Json
 from stretto.core.wire.approvals import MESSAGE, read_message
 from stretto.core.wire.calls import UserMessage
@@ -40,6 +42,12 @@ class Inbox:
         self._plan = plan
         self._messaging.handlers.update(message=self._from_parent, taken=self._child_took)
         on_signal(MESSAGE, self._receive)
+
+    def close(self) -> None:
+        """Of a root that has completed. Only a resume can still bring these to an agent."""
+        for message in self.held:
+            self._log.add("message_unread", "", "", message.model_dump())
+            workflow.logger.warning("no agent came to read the message %.200r", message.text)
 
     def collect(self, listener: Listener, *, last: Plan | None = None) -> None:
         """Hands over what waits for it. As its `last` act, also what no other agent would get."""

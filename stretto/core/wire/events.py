@@ -231,6 +231,14 @@ class MessageDelivered(_Event):
     text: str
 
 
+class MessageUnread(_Event):
+    """It was kept for an agent that a flow or a branch never started."""
+
+    type: Literal["message_unread"] = "message_unread"
+    number: int
+    text: str
+
+
 class ApprovalWithdrawn(_Event):
     type: Literal["approval_withdrawn"] = "approval_withdrawn"
     id: str
@@ -260,6 +268,7 @@ Event: TypeAlias = Annotated[
     | AnswerRefused
     | MessageReceived
     | MessageDelivered
+    | MessageUnread
     | ApprovalWithdrawn,
     Field(discriminator="type"),
 ]

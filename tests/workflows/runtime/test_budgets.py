@@ -88,3 +88,13 @@ async def test_a_delegates_own_budget_is_a_tool_error(client, models):
     result = await client.run(Agent("boss", model="openai:boss", tools=[capped]), "x", budget=5)
     assert "used up its budget" in models.calls("boss")[1].tool_results[0]
     assert result.usage.cost_usd == pytest.approx(3 * CALL)
+
+
+async def test_a_lone_call_needs_no_look_up_and_is_still_refused_without_a_price(
+    client, models, failure, history
+):
+    models.on("*", "ok")
+    events = await history((await client.run(a, "x", budget=1)).id)
+    assert sum(e.HasField("activity_task_scheduled_event_attributes") for e in events) == 1
+    odd = await failure(client.run(Agent("odd", model="openai:unheard-of"), "x", budget=1))
+    assert ("no known price" in odd.error.message, len(models.requests)) == (True, 1)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from stretto import Agent, UsageError, compose, connect, failover, pipeline, race, step
+from stretto import Agent, UsageError, compose, connect, failover, flow, pipeline, race, step
 from stretto.testing import Fail, Gate, Say, Use
 
 
@@ -239,3 +239,18 @@ async def test_what_a_person_said_to_a_delegate_survives_its_process(
     heard = [text for _, text in models.calls("clerk")[-1].messages[2:]]
     assert (heard, len(models.requests)) == (["seven", "one", "two", "three"], 5)
     assert said(models.requests[-1]) == []
+
+
+async def test_one_that_no_agent_came_for_is_reported_and_kept(client, models, eventually, id):
+    @flow
+    async def maybe(text):
+        return await step(str.upper, name="gate", approval=True).run(text)
+
+    handle = await client.start(maybe, "go", id=id)
+    [request] = await eventually(handle.approvals)
+    assert not await handle.send("anyone?")
+    await handle.approve(request)
+    assert [e.text async for e in handle.events() if e.type == "message_unread"] == ["anyone?"]
+    models.on("a", "ok")
+    await client.resume(id, compose("maybe", a), on_approval=lambda _: True)
+    assert said(models.requests[0]) == ["anyone?"]
