@@ -141,6 +141,7 @@ async def test_without_its_key_a_run_is_refused_listed_and_kept(
             lambda: client.resume(id, story),
             lambda: client.run(story, WORD, id=id),
             lambda: client.handle(id).result(),
+            lambda: client.replay(id),
             lambda: client.export(id, tmp_path / "again.stretto"),
             lambda: client.resume_export(export, story),
         ):

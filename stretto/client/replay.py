@@ -15,7 +15,7 @@ from stretto.activities.storage.blobs import Blobs
 from stretto.client.archive.export_file import reading
 from stretto.client.connection import quiet_runtime
 from stretto.client.history.family import Workflow, family
-from stretto.client.history.histories import Histories, records
+from stretto.client.history.histories import Histories, records, start_of
 from stretto.client.history.records import CallStarted, ChildStarted, Closed, Started
 from stretto.core.data.errors import DefinitionError
 from stretto.core.data.plain import Data
@@ -59,6 +59,7 @@ async def replay_run(
     source: Histories, blobs: Blobs, id: str, run_id: str, steps: Steps = ()
 ) -> Replay:
     """One run and its children. Runs before a resume had the code of their day."""
+    await start_of(source, id, run_id)  # a run that can't be read must not pass as skipped
     catalog, witness = Catalog(steps).steps, _Witness()
     replayer = worker.Replayer(
         workflows=[],
