@@ -14,6 +14,8 @@ _SHORTEST_HOLD, _LONGEST_HOLD = 6, 16
 """Seconds for which the rate stays near the limit. It is longer where a refusal costs more."""
 _FORGOTTEN = 8
 """The growth of the logarithm at which the limit counts as gone."""
+_STRAY_SHARE, _MOST_STRAYS = 0.05, 4
+"""Some servers refuse a few requests at any pace. Up to this share, and so many at once."""
 
 
 class Pace:
@@ -31,6 +33,8 @@ class Pace:
         self._began = self._next = self._wave_began = -math.inf
         self._passed = self._in_wave = 0
         self._refused_at: float | None = None
+        self._strays = 0.0
+        """How many refusals may now be put down to chance."""
 
     @property
     def is_limited(self) -> bool:
@@ -53,6 +57,15 @@ class Pace:
             self._in_wave += 1
             self._next = self._wave_began + _WAVE_SECONDS * (self._in_wave >= _WAVE)
         self._passed += 1
+        self._strays = min(self._strays + _STRAY_SHARE, _MOST_STRAYS)
+
+    def excuses(self) -> bool:
+        """Whether a refusal is too rare to tell of a limit. If so, it has been counted."""
+        if self._strays < 1 or self._refused_at is not None:
+            return False
+        self._strays -= 1
+        self._passed -= 1
+        return True
 
     def refused(self, now: float) -> None:
         """For each refusal of a request of this round."""

@@ -1,11 +1,13 @@
 """Rate limits: a worker's calls to one model pause together, then feel their way back up.
 
 A call that is refused while others get through waits here, which costs no retry, none of its
-timeout and no history. Only pauses after which nothing got through count as retries.
+timeout and no history. It gives up only once nothing has got through for as many pauses as it has
+retries, and for long enough that a limit by the minute would have lifted.
 """
 
 import asyncio
 import math
+import random
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import TypeVar
@@ -18,8 +20,10 @@ from stretto.core.data.errors import TransientError
 from stretto.core.data.usage import NOTHING
 
 _T = TypeVar("_T")
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
-"""Seconds, where the server names none."""
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
+"""Seconds, where the server names none. With longer ones, other workers would take every turn."""
+_PATIENCE, _PATIENCE_ONCE_SERVED = 60, 150
+"""Times `retry_delay`, for each retry. Once served, it may only be losing to other workers."""
 
 
 class Throttle:
@@ -38,6 +42,8 @@ class Throttle:
         self._pauses = self._pauses_at_acceptance = 0
         self._paused_until = self._accepted_at = -math.inf
         self._refusal = ""
+        self._shut_at = math.inf
+        """When the refusals began that nothing has got past."""
 
     @property
     def is_waiting(self) -> bool:
@@ -74,17 +80,22 @@ class Throttle:
                             raise
                         del self._unanswered[call]
                         alone = len(self._calls) == 1 and self._pauses == pauses
-                        self._pause(error, sent_after, in_vain(), alone)
+                        wait = error.retry_after or _SHORTEST_PAUSE
+                        if wait > _LONGEST_PAUSE or not self._pace.excuses():
+                            self._pause(error, sent_after, in_vain(), alone)
+                            wait = 0
                         # The workflow's retry shows in events, counts what was spent, voids
                         # what was said, and holds no budget while it waits.
                         lonely = alone and self._accepted_at <= joined_at
+                        lonely = lonely and bool(call.note.retries or not self._is_patient(call))
                         if lonely or call.stream.parts or _has_successor(call):
                             raise
                         call.meter = lambda: NOTHING
                     else:
-                        self._accepted_at = self._now()
+                        self._accepted_at, self._shut_at = self._now(), math.inf
                         self._pauses_at_acceptance = self._pauses
                         return answer
+                await asyncio.sleep(wait)
         finally:
             self._calls.discard(call)
             self._hopeless.discard(call)
@@ -104,7 +115,7 @@ class Throttle:
             entered = False
             while True:
                 now = self._now()
-                spent = in_vain() > call.note.retries
+                spent = in_vain() > call.note.retries and not self._is_patient(call)
                 if call in self._hopeless or (spent and not self._unanswered):
                     raise self._given_up()
                 if spent:
@@ -119,8 +130,15 @@ class Throttle:
             self._pace.start(now)
         call.stream.limited = str
 
+    def _is_patient(self, call: Call) -> bool:
+        retries = 0 if call.note.hurried else call.note.retries + call.note.attempt - 1
+        each = _PATIENCE if self._accepted_at == -math.inf else _PATIENCE_ONCE_SERVED
+        return max(self._now() - self._shut_at, 0) < retries * each * self._retry_delay
+
     def _pause(self, error: TransientError, sent_after: int, in_vain: int, alone: bool) -> None:
         now, seconds, self._refusal = self._now(), error.retry_after, str(error)
+        if now < self._shut_at or now > self._paused_until + _PATIENCE * self._retry_delay:
+            self._shut_at = now  # also after a long time in which nobody asked
         if not alone and (sent_after == self._pauses or now < self._paused_until):
             self._pace.refused(now)
         if seconds is not None and seconds > MAX_RETRY_AFTER:
@@ -131,8 +149,11 @@ class Throttle:
             if seconds is None and alone:
                 seconds = self._retry_delay / 2
             elif seconds is None:
-                doubled = min(self._usual_pause * 2**in_vain, _LONGEST_PAUSE)
-                seconds = doubled if in_vain >= 0 else _SHORTEST_PAUSE
+                doubled = min(self._usual_pause * 2 ** min(in_vain, 10), _LONGEST_PAUSE)
+                # Workers that keep in step would leave each turn to the same one.
+                seconds = doubled * random.uniform(0.75, 1) if in_vain >= 0 else _SHORTEST_PAUSE
+            elif in_vain > 0:
+                seconds = max(seconds, _SHORTEST_PAUSE)
         self._paused_until = max(self._paused_until, now + (seconds or 0))
 
     def _given_up(self) -> TransientError:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stretto import Agent, TransientError, failover
+from stretto import Agent, TransientError, connect, failover
 from stretto.activities.runtime.throttles import Throttle
 from stretto.testing import Fail, Gate, Raw, Say
 
@@ -171,12 +171,28 @@ class InstantLoop(asyncio.SelectorEventLoop):
 
 
 class Caller:
-    note = SimpleNamespace(hurried=False, retries=4)
     stream = SimpleNamespace(parts=[])
 
+    def __init__(self, attempt):
+        self.note = SimpleNamespace(hurried=False, retries=5 - attempt, attempt=attempt)
 
-def drained(rows, rate_at, burst, wait_of, sizes=(1,), workers=1):
+
+async def tried(throttle, request):
+    """With a workflow's four retries."""
+    for attempt in range(1, 6):
+        try:
+            answer = await throttle.send(Caller(attempt), contextlib.nullcontext, request)
+            break
+        except TransientError as error:
+            if attempt == 5 or error.retry_after == math.inf:
+                raise
+            await asyncio.sleep(error.retry_after or 2 ** (attempt - 1))
+    return answer
+
+
+def drained(rows, rate_at, burst, wait_of, sizes=(1,), workers=1, stray=0):
     """The seconds that the rows take against a token bucket, their size, and the refusals."""
+    random.seed(1)
     dice, level, filled_at, refused = random.Random(1), burst, 0, 0
     costs = [dice.choice(sizes) for _ in range(rows)]
 
@@ -185,9 +201,9 @@ def drained(rows, rate_at, burst, wait_of, sizes=(1,), workers=1):
         await asyncio.sleep(dice.uniform(0.005, 0.02))
         now = loop.time()
         level, filled_at = min(burst, level + (now - filled_at) * rate_at(now)), now
-        if level < cost:
+        if level < cost or (stray and dice.random() < stray):
             refused += 1
-            wait = wait_of((cost - level) / rate_at(now))
+            wait = wait_of(max(cost - level, 0.01) / rate_at(now))
             raise TransientError("Slow down.", "rate_limit", retry_after=wait)
         level -= cost
         await asyncio.sleep(0.2)
@@ -199,7 +215,7 @@ def drained(rows, rate_at, burst, wait_of, sizes=(1,), workers=1):
         async def row(cost):
             async with slots:
                 throttle = dice.choice(throttles)
-                await throttle.send(Caller(), contextlib.nullcontext, lambda: request(cost))
+                await tried(throttle, lambda: request(cost))
 
         await asyncio.gather(*map(row, costs))
 
@@ -226,3 +242,55 @@ def test_the_pace_recovers_when_the_limit_is_raised(wait_of):
 def test_workers_that_share_a_limit_lose_no_row(wait_of):
     seconds, _, _ = drained(1000, lambda now: 20, 20, wait_of, workers=3)
     assert seconds <= 1.25 * 49
+
+
+@pytest.mark.parametrize("wait_of", [math.ceil, lambda seconds: None])
+@pytest.mark.parametrize(
+    ("rate", "burst", "sizes"), [(5, 1, [1]), (0.5, 4, [0.2, 0.6, 3]), (0.05, 1, [1])]
+)
+def test_workers_that_share_a_small_or_slow_bucket_lose_no_row(wait_of, rate, burst, sizes):
+    seconds, size, _ = drained(100, lambda now: rate, burst, wait_of, sizes, workers=3)
+    assert seconds <= 4 * size / rate
+
+
+@pytest.mark.parametrize("wait_of", [math.ceil, lambda seconds: None])
+def test_a_few_refusals_at_random_hold_up_only_their_own_rows(wait_of):
+    seconds, _, refused = drained(2000, lambda now: 1e6, 1e6, wait_of, stray=0.02)
+    assert refused > 20 and seconds < 6
+
+
+def shut_until(lifts_at, calls):
+    """What became of each call to a limit that names no wait, and the seconds that it all took."""
+
+    async def request():
+        await asyncio.sleep(0.01)
+        if loop.time() < lifts_at:
+            raise TransientError("Slow down.", "rate_limit")
+        return "fine"
+
+    async def everyone():
+        throttle = Throttle("m", retry_delay=1)
+        tries = (tried(throttle, request) for _ in range(calls))
+        return await asyncio.gather(*tries, return_exceptions=True)
+
+    with contextlib.closing(InstantLoop()) as loop:
+        return loop.run_until_complete(everyone()), loop.time()
+
+
+@pytest.mark.parametrize("calls", [1, 2, 200])
+def test_a_limit_by_the_minute_is_waited_out_though_it_names_no_wait(calls):
+    answers, seconds = shut_until(60, calls)
+    assert answers == ["fine"] * calls and seconds < 80
+
+
+@pytest.mark.parametrize("calls", [1, 2, 200])
+def test_a_limit_that_never_lifts_gets_a_minute_for_each_retry(calls):
+    errors, seconds = shut_until(math.inf, calls)
+    assert {error.kind for error in errors} == {"rate_limit"} and 240 <= seconds < 260
+
+
+async def test_a_lone_call_outlasts_its_retries_while_the_limit_may_lift(home, models):
+    models.on("m", *[Fail(429)] * 4, "fine")
+    settings = models.settings.model_copy(update={"retry_delay": 0.5})
+    async with connect(home=home, settings=settings) as client:
+        assert (await client.run(AGENT.using(retries=1), "Hi")).text == "fine"
