@@ -49,10 +49,10 @@ class Bridge:
         """Like `Connections.exchange`."""
         assert isinstance(api, Bridged)
         try:
-            model = await self._model(endpoint, api.request.model)
-            settings = _settings(json.loads(body), model, endpoint)
-            billable(True)
-            await _ask(model, settings, api, endpoint.limits.stall_timeout)
+            async with await self._model(endpoint, api.request.model) as model:
+                settings = _settings(json.loads(body), model, endpoint)
+                billable(True)
+                await _ask(model, settings, api, endpoint.limits.stall_timeout)
         except exceptions.ModelHTTPError as error:
             billable(error.in_stream)
             status = None if error.in_stream else error.status_code
@@ -73,6 +73,9 @@ class Bridge:
             raise Failure(error.body or error.message, None, {}) from None
 
     async def _model(self, endpoint: Endpoint, name: str) -> Model:
+        """Its connections close when the last user leaves it. For a fixed key, that is `aclose`."""
+        if callable(endpoint.limits.api_key):  # there may be no end of these keys
+            return await asyncio.to_thread(self._make, endpoint, name)
         key = name, endpoint.url, endpoint.credentials
         async with self._making:
             if key not in self._models:

@@ -54,11 +54,12 @@ class Double:
     """Gives `replies` in order, and the last one from then on."""
 
     def __init__(self):
-        self.replies, self.requests, self.headers = [], [], []
+        self.replies, self.requests, self.headers, self.transports = [], [], [], []
 
     async def answer(self, request):
         self.requests.append(await request.json())
         self.headers.append(request.headers)
+        self.transports.append(request.transport)
         reply = self.replies.pop(0) if len(self.replies) > 1 else self.replies[0]
         if isinstance(reply, tuple):
             return web.json_response(reply[1], status=reply[0])
@@ -240,13 +241,14 @@ async def test_a_wrong_name_or_option_is_named(client, double, model, options, k
     assert (failed.value.error.kind, double.requests) == (kind, [])
 
 
-async def test_each_run_has_its_own_key(home, double, monkeypatch):
+async def test_each_run_has_its_own_key(home, double, models, monkeypatch):
     monkeypatch.setenv("GOOGLE_API_KEY", KEY)
     google = Provider(base_url=double.url, api_key=lambda ctx: f"key-of-{ctx.values['user']}")
     double.replies = [says("ok")]
     async with connect(home=home, settings=Settings(providers={"pydantic-ai:google": google})) as c:
         for user in ("ann", "bo"):
             await c.run(Agent("a", model=MODEL), "go", context={"user": user})
+        await models.wait_for(lambda: all(each.is_closing() for each in double.transports))
     assert [headers["x-goog-api-key"] for headers in double.headers] == ["key-of-ann", "key-of-bo"]
 
 
