@@ -103,6 +103,13 @@ class _Course:
         self.is_root = False
         self.moves: list[tuple[str, str]] = []
         self.result: Result[Any] | None = None
+        self.asked: dict[str, object] = {}
+        """Of each model call, which format 1 had in its key."""
+
+    def called(self, note: CallNote) -> None:
+        self.moves.append((note.key, note.path))
+        if note.needs.depends:
+            self.asked[note.key] = note.needs.depends, note.needs.subjects[:1]
 
 
 async def _recorded(source: Histories, each: Workflow) -> _Course | None:
@@ -117,7 +124,7 @@ async def _recorded(source: Histories, each: Workflow) -> _Course | None:
                     if course.is_root and _parent_of(each) and request.plan is None:
                         return None  # a workflow of the user's own, which a flow started
                 case CallStarted(_, note):
-                    course.moves.append((note.key, note.path))
+                    course.called(note)
                 case ChildStarted(child, None):
                     course.moves.append((child, _child_name(child)))
                 case Closed(result) if _ended_by_itself(each):
@@ -145,10 +152,13 @@ def _child_name(id: str) -> str:
 
 def _compare(then: _Course, now: _Course, failure: Exception | None) -> tuple[str, str] | None:
     """Temporal checks the order of commands. It neither names steps nor looks at results."""
-    if not failure and (not then.result or not now.result or _same(then.result, now.result)):
+    edited = {key for key, asked in then.asked.items() if now.asked.get(key, asked) != asked}
+    if not (failure or edited) and (
+        not then.result or not now.result or _same(then.result, now.result)
+    ):
         return None
     for (key, path), (new_key, new_path) in zip(then.moves, now.moves, strict=False):
-        if key != new_key:
+        if key != new_key or key in edited:
             other = "it with another definition or input" if path == new_path else new_path
             return (
                 path or then.path,
@@ -200,7 +210,7 @@ class _Witness(worker.Interceptor):
             def start_activity(self, input: worker.StartActivityInput) -> Any:
                 if input.activity.startswith("stretto."):
                     note = unpack(CallNote, input.args[1])
-                    witness.course.moves.append((note.key, note.path))
+                    witness.course.called(note)
                 return super().start_activity(input)
 
             async def start_child_workflow(self, input: worker.StartChildWorkflowInput) -> Any:

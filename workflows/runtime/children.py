@@ -7,7 +7,7 @@ from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RawValue, WorkflowIDReusePolicy
-from temporalio.exceptions import ChildWorkflowError
+from temporalio.exceptions import ApplicationError, ChildWorkflowError
 
 from stretto.core.data.errors import StepError
 from stretto.core.data.failures import RunFailed
@@ -185,6 +185,7 @@ class _Child:
                 result, closing = failed
                 return result, Closing.model_validate(closing)
             raise StepError(
-                f"its child workflow {self._id} was stopped: {error.cause}", "cancelled"
+                f"its child workflow {self._id} was stopped: {error.cause}",
+                "error" if isinstance(error.cause, ApplicationError) else "cancelled",
             ) from None
         return unpack(Result, raw), Closing.model_validate_json(raw.payload.metadata[CLOSING])

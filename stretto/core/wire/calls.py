@@ -21,6 +21,7 @@ CallKind = Literal[
     "seat",
     "load",
     "today",
+    "carry",
     "check",
     "keep",
 ]
