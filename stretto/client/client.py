@@ -25,6 +25,7 @@ from stretto.client.listing import RunInfo, list_runs
 from stretto.client.liveness import has_worker
 from stretto.client.replay import Replay, replay_run
 from stretto.client.resuming import Changes, Resume, ResumeOptions, same_job
+from stretto.core.code.hints import reach
 from stretto.core.code.typed import restore
 from stretto.core.data.errors import StepError, UsageError
 from stretto.core.data.limits import check_size
@@ -266,12 +267,10 @@ class Client:
         check_size(f'the input of "{name}"', value.data, value.text, context and to_json(context))
         shaped = step and step.plan.kind in ("pipeline", "graph") and value.form != "batch"
         if step and shaped and not value.text:
+            kind = Any if step.input_type is Input else step.input_type
             try:
-                restore(
-                    value.data,
-                    Any if step.input_type is Input else step.input_type,
-                    origin=value.origin,
-                )
+                if not (reach(kind).code and step._is_validated_first()):  # validators run once
+                    restore(value.data, kind, origin=value.origin)
             except StepError as error:
                 raise UsageError(f'step "{name}": {error}') from None
         return RunRequest(

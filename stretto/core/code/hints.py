@@ -18,6 +18,7 @@ from pydantic import (
     WrapValidator,
 )
 from pydantic._internal import _generate_schema
+from pydantic_core import SchemaValidator, core_schema
 from typing_extensions import TypeAliasType, is_typeddict
 
 from stretto.core.data.errors import DefinitionError
@@ -73,6 +74,29 @@ def building(kind: Any) -> Iterator[None]:
 def adapter(kind: Any) -> TypeAdapter[Any]:
     with building(kind):
         return TypeAdapter(kind)
+
+
+@_by_type
+def sparing_instances(kind: Any) -> SchemaValidator:
+    """Pydantic's own validator runs a class's model validators even on an instance of it."""
+
+    def spared(schema: Any) -> Any:
+        if type(schema) is list:
+            return [spared(each) for each in schema]
+        if type(schema) is not dict:
+            return schema
+        inner = schema = {k: part if k == "default" else spared(part) for k, part in schema.items()}
+        while inner.get("type") in ("function-after", "function-wrap"):
+            inner = inner["schema"]
+        if inner is schema or "ref" not in schema or "cls" not in inner:
+            return schema
+        return core_schema.no_info_wrap_validator_function(
+            lambda value, validate: value if isinstance(value, inner["cls"]) else validate(value),
+            schema,
+            ref=schema.pop("ref"),
+        )
+
+    return SchemaValidator(spared(adapter(kind).core_schema), _use_prebuilt=False)
 
 
 def type_name(kind: Any) -> str:

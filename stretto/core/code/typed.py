@@ -21,13 +21,14 @@ from stretto.core.code.hints import (
     is_required,
     is_union,
     reach,
+    sparing_instances,
     type_name,
     unwrapped,
     validator_name,
 )
 from stretto.core.code.plain_data import validated
 from stretto.core.data.errors import DefinitionError, ErrorKind, StepError, problems
-from stretto.core.data.origins import NOT_FINITE, Origin, names_class, names_in, part_of
+from stretto.core.data.origins import NOT_FINITE, UNSET, Origin, names_class, names_in, part_of
 from stretto.core.data.plain import Json
 from stretto.core.data.results import Result
 from stretto.core.data.round_trip import private_defaults, written
@@ -158,7 +159,10 @@ def _record(data: Json, origin: dict[str, Any], kind: Any, inside: bool) -> Any:
     rooted = issubclass(cls, RootModel)
     made = _class_named(cls, origin.get("is"))
     if made and not issubclass(cls, Result):  # whose output may not have been typed yet
-        return _instance(data, origin, kind if made is cls else made)
+        instance = _instance(data, origin, kind if made is cls else made)
+        if UNSET in origin and isinstance(instance, BaseModel):
+            instance.model_fields_set.difference_update(origin[UNSET])
+        return instance
     config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
     if not rooted and not isinstance(data, dict):
         return validated(data, kind)
@@ -168,7 +172,7 @@ def _record(data: Json, origin: dict[str, Any], kind: Any, inside: bool) -> Any:
         if not ready:
             return validated(data, kind)
         whole = ready["root"] if rooted else {**data, **ready}
-        return adapter(kind).validate_python(whole, strict=False, by_name=True)
+        return sparing_instances(kind).validate_python(whole, strict=False, by_name=True)
     keys = dict(_keys(data, kind))
     fields = fields_of(kind) or {}
     others = {key: part for key, part in data.items() if key not in keys.values()}

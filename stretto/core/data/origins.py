@@ -3,7 +3,8 @@
 `is` names the class, and `by` the `Annotated` validators that the value and its parts have passed.
 `in` has the origins of parts, by key or index; `all` the one that every part has; `root` that of a
 `RootModel`'s content. `as` gives the keys of aliased fields, `more` tells of state outside the
-fields, and `blank` marks a model's empty answer.
+fields, `unset` lists the fields that were left at their defaults, and `blank` marks a model's
+empty answer.
 """
 
 import functools
@@ -18,7 +19,7 @@ from stretto.core.data.plain import Json, digest
 Origin: TypeAlias = dict[str, Any] | None
 """None for plain data."""
 
-NOT_FINITE = "float"
+NOT_FINITE, UNSET = "float", "unset"
 
 
 def _class_name(kind: Any) -> str:
@@ -62,10 +63,11 @@ def joined(parts: Iterable[tuple[str | int, Origin]], size: int) -> Origin:
 
 
 def names_in(origin: Origin) -> set[str]:
+    """Its classes, and `UNSET` if any part has that."""
     if not origin:
         return set()
     inner = map(names_in, [origin.get("all"), origin.get("root"), *origin.get("in", {}).values()])
-    return ({origin["is"]} if "is" in origin else set()).union(*inner)
+    return ({origin["is"]} if "is" in origin else set()).union(origin.keys() & {UNSET}, *inner)
 
 
 def field_key(data: Json, origin: Origin, name: str) -> str:

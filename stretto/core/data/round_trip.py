@@ -14,9 +14,9 @@ from pydantic import RootModel, Secret, SecretBytes, SecretStr
 from stretto.core.data.errors import DefinitionError
 from stretto.core.data.files import File, FoundFiles
 from stretto.core.data.limits import check_depth
-from stretto.core.data.origins import NOT_FINITE, Origin, class_name, joined
+from stretto.core.data.origins import NOT_FINITE, UNSET, Origin, class_name, joined
 from stretto.core.data.plain import Data, Json, whole_text
-from stretto.core.data.results import Result
+from stretto.core.data.results import Attempt, Result, Row
 
 _PLAIN = {str, int, bool, type(None)}
 
@@ -133,6 +133,9 @@ def _record(value: Any, data: dict[str, Json]) -> Origin:
         origin = {"in": {"output": value.origin, **origin.get("in", {})}}
     if aliases := {name: key for name, key in keys.items() if name != key}:
         origin["as"] = aliases
+    given = getattr(value, "__pydantic_fields_set__", keys)
+    if (unset := keys.keys() - given) and not isinstance(value, Result | Row | Attempt):
+        origin[UNSET] = sorted(unset)
     others = getattr(value, "__dict__", {}).keys() - (fields or keys).keys() - {"__orig_class__"}
     if any(not hasattr(kind, name) for name in others) or _has_private_state(value):
         origin["more"] = True

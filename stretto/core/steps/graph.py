@@ -52,6 +52,8 @@ class Graph(Step[Any, Any]):
             )
         larger = self._following(grown(self._plan, "nodes", node), made, maker)
         larger._types = {**self._types, name: made.output_type}
+        if not self._types and prompt is None:
+            larger._first = made
         for source in sources:
             larger = larger.edge(source, name, when=when)
         return larger._typed()
@@ -64,6 +66,8 @@ class Graph(Step[Any, Any]):
             condition = in_role(when, place, self._types.get(source, Any), Predicate)
         edge = Edge(source=source, target=target, when=condition.plan if condition else None)
         larger = self._following(grown(self._plan, "edges", edge), condition)
+        if target == next(iter(self._types), None):
+            larger._first = None
         if any(each.source == target for each in larger._graph.edges):  # else it closes no cycle
             _in_order(larger._graph)
         return larger._typed()

@@ -61,6 +61,8 @@ class Pipeline(Step[In, Out]):
             SerialStage, made.output_type, [made], prompt, handoff, type="serial", step=made.plan
         )
         longer._last = made
+        if not self._stages and prompt is None:
+            longer._first = made
         return longer
 
     @overload

@@ -58,6 +58,9 @@ class Variant(Limits, total=False):
 class Step(Generic[In, Out]):
     """Takes an `In` and gives an `Out`. Steps are immutable, and any of them nests in any other."""
 
+    _first: Step[Any, Any] | None = None
+    """The step in it that is handed its input before anything else runs."""
+
     def __init__(
         self,
         plan: Plan,
@@ -181,6 +184,12 @@ class Step(Generic[In, Out]):
         """A result of this step, with its JSON output as the step's Python type."""
         output = restore(result.output, self._type_given(result), "invalid_output", result.origin)
         return result if output is result.output else result.model_copy(update={"output": output})
+
+    def _is_validated_first(self) -> bool:
+        """Whether a run begins by making its input into `input_type`."""
+        if first := self._first:
+            return first.input_type == self.input_type and first._is_validated_first()
+        return self._plan.kind in ("function", "flow")
 
     def ended(self, result: Result[Any]) -> None:
         """A client has seen a run of this step end, in whatever way."""

@@ -23,6 +23,7 @@ from stretto import (
     Input,
     Result,
     Stage,
+    UsageError,
     cascade,
     compose,
     failover,
@@ -526,3 +527,56 @@ async def test_half_a_character_in_a_definition_or_a_context_is_replaced(client,
     shape = pipeline("p").step(user).step(agent, prompt="{previous}\udce9")
     assert (await client.run(shape, "x", context={"user": "\ud83d"})).text == "\ufffd \ufffd\ufffd"
     assert File.from_text("a.txt", "\udce9").read_text() == "\ufffd"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_the_plain_input_of_a_pipeline_or_graph_is_validated_once(client, kind):
+    same = handing_on(kind)
+    inner = compose("c", same, same)
+    for shape in (inner, compose("d", inner, same), graph("g", kind).node("a", same)):
+        ran.clear()
+        assert ((await client.run(shape, {"cents": 3})).output.cents, ran) == (300, [3])
+
+
+async def test_bad_input_is_refused_before_a_model_is_asked(client, models, failure):
+    with pytest.raises(UsageError, match="not a valid ByField"):
+        await client.run(pipeline("p", ByField).step(answering(After)), {"cents": 11})
+    shape = compose("c", handing_on(ByField), answering(After))
+    assert (await failure(client.run(shape, {"cents": 11}))).error.kind == "invalid_input"
+    assert not models.requests
+
+
+class Basket(BaseModel):
+    first: After
+    more: list[After | None] = []
+    total: int = 0
+
+    @model_validator(mode="after")
+    def add_up(self):
+        self.total = sum(each.cents for each in [self.first, *self.more])
+        return self
+
+
+async def test_an_instance_in_a_dict_is_spared_by_the_class_around_it(client):
+    given = {"first": After(cents=1), "more": [After(cents=2)]}
+    assert ((await client.run(handing_on(Basket), given)).output.total, ran) == (300, [1, 2])
+    given["more"] = [{"cents": 4}]
+    assert ((await client.run(handing_on(Basket), given)).output.total, ran) == (500, [1, 2, 4])
+
+
+class Patch(BaseModel):
+    name: str | None = None
+    email: str | None = None
+
+
+async def test_the_fields_that_were_left_out_stay_unset(client, models):
+    @step
+    def changes(patches: list[Patch]) -> list[dict]:
+        return [patch.model_dump(exclude_unset=True) for patch in patches]
+
+    shape = compose("c", handing_on(list[Patch]), changes)
+    given = [{"name": None}, {"email": "a@example.com"}, {}]
+    assert (await client.run(shape, [Patch(**each) for each in given])).output == given
+    assert (await client.run(shape, given)).output == given
+    models.on("a", {"name": "Ann"})
+    assert (await client.run(answering(Patch), "x")).output.model_fields_set == {"name"}
