@@ -48,15 +48,29 @@ class Owner(Data):
         """Where `stretto worker` serves it unless told otherwise."""
         return self.name or Path(self.folder).name or "stretto"
 
-    def includes(self, now: "Owner") -> bool:
-        """Whether `now` is this recorded project, which may have been moved or named since."""
+    def includes(self, now: "Owner", moved: bool = False) -> bool:
+        """Whether `now` is this recorded project, which may have been named since.
+
+        A folder that is gone may as well have been deleted, so only the user can say it `moved`.
+        """
         if self.name and now.name:
             return self.name == now.name
-        if self.folder == now.folder or (self.program and self.program == now.program):
+        folder = os.path.realpath(self.folder)
+        if folder == now.folder or (self.program and self.program == now.program):
             return True
         if self.name:
             return False
-        return not os.path.isdir(self.folder) or bool(now.name and now.name == self._name_today())
+        return (moved and self._is_gone) or bool(now.name and now.name == self._name_today())
+
+    @property
+    def _is_gone(self) -> bool:
+        return not os.path.isdir(self.folder)
+
+    @property
+    def if_moved(self) -> str:
+        """For the end of a refusal."""
+        advice = " That folder is gone. If it was moved, name its new place with --project."
+        return advice if self._is_gone and not self.name else ""
 
     def _name_today(self) -> object:
         with suppress(OSError, ValueError):
@@ -84,6 +98,8 @@ class Ownership:
         self._has_project = _has_project(settings)
         self._checked: set[str] = set()
         self.owner = Owner.of(settings)
+        self.moved = False
+        """The user has named the folder, so it takes over the runs of one that is gone."""
 
     async def check_id(
         self, run: WorkflowExecution, task_queue: str | None, conversation: str | None = None
@@ -94,7 +110,7 @@ class Ownership:
             return
         other: object = None
         if owner := owner or next(self._workers(queue), None):
-            other = None if owner.includes(self.owner) else owner
+            other = None if owner.includes(self.owner, self.moved) else owner
         elif task_queue not in (None, queue) and not is_private(queue):
             other = f'the task queue "{queue}"'
         if other:
@@ -102,7 +118,7 @@ class Ownership:
             raise UsageError(
                 f"{what} belongs to {other}. Choose another {'name' if conversation else 'id'}, "
                 "or use it from there. Folders that are one project need the same `name` in "
-                "stretto.toml."
+                f"stretto.toml.{owner.if_moved if owner else ''}"
             )
 
     async def check_resume(self, run: WorkflowExecution) -> None:
@@ -143,11 +159,11 @@ class Ownership:
         if queue not in self._checked:
             others += [(each, "open runs") async for each in self._waiting(queue)]
         for other, has in others:
-            if not (other.includes(owner) or owner.includes(other)):
+            if not (other.includes(owner, self.moved) or owner.includes(other)):
                 raise UsageError(
                     f'{other} has {has} on the queue "{queue}", which is also the default of '
                     f"{owner}. Give one of them another `name` in its stretto.toml, or both the "
-                    "same if they are one project."
+                    f"same if they are one project.{other.if_moved}"
                 )
         self._checked.add(queue)
 

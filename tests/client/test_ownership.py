@@ -94,13 +94,36 @@ def test_a_moved_folder_keeps_its_runs_and_conversations(folders, cli, models, i
 
     moved = x.rename(x.with_name("moved"))
 
-    assert cli("resume", id, "--model", "openai:m", cwd=moved).returncode == 0
-    assert cli("run", "w", "two", "--conversation", id, cwd=moved).returncode == 0
+    assert cli("resume", id, "--model", "openai:m", cwd=moved).returncode == 2
+    assert cli("resume", id, "--model", "openai:m", "--project", ".", cwd=moved).returncode == 0
+    assert cli("run", "w", "two", "--conversation", id, "--project", ".", cwd=moved).returncode == 0
     assert [text for _, text in models.requests[-1].messages if text in ("one", "two")] == [
         "one",
         "two",
     ]
     assert str(moved) in cli("run", "w", "hi", "--id", id, cwd=y).stderr
+
+
+async def test_no_folder_inherits_from_a_deleted_one_unless_a_link_says_so(
+    folders, opened, models, id
+):
+    x, y = folders
+    async with opened(x) as client:
+        await client.run("w", "hi", id=id)
+        await client.run("w", "a secret", conversation=f"c-{id}")
+    shutil.rmtree(x)
+    async with opened(y) as client:
+        for use in (
+            client.run("w", "hi", id=id),
+            client.resume(id),
+            client.run("w", "hi", conversation=f"c-{id}"),
+        ):
+            with pytest.raises(UsageError, match="That folder is gone"):
+                await use
+        assert len(models.requests) == 2
+        x.symlink_to(y)
+        await client.run("w", "hi", conversation=f"c-{id}")
+    assert "a secret" in [text for _, text in models.requests[-1].messages]
 
 
 async def test_a_run_of_format_1_belongs_to_the_folder_in_its_memo(folders, opened, id):

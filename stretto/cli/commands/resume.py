@@ -79,6 +79,7 @@ async def resume(
     if detach:
         queue = queue or standing_queue(project)
     async with open_client(loaded, queue) as client:
+        client.launcher.ownership.moved = project is not None
         options: dict[str, Any] = {"from_stage": from_stage, "model": model, "budget": cap}
         options |= {"context": read_context(context or ()), "redo": redo, "keep": keep}
         if dry_run:

@@ -79,6 +79,7 @@ async def run(
     from stretto.cli.attending import attend, leave
 
     async with open_client(loaded, queue) as client:
+        client.launcher.ownership.moved = project is not None
         if each:
             from stretto.cli.each import run_each
 
