@@ -9,7 +9,10 @@ from typing import NoReturn
 def main() -> NoReturn:
     """Exits with 0 for success, 1 for a failed or cancelled run, and 2 for bad usage."""
     # Most objects are made by imports and never freed, so looking for garbage among them is waste.
-    gc.set_threshold(50_000)
+    gc.set_threshold(400_000)
+    gc.callbacks.append(lambda *_: gc.set_threshold(50_000))  # once they are in
+    # httpx would load rich, click and pygments for a command of its own, which it can do without.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     arguments = sys.argv[1:]
     try:
         status = _dispatch(arguments)
