@@ -178,7 +178,9 @@ async def test_a_worker_without_the_key_does_no_work_and_the_caller_hears_why(
     assert not models.requests
 
 
-@pytest.mark.parametrize("given", ["hunter2", ONE[:-8], f"{ONE},", f"{ONE};{TWO}", "é" * 44])
+@pytest.mark.parametrize(
+    "given", ["hunter2", ONE[:-8], f"{ONE},", f"{ONE};{TWO}", "é" * 44], ids=list("abcde")
+)
 async def test_a_malformed_key_is_refused_unrepeated(home, keys, given):
     keys(given)
     with pytest.raises(DefinitionError, match="stretto key") as refusal:
