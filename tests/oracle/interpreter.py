@@ -64,13 +64,13 @@ class Interpreter:
 
     def follow(self, input, seen):
         """The output, or None if the run can't have completed."""
-        self.unexpected, self.faults = Counter(seen), []
+        self.unexpected, self._allowed, self.faults = Counter(seen), Counter(), []
         self.conflicts, self.next_calls, self._claimed, self._new = [], [], set(), []
         try:
             output = self._run(self.program.root, input, At())
         except Ended:
             output = None
-        self.unexpected = +self.unexpected
+        self.unexpected -= self._allowed
         self._check_passed_over()
         return output
 
@@ -177,8 +177,8 @@ class Interpreter:
         """A model call, a read-only function, or any call under an agent that can act."""
         agent, place = at.agent, (call.node, call.input, at.slot)
         if agent and agent.pinned and place in agent.calls:
-            if not agent.sure:
-                self._take(call)
+            if not agent.sure and agent.calls[place] != call:
+                self._allowed[call] += 1  # due if the agent's effect had not begun after all
             return
         if (at.path, call) not in self._finished or node.kind == "effect":
             if not self._take(call):
