@@ -344,3 +344,24 @@ async def test_a_path_stops_one_of_two_races_with_one_name(
 
     assert await eventually(one_was_stopped) == ["outer/left/quick/a"]
     await handle.result(on_approval=lambda approval: True)
+
+
+async def test_current_details_list_a_cancel_race_that_matched_nothing(
+    client, plain, models, eventually
+):
+    models.on("a", Stall())
+    handle = await client.start(race("quick", [a, a, a]), "x")
+
+    async def all_are_racing():
+        return len(models.requests) == 3
+
+    await eventually(all_are_racing)
+    for names in (["quik"], ["quick", "b"], ["quick", "a#2"]):
+        await handle.cancel_race(*names)
+    query = plain.get_workflow_handle(handle.id).query
+    shown = (
+        await query("__temporal_workflow_metadata", result_type=WorkflowMetadata)
+    ).current_details
+    listed = shown.partition("has matched nothing")[2].partition("**Running**")[0]
+    assert ('"quik"' in listed, '"b"' in listed, "a#2" in listed) == (True, True, False)
+    await handle.cancel()

@@ -15,6 +15,7 @@ from stretto.core.data.usage import Usage
 from stretto.core.wire.calls import Approval
 from stretto.core.wire.plans import PipelinePlan, Plan
 from stretto.workflows.runtime.budgets.tallies import Tally
+from stretto.workflows.runtime.signals import RaceOrder
 
 _MOST = 12
 _LONGEST, _WHOLE = 300, 8000
@@ -23,17 +24,18 @@ _HOW_TO_ANSWER = {
     'JSON string. To approve another input, send `{"id": …, "input": …}`.',
     "question": '**Waiting for an answer.** Send the signal `answer` with `{"id": …, "value": …}`.',
 }
+_UNMATCHED = "**`cancel_race` has matched nothing in this workflow so far.** Check the names:"
 
 
 class Details:
-    def __init__(self, tally: Tally) -> None:
-        self._tally = tally
+    def __init__(self, tally: Tally, unmatched: Collection[RaceOrder]) -> None:
+        self._tally, self._unmatched = tally, unmatched
         self._running: dict[str, tuple[str, Plan, Result[Any] | None]] = {}
         self._requests: Collection[tuple[Approval, object]] = ()
         self.refused: dict[str, str] = {}
         """What was wrong with the last answer to a request."""
         self._stale = False
-        tally.on_change = self._touch
+        tally.on_change = self.touch
 
     def started(self, key: str, path: str, plan: Plan, draft: Result[Any] | None) -> None:
         """A step that runs in a child workflow has no `draft` here."""
@@ -60,7 +62,7 @@ class Details:
             self._stale = False
             workflow.set_current_details(self._markdown())
 
-    def _touch(self) -> None:
+    def touch(self) -> None:
         self._stale = True
 
     def _markdown(self) -> str:
@@ -68,6 +70,8 @@ class Details:
         for kind, how in _HOW_TO_ANSWER.items():
             if waiting := [each for each, _ in self._requests if each.kind == kind]:
                 lines += ["", how, *map(self._request, waiting[:_MOST]), *_more(waiting)]
+        if orders := sorted(each.model_dump_json(exclude_none=True) for each in self._unmatched):
+            lines += ["", _UNMATCHED, *(f"- {_literal(o)}" for o in orders[:_MOST]), *_more(orders)]
         if self._running:
             steps = (_step(*each) for each in islice(self._running.values(), _MOST))
             lines += ["", "**Running**", *steps, *_more(self._running)]

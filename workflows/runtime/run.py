@@ -40,7 +40,7 @@ class Run:
         self.open_work = OpenWork()
         self.races = RaceOrders()
         self.tally: Tally = Allowance(None) if parent else RunTally(None)
-        self.details = Details(self.tally)
+        self.details = Details(self.tally, self.races.unmatched)
         self.children: dict[str, Tally] = {}
         """The open child workflows by id, each with the account it spends from."""
         self.transcript: str | None = None
@@ -107,5 +107,6 @@ class Run:
     def _cancel_race(self, given: Json) -> None:
         if order := RaceOrder.read(given):
             self.races.receive(order)
+            self.details.touch()
         for child in self.children:
             self.messaging.signal(child, CANCEL_RACE, given)

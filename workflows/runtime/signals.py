@@ -68,10 +68,14 @@ class Race:
         """All that an order may call it, or one of its candidates."""
         return {None, self.name, self.path, *self._paths}
 
-    def obey(self, order: RaceOrder) -> None:
-        if order.race in self.names:
-            paths = self._paths
-            self.stop(paths.get(order.race) or paths.get(order.candidate, order.candidate))
+    def obey(self, order: RaceOrder) -> bool:
+        """Whether the order was about this race, or a candidate that it has."""
+        if order.race not in self.names:
+            return False
+        paths = self._paths
+        label = paths.get(order.race) or paths.get(order.candidate, order.candidate)
+        self.stop(label)
+        return label is None or label in self.labels
 
 
 class RaceOrders:
@@ -79,10 +83,11 @@ class RaceOrders:
         self._running: list[Race] = []
         self._started: set[str | None] = set()
         self._early: list[RaceOrder] = []
+        self.unmatched: set[RaceOrder] = set()
 
     def receive(self, order: RaceOrder) -> None:
-        for race in self._running:
-            race.obey(order)
+        if True not in [race.obey(order) for race in self._running]:
+            self.unmatched.add(order)
         if order.race not in self._started:  # the signal may have overtaken the race's start
             self._early.append(order)
 
@@ -91,7 +96,8 @@ class RaceOrders:
         self._started |= (names := race.names)
         for order in [order for order in self._early if order.race in names]:
             self._early.remove(order)
-            race.obey(order)
+            if race.obey(order):
+                self.unmatched.discard(order)
         self._running.append(race)
         try:
             yield
