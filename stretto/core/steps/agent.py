@@ -14,10 +14,10 @@ from stretto.core.code.context import Context
 from stretto.core.code.hints import adapter
 from stretto.core.code.signatures import OfContext
 from stretto.core.code.skills import load_skill
-from stretto.core.data.errors import DefinitionError, defining, listed
+from stretto.core.data.errors import DefinitionError, listed
 from stretto.core.data.plain import Json, Schema, digest
 from stretto.core.steps.functions import in_role, step
-from stretto.core.steps.step import Limits, Step
+from stretto.core.steps.step import Limits, Step, planned
 from stretto.core.steps.tools import Tool
 from stretto.core.wire.plans import AgentPlan, NamedTool
 from stretto.core.wire.turns import Compact
@@ -79,16 +79,10 @@ class Agent(Step[Any, Out]):
         skills = [load_skill(folder) for folder in folders]
         fields, output_type, checker = answer_fields(name, output)
         written = _instructions(name, options)
-        with defining(name):
-            plan = AgentPlan(
-                kind="agent",
-                name=name,
-                tools=[tool.plan for tool in tools],
-                named_tools=[tool for tool in given if isinstance(tool, NamedTool)],
-                skills=[skill for skill, _ in skills],
-                **fields,
-                **options,
-            )
+        fields["tools"] = [tool.plan for tool in tools]
+        fields["named_tools"] = [tool for tool in given if isinstance(tool, NamedTool)]
+        fields["skills"] = [skill for skill, _ in skills]
+        plan = planned(AgentPlan, "agent", name, **fields, **options)
         super().__init__(plan, output_type=output_type, holds=[tools, skills, checker, written])
 
     def _with(self, *holds: object, **fields: Any) -> Self:

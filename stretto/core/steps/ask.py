@@ -2,11 +2,10 @@
 
 from typing import Any, TypeVar, overload
 
-from stretto.core.data.errors import defining
 from stretto.core.data.plain import Schema
 from stretto.core.data.values import to_json
 from stretto.core.steps.agent import answer_fields
-from stretto.core.steps.step import Step
+from stretto.core.steps.step import Step, planned
 from stretto.core.wire.plans import AskPlan, changed
 
 Out = TypeVar("Out")
@@ -37,6 +36,5 @@ def ask(
     After `timeout` seconds without one it gives `default`, or else fails.
     """
     given = {} if default is ... else {"default": to_json(default), "optional": True}
-    with defining(name):
-        plan = AskPlan(kind="ask", name=name, description=_FOR_MODELS, timeout=timeout, **given)
+    plan = planned(AskPlan, "ask", name, description=_FOR_MODELS, timeout=timeout, **given)
     return Ask(plan).using(output=output)

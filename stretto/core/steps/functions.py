@@ -17,9 +17,9 @@ from typing import (
 )
 
 from stretto.core.code.signatures import Signature, name_of, underlying
-from stretto.core.data.errors import DefinitionError, defining
+from stretto.core.data.errors import DefinitionError
 from stretto.core.steps import runner
-from stretto.core.steps.step import Limits, Step, registered
+from stretto.core.steps.step import Limits, Step, planned, registered
 from stretto.core.steps.tools import Tool, parameters_of
 from stretto.core.wire.plans import FlowPlan, FunctionPlan, ToolOptions
 
@@ -60,12 +60,9 @@ class Function(Step[In, Out], Generic[In, Out, Rest, Raw]):
         if read_only and kind == "function":
             limits["read_only"] = True
         code = registered(place or name, signature, version)
-        with defining(name):
-            plan = (FlowPlan if kind == "flow" else FunctionPlan).model_validate(
-                {"kind": kind, "name": name, "code": code.name, **limits}
-            )
+        model: Any = FlowPlan if kind == "flow" else FunctionPlan
         super().__init__(
-            plan,
+            planned(model, kind, name, code=code.name, **limits),
             input_type=signature.input_type,
             output_type=signature.output_type,
             holds=[code],

@@ -10,7 +10,7 @@ from stretto.core.code.signatures import Predicate
 from stretto.core.data.errors import DefinitionError, defining, suggest
 from stretto.core.steps.functions import as_step, in_role
 from stretto.core.steps.prompts import Prompt, check_template, prompt_step
-from stretto.core.steps.step import Limits, Step
+from stretto.core.steps.step import Limits, Step, planned
 from stretto.core.wire.plans import Edge, GraphNode, GraphPlan, Handoff, grown
 
 Condition = Step[Any, Any] | Callable[[Any], object]
@@ -104,9 +104,7 @@ class Graph(Step[Any, Any]):
 
 def graph(name: str, input: Any = Any, **limits: Unpack[Limits]) -> Graph:
     """Start a graph. Add to it with `.node` and `.edge`."""
-    with defining(name):
-        plan = GraphPlan.model_validate({"kind": "graph", "name": name, **limits})
-    return Graph(plan, input_type=input)
+    return Graph(planned(GraphPlan, "graph", name, **limits), input_type=input)
 
 
 def ancestors(plan: GraphPlan) -> dict[str, list[str]]:

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, Unpack
 
 from stretto.core.code.signatures import Predicate
-from stretto.core.data.errors import defining
 from stretto.core.steps.functions import as_step, in_role
-from stretto.core.steps.step import Limits, Repeated, Step
+from stretto.core.steps.step import Limits, Repeated, Step, planned
 from stretto.core.wire.plans import LoopPlan
 
 In = TypeVar("In")
@@ -29,10 +28,8 @@ def loop(
     name = name or f"{body.name}-loop"
     done = in_role(until, f"{name}/until", body.output_type, Predicate)
     fields = {"step": body.plan, "until": done.plan, "max_iterations": max_iterations}
-    with defining(name):
-        plan = LoopPlan.model_validate({"kind": "loop", "name": name, **fields, **limits})
     return Repeated(
-        plan,
+        planned(LoopPlan, "loop", name, **fields, **limits),
         lambda output: loop(
             body.using(output=output), until=until, max_iterations=max_iterations, name=name
         ),

@@ -12,7 +12,7 @@ from stretto.core.data.values import to_json
 from stretto.core.steps.functions import as_step, in_role
 from stretto.core.steps.output_types import all_of, any_of
 from stretto.core.steps.prompts import Prompt, check_template, prompt_step
-from stretto.core.steps.step import Limits, Step
+from stretto.core.steps.step import Limits, Step, planned
 from stretto.core.wire.plans import (
     BranchStage,
     Handoff,
@@ -223,8 +223,7 @@ def pipeline(name: str, **limits: Unpack[Limits]) -> Pipeline[Any, Any]: ...
 def pipeline(name: str, input: type[In], **limits: Unpack[Limits]) -> Pipeline[In, In]: ...
 def pipeline(name: str, input: Any = Any, **limits: Any) -> Pipeline[Any, Any]:
     """Start a pipeline. Add stages with `.step`, `.parallel` and `.branch`."""
-    with defining(name):
-        plan = PipelinePlan(kind="pipeline", name=name, **limits)
+    plan = planned(PipelinePlan, "pipeline", name, **limits)
     return Pipeline(plan, input_type=input, output_type=input)
 
 

@@ -38,6 +38,7 @@ from stretto.core.wire.plans import (
 In = TypeVar("In", contravariant=True, default=Any)
 Out = TypeVar("Out", covariant=True, default=Any)
 New = TypeVar("New")
+_Plan = TypeVar("_Plan", bound=Options)
 
 
 class Limits(TypedDict, total=False):
@@ -149,7 +150,21 @@ class Step(Generic[In, Out]):
         After a row fails, `finish` runs the others and then fails, `stop` fails at once, and
         `collect` completes with a `Row` for each. `key`, a field or a pure function, names rows.
         """
-        return _map(self, key, concurrency, on_error, name, **limits)
+        name = name or f"{self.name}-map"
+        by, held = _key(key, name, self.input_type)
+        fields: dict[str, Any] = {"concurrency": concurrency, "on_error": on_error}
+        plan = planned(MapPlan, "map", name, step=self.plan, key=by, **fields, **limits)
+        each = self.output_type
+        if on_error == "collect":
+            with building(each):
+                each = Row.__class_getitem__(hashable(each))
+        return Repeated(
+            plan,
+            lambda output: self.using(output=output).map(key=key, name=name, **fields),
+            input_type=GenericAlias(list, self.input_type),
+            output_type=Any if each is Any else GenericAlias(list, each),
+            holds=[self, held],
+        )
 
     def as_tool(
         self,
@@ -236,45 +251,20 @@ def saved(
     name: str, *, task_queue: str, output: Any = Any, **limits: Unpack[Limits]
 ) -> Step[Any, Any]:
     """A step that a standing worker on `task_queue` defines. It runs there, as a child workflow."""
-    with defining(name):
-        plan = SavedPlan.model_validate(
-            {"kind": "saved", "name": name, "task_queue": task_queue, **limits}
-        )
+    plan = planned(SavedPlan, "saved", name, task_queue=task_queue, **limits)
     return Step(plan, output_type=output)
 
 
-def _map(
-    step: Step[Any, Any],
-    key: str | Callable[[Any], object] | None,
-    concurrency: int,
-    on_error: str,
-    name: str | None,
-    **limits: Unpack[Limits],
-) -> Step[Any, Any]:
-    name = name or f"{step.name}-map"
-    holds: list[object] = [step]
-    fields: dict[str, Any] = {"step": step.plan, "concurrency": concurrency, "on_error": on_error}
-    if key is None or isinstance(key, str):
-        fields["key"] = key
-    else:
-        fields["key"], held = _key_function(key, name, step.input_type)
-        holds.append(held)
+def planned(model: type[_Plan], kind: str, name: str, /, **fields: Any) -> _Plan:
+    """Raises a `DefinitionError` for a field that is unknown or invalid."""
     with defining(name):
-        plan = MapPlan.model_validate({"kind": "map", "name": name, **fields, **limits})
-    each = step.output_type
-    if on_error == "collect":
-        with building(each):
-            each = Row.__class_getitem__(hashable(each))
-    return Repeated(
-        plan,
-        lambda output: _map(step.using(output=output), key, concurrency, on_error, name),
-        input_type=GenericAlias(list, step.input_type),
-        output_type=Any if each is Any else GenericAlias(list, each),
-        holds=holds,
-    )
+        return model.model_validate({"kind": kind, "name": name, **fields})
 
 
-def _key_function(key: object, map: str, takes: Any) -> tuple[Plan, object]:
+def _key(key: object, map: str, takes: Any) -> tuple[Plan | str | None, object]:
+    """A map's key as its plan has it, and what must stay alive for that."""
+    if key is None or isinstance(key, str):
+        return key, None
     if isinstance(key, Step) and isinstance(key.plan, FunctionPlan):
         return changed(key.plan, read_only=True), key
     if isinstance(key, Step) or not callable(key):
