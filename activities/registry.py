@@ -22,6 +22,7 @@ from stretto.core.data.plain import Json
 from stretto.core.steps import runner
 from stretto.core.wire import calls
 from stretto.core.wire.reuse import Lookup
+from stretto.core.wire.runs import TurnReport
 from stretto.core.wire.turns import Turn
 
 
@@ -54,6 +55,11 @@ async def _carry(request: calls.Carry, call: Call) -> Json:
     )
 
 
+async def _report(report: TurnReport, call: Call) -> Json:
+    blobs = call.services.blobs
+    return await runner.outside().report_turn(activity.client(), blobs, call.note.run, report)
+
+
 HANDLERS: dict[calls.CallKind, tuple[type[BaseModel], Handler]] = {
     "model": (Turn, _turn),
     "prices": (calls.PriceCheck, _turn),
@@ -64,6 +70,7 @@ HANDLERS: dict[calls.CallKind, tuple[type[BaseModel], Handler]] = {
     "seat": (calls.MemberRequest, next_member),
     "check": (calls.AnswerCheck, _check),
     "keep": (Turn, _keep),
+    "turn": (TurnReport, _report),
     "load": (calls.BlobLoad, _load),
     "carry": (calls.Carry, _carry),
     "today": (Lookup, look_up),

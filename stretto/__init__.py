@@ -10,6 +10,7 @@ from stretto.core.steps import runner as _runner
 
 if TYPE_CHECKING:
     from stretto.client.client import Client as Client
+    from stretto.client.conversations import Conversation as Conversation
     from stretto.client.handle import Handle as Handle
     from stretto.client.opening import connect as connect
     from stretto.core.code.context import Context as Context
@@ -105,6 +106,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "client.client": "Client",
+    "client.conversations": "Conversation",
     "client.handle": "Handle",
     "client.opening": "connect",
     "core.steps.agent": "Agent",

@@ -26,7 +26,6 @@ from stretto.core.wire.runs import (
     REHEARSAL,
     RUN_WORKFLOW,
     STEP,
-    TRANSCRIPT,
     Ambient,
     Closing,
     RunRequest,
@@ -34,6 +33,7 @@ from stretto.core.wire.runs import (
 from stretto.core.wire.search import searchable
 from stretto.workflows.runtime.budgets.tallies import Allowance, amounts
 from stretto.workflows.runtime.calls import Calls
+from stretto.workflows.runtime.conversation import end_turn, take_turn
 from stretto.workflows.runtime.host import host
 from stretto.workflows.runtime.messaging import parent_id
 from stretto.workflows.runtime.open_work import until_done
@@ -102,7 +102,7 @@ async def _run(arguments: Sequence[RawValue]) -> RawValue:
         result.status, result.error = "failed", changed_error(run.id, reuse.changes)
     if result.status == "failed" and request.parent is None:
         run.open_work.abandon_background()
-    closing = asyncio.create_task(_close(run, result, reuse.changes))
+    closing = asyncio.create_task(_close(run, calls, result, reuse.changes))
     # A late request to cancel must not cut short the wait for calls that are finishing.
     with contextlib.suppress(asyncio.CancelledError):
         await until_done(closing)
@@ -163,6 +163,8 @@ async def _result(outside: Scope) -> Result[Any]:
             run.inbox.open(plan)
         if budget and budget.usd is not None:
             await outside.require_prices(plan)
+        if prior := await take_turn(run, outside.calls):
+            outside = outside.but(prior=prior)
         await outside.reuse.begin(outside, plan, parent.label if parent else plan.name)
         scope = outside.enter(plan, request.value, parent.label if parent else None)
         scope.tally.earlier = run.tally.earlier
@@ -215,11 +217,12 @@ def _index(step: str) -> None:
         workflow.upsert_search_attributes(missing)
 
 
-async def _close(run: Run, result: Result[Any], changes: list[Change]) -> RawValue:
+async def _close(run: Run, calls: Calls, result: Result[Any], changes: list[Change]) -> RawValue:
     closing = run.budgets.close()
     await run.open_work.tie_up()
     if result.status == "completed" and not run.request.parent:
         run.inbox.close()
+    await end_turn(run, calls, result)
     closing["transcript"], closing["changes"] = run.transcript, changes
     if isinstance(run.tally, Allowance):
         closing["account"] = run.tally.report()
@@ -236,8 +239,6 @@ async def _close(run: Run, result: Result[Any], changes: list[Change]) -> RawVal
         raise asyncio.CancelledError
     run.close(result)
     if result.error is None and _wants_bare(run) and (bare := _bare(result)):
-        if run.request.conversation and run.format > 1:
-            run.log.publish(TRANSCRIPT, run.transcript)
         run.log.flush()
         return bare
     inline = SMALL if run.request.parent else LARGE

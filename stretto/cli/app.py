@@ -13,6 +13,7 @@ _COMMANDS = {
     ],
     "Run": [
         ("run", "run:run", "Run a step of the project."),
+        ("chat", "chat:chat", "Talk with a step of the project."),
         ("resume", "resume:resume", "Carry on a run, reusing every finished call."),
         ("cancel", "cancel:cancel", "Cancel a run, or a race in it."),
         ("approvals", "approvals:approvals", "List the requests that a run waits on."),
@@ -35,7 +36,7 @@ _COMMANDS = {
         ("worker", "worker:worker", "Serve the project on a task queue."),
         ("export", "archive:export", "Write a run and its blobs to one file."),
         ("replay", "archive:replay", "Check a recorded run against today's code."),
-        ("delete", "archive:delete", "Delete a run and its blobs."),
+        ("delete", "archive:delete", "Delete a run or a conversation, and its blobs."),
         ("prune", "archive:prune", "Delete old runs and unused blobs."),
         ("server", "server:server", "Start, inspect or stop the local Temporal server."),
         ("key", "encryption:key", "Print a new encryption key."),

@@ -1,6 +1,7 @@
 """What `run` does about an approval or a question: ask at the terminal, or say how to answer."""
 
 import asyncio
+import io
 import json
 import os
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from stretto.activities.runtime.call import in_thread
 from stretto.cli.output import end_question, note, put_question
 from stretto.client.approvals import OnApproval, commands, wording
 from stretto.client.handle import Handle
@@ -21,15 +23,36 @@ Pause = Callable[[], AbstractContextManager[object]]
 _LOOK_EVERY = 2
 
 
-def asker(handle: Handle[Any], paused: Pause) -> OnApproval:
+def asker(handle: Handle[Any], paused: Pause, *, piped: bool = False) -> OnApproval:
+    """With `piped`, the next lines of stdin are the answers."""
+
     async def ask(approval: Approval) -> None:
         with paused():
             note(wording(approval, indent=2 if _seated() else None))
-            if not (_seated() and await _converse(handle, approval)):
+            if piped:
+                await _from_pipe(handle, approval)
+            elif not (_seated() and await _converse(handle, approval)):
                 ways = "\n  or: ".join(commands(handle.id, approval))
                 note(f"  Answer from another terminal: {ways}")
 
     return ask
+
+
+async def next_line() -> str:
+    """Empty at the end. It reads no further than the line, and never holds up an exit."""
+    read = io.FileIO(0, closefd=False).readline
+    return (await asyncio.wrap_future(in_thread(read))).decode("utf-8-sig", "replace")
+
+
+async def _from_pipe(handle: Handle[Any], approval: Approval) -> None:
+    while line := await next_line():
+        try:
+            if await _reply(handle, approval, line.strip()):
+                return
+            note("That is no answer. An approval takes y, a, e JSON, or n and a reason.")
+        except UsageError as error:
+            note(str(error))
+    raise UsageError(f'the input has ended, and "{handle.id}" still waits. Chat again to answer.')
 
 
 def _seated() -> bool:

@@ -31,7 +31,12 @@ _SHOW_CURSOR = "\x1b[?25h"
 
 
 async def attend(
-    handle: Handle[Any], *, json: bool, project: Path | None = None, again: str | None = None
+    handle: Handle[Any],
+    *,
+    json: bool,
+    project: Path | None = None,
+    again: str | None = None,
+    piped: bool = False,
 ) -> int:
     """Show progress, ask for approvals, print the result, and return the exit status.
 
@@ -41,7 +46,7 @@ async def attend(
     began = time.monotonic()
     with cancelling_on_interrupt(handle, again):
         async with live(handle) as view:
-            result = await ending_of(handle, view.paused)
+            result = await ending_of(handle, view.paused, piped=piped)
     if result.error:
         note(await _failure_text(handle, result, again))
     else:
@@ -54,10 +59,12 @@ async def attend(
     return FAILED if result.error else 0
 
 
-async def ending_of(handle: Handle[Any], paused: Pause) -> Result[Any]:
+async def ending_of(handle: Handle[Any], paused: Pause, *, piped: bool = False) -> Result[Any]:
     """The result, also that of a failure. Approvals are asked for on the way."""
+    while handle.taken_over:
+        await ending_of(handle.taken_over.pop(0), paused, piped=piped)
     try:
-        return await handle.result(on_approval=asker(handle, paused))
+        return await handle.result(on_approval=asker(handle, paused, piped=piped))
     except RunFailed as failure:
         return failure.result
 

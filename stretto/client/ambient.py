@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from temporalio import activity, workflow
 
 from stretto.client.client import Client
+from stretto.client.history.heads import report_turn as report_turn
 from stretto.client.history.journal import carry_over as carry_over
 from stretto.client.opening import connect
 from stretto.core.data.errors import DefinitionError, UsageError

@@ -16,7 +16,7 @@ from stretto.client.archive.deleting import GRACE, Deleted, delete_run, prune
 from stretto.client.archive.export_file import Manifest
 from stretto.client.archive.exports import export_run, unpacked
 from stretto.client.connection import Connection
-from stretto.client.conversations import Conversations
+from stretto.client.conversations import Conversation, Conversations, History, seeded
 from stretto.client.handle import Handle
 from stretto.client.history.histories import LiveHistories, start_of
 from stretto.client.ids import checked_id, id_taken, new_id
@@ -33,7 +33,7 @@ from stretto.core.data.results import Result, Status
 from stretto.core.data.values import Input, Value, to_json
 from stretto.core.steps.step import Step
 from stretto.core.wire.reuse import PlannedStep
-from stretto.core.wire.runs import FORMAT, Conversation, RunRequest
+from stretto.core.wire.runs import FORMAT, Conversation as SoFar, RunRequest
 from stretto.workers.plugin import StrettoPlugin
 
 In = TypeVar("In")
@@ -44,7 +44,9 @@ class RunOptions(ResumeOptions, total=False):
     id: str | None
     """Starting an id again attaches to its run if that is alive, and otherwise resumes it."""
     conversation: str | None
-    """Make this the next turn of an agent's conversation of that name."""
+    """Make this the next turn of the conversation of that name."""
+    history: History | None
+    """Earlier messages, as `{"role": "user" or "assistant", "text": ...}`, that its agents see."""
 
 
 class Client:
@@ -58,7 +60,7 @@ class Client:
         self.task_queue = task_queue
         self._source = LiveHistories(connection.temporal)
         self.launcher = Launcher(connection, plugin)
-        self._conversations = Conversations(connection, self.launcher.ownership, task_queue)
+        self._conversations = Conversations(self)
 
     @property
     def temporal(self) -> temporalio.client.Client:
@@ -107,6 +109,7 @@ class Client:
         *,
         id: str | None = None,
         conversation: str | None = None,
+        history: History | None = None,
         **options: Any,
     ) -> Handle[Any]:
         """Start a run and return at once."""
@@ -115,8 +118,13 @@ class Client:
             step = None if self.task_queue else self.plugin.host.catalog[name]
         changes = Changes(cast(ResumeOptions, options))
         request = changes.made_to(await self._request(name, step, input, options.get("context")))
+        seed = await seeded(self.connection.blobs, history) if history else None
         if conversation is not None:
-            return await self._follow_up(conversation, request, step, id)
+            if id is not None:
+                raise UsageError("a conversation numbers its own runs. Leave out `id`.")
+            return await self.conversation(conversation)._send(request, step, seed)
+        if seed:
+            request = request.model_copy(update={"conversation": SoFar(prior=seed, named=False)})
         id = checked_id(id) if id is not None else new_id(name)
         try:
             return await self.launcher.launch(id, request, step, self.task_queue)
@@ -189,6 +197,10 @@ class Client:
         """The latest run under this id, whoever started it."""
         return Handle(self.connection, id)
 
+    def conversation(self, name: str) -> Conversation:
+        """The conversation of that name, which `conversation=` adds turns to."""
+        return self._conversations[checked_id(name)]
+
     async def runs(
         self,
         *,
@@ -258,6 +270,7 @@ class Client:
         return await prune(self.connection, older_than, grace, dry_run=dry_run)
 
     async def aclose(self) -> None:
+        await self._conversations.aclose()
         await self.launcher.aclose()
 
     async def _request(
@@ -280,20 +293,6 @@ class Client:
             plan=step.plan if step else None,
         )
 
-    async def _follow_up(
-        self, conversation: str, request: RunRequest, step: Step[Any, Any] | None, id: str | None
-    ) -> Handle[Any]:
-        if id is not None:
-            raise UsageError("a conversation numbers its own runs. Leave out `id`.")
-        if step and step.plan.kind != "agent":
-            raise UsageError(f'"{step.name}" is a {step.plan.kind}; a conversation needs an agent.')
-
-        async def launch(id: str, so_far: Conversation) -> Handle[Any]:
-            turn = request.model_copy(update={"conversation": so_far})
-            return await self.launcher.launch(id, turn, step, self.task_queue)
-
-        return await self._conversations.next_turn(checked_id(conversation), launch)
-
     async def _carry_on(
         self, latest: WorkflowExecutionDescription, step: Step[Any, Any] | None, changes: Changes
     ) -> Handle[Any]:
@@ -301,7 +300,12 @@ class Client:
         if latest.status == WorkflowExecutionStatus.COMPLETED and await resume.is_needless():
             typed = None if resume.last.request.value.form == "batch" else resume.step
             return Handle(self.connection, latest.id, latest.run_id, typed)
-        return await resume.start()
+        handle, so_far = await resume.start(), resume.last.request.conversation
+        if so_far and so_far.waits:  # it may be for a turn whose process is gone too
+            self.conversation(latest.id.rpartition("/")[0] or latest.id)._keep_taking_up(
+                resume.step
+            )
+        return handle
 
     async def _goes_on(self, run: WorkflowExecutionDescription) -> bool:
         running = run.status == WorkflowExecutionStatus.RUNNING

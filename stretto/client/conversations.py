@@ -1,69 +1,175 @@
-"""Follow-up turns for an agent. Turn n of a conversation is the run `<conversation>/<n>`."""
+"""Sends a conversation its next turn, and takes over the turns whose process is gone."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 from weakref import WeakValueDictionary
 
 from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError
 
-from stretto.client import waiting
-from stretto.client.connection import Connection
+from stretto.activities.storage.blobs import Blobs
+from stretto.activities.turns.transcripts import everything
+from stretto.client.archive.deleting import GRACE, Deleted, delete_conversation
 from stretto.client.handle import Handle
-from stretto.client.history.histories import LiveHistories
-from stretto.client.projects import Ownership
-from stretto.core.data.errors import RunNotFound
-from stretto.core.wire.runs import TRANSCRIPT, Conversation
+from stretto.client.history.heads import Turns
+from stretto.client.history.turns import extended
+from stretto.client.liveness import has_worker, latest_state
+from stretto.client.projects import Owner
+from stretto.client.resuming import Changes, Resume, Starter
+from stretto.core.data.errors import StrettoError, UsageError
+from stretto.core.data.limits import check_size
+from stretto.core.data.plain import whole_text
+from stretto.core.steps.step import Step
+from stretto.core.wire import runs
+from stretto.core.wire.turns import Message
+from stretto.workers.private_queue import is_private, served_here
+
+History = Sequence[Mapping[str, str] | Message]
+_LOOK_EVERY = 2
+
+
+class Conversation:
+    """Made by `client.conversation(name)`. It outlives its runs."""
+
+    def __init__(
+        self, name: str, client: Starter, watch: Callable[[Awaitable[None]], None]
+    ) -> None:
+        self.name, self._client, self._watch = name, client, watch
+        self._connection, self._sending = client.connection, asyncio.Lock()
+        self._turns = Turns(client.connection.temporal, client.connection.blobs, name)
+        self._watching = False
+
+    async def messages(self) -> list[Message]:
+        """Those of the turns that have ended. Each has `text` and a `role`."""
+        head, _ = await self._turns.advance()
+        return await everything(self._connection.blobs, head.transcript)
+
+    async def resume(self, step: Step[Any, Any] | None = None) -> list[Handle[Any]]:
+        """The turns that are open, in their order. Any whose process is gone goes on here."""
+        async with self._sending:
+            return [handle for handle, _ in await self._take_up(step)]
+
+    async def delete(self, *, grace: timedelta = GRACE) -> Deleted:
+        """Remove its transcript and its runs, as `Client.delete` does. No turn may be open."""
+        return await delete_conversation(self._connection, self.name, grace)
+
+    async def _send(
+        self, request: runs.RunRequest, step: Step[Any, Any] | None, seed: str | None
+    ) -> Handle[Any]:
+        client = self._client
+        async with self._sending:
+            taken = [handle for handle, taken in await self._take_up(step) if taken]
+            head, first_open = await self._turns.advance()
+            number = first_open + len([run async for run in self._turns.since(first_open)])
+            while True:
+                if seed and number > 1:
+                    raise UsageError(
+                        f'conversation "{self.name}" has begun, and `history` only starts one. '
+                        "Leave it out, or choose a new name."
+                    )
+                waits = number > first_open
+                so_far = runs.Conversation(prior=seed or head.transcript, waits=waits)
+                turn, id = (
+                    request.model_copy(update={"conversation": so_far}),
+                    f"{self.name}/{number}",
+                )
+                try:
+                    handle = await client.launcher.launch(id, turn, step, client.task_queue)
+                    break
+                except WorkflowAlreadyStartedError:  # of two clients, only one starts each number
+                    taken += [handle for handle, taken in await self._take_up(step) if taken]
+                    number += 1
+        handle.taken_over = taken
+        if waits:
+            self._keep_taking_up(step)
+        return handle
+
+    async def _take_up(
+        self, step: Step[Any, Any] | None, *, standing: bool = True
+    ) -> list[tuple[Handle[Any], bool]]:
+        """The open turns, and whether each was taken over. `standing` ones may be, too."""
+        client, turns, found = self._client, self._turns, []
+        head, _ = await turns.advance()
+        ownership, served, last = client.launcher.ownership, dict[str, bool](), None
+        async for last in turns.since(head.turn):
+            await ownership.check_id(last, client.task_queue, conversation=self.name)
+            run = last if last.close_time else await latest_state(self._connection, last.id)
+            if not await turns.is_open(run):
+                continue
+            if (queue := run.task_queue) not in served and not run.close_time:
+                ours = is_private(queue) or (standing and not client.task_queue)
+                served[queue] = not ours or await has_worker(self._connection, run)
+            own = step if step and await run.memo_value(runs.STEP, None) == step.name else None
+            if not run.close_time and served[queue]:
+                found.append((Handle(self._connection, run.id, run.run_id, own), False))
+            else:
+                resume = await Resume.of(client, run, run.id, own, Changes({}))
+                found.append((await resume.start(), True))
+        if head.run_id and not last:
+            owner = Owner.model_validate(head.owner) if head.owner else None
+            ownership.check(owner, head.task_queue, client.task_queue, "conversation", self.name)
+        if any(is_private(q) and q not in served_here and alive for q, alive in served.items()):
+            self._keep_taking_up(step)
+        return found
+
+    def _keep_taking_up(self, step: Step[Any, Any] | None) -> None:
+        """Looks again soon, since the process of a turn that ours waits for may yet end."""
+
+        async def look() -> None:
+            await asyncio.sleep(_LOOK_EVERY)
+            self._watching = False
+            try:
+                async with self._sending:
+                    await self._take_up(step, standing=False)
+            except RPCError:
+                self._keep_taking_up(step)
+            except StrettoError as error:
+                logging.getLogger("stretto").warning("conversation %s: %s", self.name, error)
+
+        if not self._watching:
+            self._watching = True
+            self._watch(look())
 
 
 class Conversations:
-    def __init__(
-        self, connection: Connection, ownership: Ownership, task_queue: str | None
-    ) -> None:
-        self._connection, self._ownership, self._task_queue = connection, ownership, task_queue
-        self._source = LiveHistories(connection.temporal)
-        self._queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+    """One client's. Each is kept while it is in use, so that its turns are sent in order."""
 
-    async def next_turn(
-        self, name: str, launch: Callable[[str, Conversation], Awaitable[Handle[Any]]]
-    ) -> Handle[Any]:
-        """Waits for the turn before. Of two clients, only one can start each number."""
-        queue = self._queues.setdefault(name, asyncio.Lock())
-        async with queue:
-            while True:
-                count = await self._turns(name)
-                if count:
-                    last = await self._source.describe(f"{name}/{count}")
-                    await self._ownership.check_id(last, self._task_queue, conversation=name)
-                so_far = Conversation(prior=await self._transcript(name, count))
-                try:
-                    return await launch(f"{name}/{count + 1}", so_far)
-                except WorkflowAlreadyStartedError:
-                    continue
+    def __init__(self, client: Starter) -> None:
+        self._client, self._watches = client, set[asyncio.Future[None]]()
+        self._open: WeakValueDictionary[str, Conversation] = WeakValueDictionary()
 
-    async def _turns(self, name: str) -> int:
-        there, missing = 0, 1
-        while await self._exists(name, missing):
-            there, missing = missing, missing * 2
-        while missing - there > 1:
-            middle = (there + missing) // 2
-            there, missing = (
-                (middle, missing) if await self._exists(name, middle) else (there, middle)
-            )
-        return there
+    def __getitem__(self, name: str) -> Conversation:
+        return self._open.setdefault(name, Conversation(name, self._client, self._watch))
 
-    async def _exists(self, name: str, number: int) -> bool:
-        try:
-            await self._source.describe(f"{name}/{number}")
-        except RunNotFound:
-            return False
-        return True
+    def _watch(self, work: Awaitable[None]) -> None:
+        self._watches.add(task := asyncio.ensure_future(work))
+        task.add_done_callback(self._watches.discard)
 
-    async def _transcript(self, name: str, count: int) -> str | None:
-        """A turn that failed is left out."""
-        for number in range(count, 0, -1):
-            end = await waiting.closed(self._connection, f"{name}/{number}", None)
-            if end.result.status == "completed":
-                run = await self._source.describe(f"{name}/{number}")
-                return end.transcript or await run.memo_value(TRANSCRIPT, None)
-        return None
+    async def aclose(self) -> None:
+        for task in self._watches:
+            task.cancel()
+        await asyncio.gather(*self._watches, return_exceptions=True)
+
+
+async def seeded(blobs: Blobs, history: History | None) -> str | None:
+    """The transcript of `history`. Of another conversation's messages, it takes the words."""
+    messages = []
+    for number, given in enumerate(history if isinstance(history, list | tuple) else [history], 1):
+        match given:
+            case Message(role=role, text=text) if role == "tool" or not text.strip():
+                pass
+            case Message(role=role, text=text) | {
+                "role": "user" | "assistant" as role,
+                "text": text,
+            } if isinstance(text, str) and text.strip():
+                messages.append(Message(role=role, text=whole_text(text)))
+            case _:
+                raise UsageError(
+                    f"message {number} of `history` can't be read. Give a list such as "
+                    '[{"role": "user", "text": "Hi"}, {"role": "assistant", "text": "Hello"}].'
+                )
+    check_size("`history`", [message.text for message in messages])
+    return await extended(blobs, None, messages) if messages else None

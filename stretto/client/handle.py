@@ -61,6 +61,8 @@ class Handle(Generic[Out]):
         self._step = step
         self.resumed = False
         """A resume found nothing to run again, and gives the run that had completed."""
+        self.taken_over: list[Handle[Any]] = []
+        """The earlier turns that starting this one resumed. `on_approval` answers them too."""
         self._on_end = on_end
         self._source = LiveHistories(connection.temporal)
         self._workflow = connection.temporal.get_workflow_handle(id)
@@ -75,6 +77,8 @@ class Handle(Generic[Out]):
         waits = asyncio.Event()
 
         async def attend() -> None:
+            for turn in self.taken_over:
+                await answer_each(self._source, turn.id, turn.run_id, on_approval, turn._offer)
             if on_approval is None:  # following its history is worth it only then
                 await waits.wait()
             await answer_each(self._source, self.id, self.run_id, on_approval, self._offer)

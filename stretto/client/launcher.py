@@ -13,10 +13,10 @@ from temporalio.worker import Worker
 from stretto.client.connection import Connection
 from stretto.client.handle import Handle
 from stretto.client.liveness import pollers
-from stretto.client.projects import OWNER, Ownership
+from stretto.client.projects import Ownership
 from stretto.core.steps.step import Step
 from stretto.core.wire.payloads import LARGE, pack
-from stretto.core.wire.runs import PROJECT, RUN_WORKFLOW, STEP, TASK_TIMEOUT, RunRequest
+from stretto.core.wire.runs import OWNER, PROJECT, RUN_WORKFLOW, STEP, TASK_TIMEOUT, RunRequest
 from stretto.core.wire.search import has_search_attributes, searchable
 from stretto.workers.home import private_home
 from stretto.workers.plugin import StrettoPlugin

@@ -17,12 +17,10 @@ from stretto.client.history.histories import LiveHistories, narrowed_to
 from stretto.core.data.errors import RunNotFound, UsageError
 from stretto.core.data.plain import Data, digest
 from stretto.core.data.settings import Settings
-from stretto.core.wire.runs import PROJECT
+from stretto.core.wire.runs import OWNER, PROJECT
 from stretto.workers.home import private_home, reported
 from stretto.workers.private_queue import is_private
 
-OWNER = "stretto.owner"
-"""The memo field with a run's `Owner`. Format 1 has only `PROJECT`."""
 _RUNS_LOOKED_AT = 50
 
 
@@ -105,7 +103,12 @@ class Ownership:
         self, run: WorkflowExecution, task_queue: str | None, conversation: str | None = None
     ) -> None:
         """Raises if this client's choice of an id, or of a conversation, met another's run."""
-        queue, owner = run.task_queue, await owner_of(run)
+        what = ("conversation", conversation) if conversation else ("run", run.id)
+        self.check(await owner_of(run), run.task_queue, task_queue, *what)
+
+    def check(
+        self, owner: Owner | None, queue: str, task_queue: str | None, kind: str, name: str
+    ) -> None:
         if queue == task_queue and not self._has_project:
             return
         other: object = None
@@ -114,9 +117,9 @@ class Ownership:
         elif task_queue not in (None, queue) and not is_private(queue):
             other = f'the task queue "{queue}"'
         if other:
-            what = f'conversation "{conversation}"' if conversation else f'run "{run.id}"'
             raise UsageError(
-                f"{what} belongs to {other}. Choose another {'name' if conversation else 'id'}, "
+                f'{kind} "{name}" belongs to {other}. '
+                f"Choose another {'id' if kind == 'run' else 'name'}, "
                 "or use it from there. Folders that are one project need the same `name` in "
                 f"stretto.toml.{owner.if_moved if owner else ''}"
             )

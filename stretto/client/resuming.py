@@ -241,7 +241,8 @@ async def _began_in_format_1(source: Histories, id: str, run_id: str) -> bool:
 
 
 def same_job(a: RunRequest, b: RunRequest) -> bool:
-    return (a.name, a.value.key, a.ad_hoc) == (b.name, b.value.key, b.ad_hoc)
+    same = (a.name, a.value.key, a.ad_hoc) == (b.name, b.value.key, b.ad_hoc)
+    return same and b.conversation in (None, a.conversation)
 
 
 async def _same_job(source: Histories, id: str, run_id: str, last: Started) -> bool:

@@ -186,7 +186,7 @@ class Calls:
         scope: Caller | None,
         release: Release | None = None,
     ) -> Outcome:
-        if self._run.open_work.closing:
+        if self._run.open_work.closing and kind != "turn":
             raise asyncio.CancelledError
         if rehearsal := host().rehearsal:
             return rehearsal.perform(kind, request, note)

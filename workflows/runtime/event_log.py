@@ -30,6 +30,10 @@ class EventLog:
         self.count += 1
         self._waiting.append(LogEntry(type=type, path=path, span=span, at=self.now(), data=data))
 
+    def drop(self, type: str) -> None:
+        """Those entries that haven't left yet, since a new one makes them needless."""
+        self._waiting = [entry for entry in self._waiting if entry.type != type]
+
     def publish(self, field: str, value: Json) -> None:
         """Set a memo field before this workflow task ends. The entries go with it."""
         self._memo[field] = value

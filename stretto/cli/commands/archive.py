@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +13,7 @@ from cyclopts import Parameter
 
 from stretto.cli.connecting import load, open_client
 from stretto.cli.options import JsonFlag, ProjectFolder, RunId
-from stretto.cli.output import counted, emit, emit_json, note
+from stretto.cli.output import command, counted, emit, emit_json, note
 from stretto.core.data.errors import UsageError
 
 if TYPE_CHECKING:
@@ -89,11 +90,27 @@ async def replay(id: str, /, *, project: ProjectFolder = None, json: JsonFlag = 
     return int(bool(found.divergences))
 
 
-async def delete(id: RunId, /, *, grace: Grace = None, json: JsonFlag = False) -> None:
-    """Delete a run that has ended, with its earlier tries, its children and its own blobs."""
+async def delete(
+    id: RunId = "",
+    /,
+    *,
+    conversation: Annotated[str | None, Parameter(metavar="NAME")] = None,
+    grace: Grace = None,
+    json: JsonFlag = False,
+) -> None:
+    """Delete a run that has ended, with its earlier tries, its children and its own blobs.
+
+    Args:
+        conversation: Delete this conversation instead: its transcript and all its turns.
+    """
+    if bool(id) == bool(conversation):
+        raise UsageError("give either a run's id or --conversation NAME.")
     options = _grace(grace)
     async with open_client() as client:
-        _report(await client.delete(id, **options), "Deleted", json=json)
+        delete = (
+            client.conversation(conversation).delete if conversation else partial(client.delete, id)
+        )
+        _report(await delete(**options), "Deleted", json=json)
 
 
 async def prune(
@@ -130,6 +147,9 @@ def _age(text: str) -> timedelta:
 def _report(deleted: Deleted, did: str, *, json: bool) -> None:
     for user in deleted.unreadable:
         note(f"All blobs were kept, since the store is also used by {user}.")
+    for name in deleted.conversations[:5]:
+        erase = command("delete", "--conversation", name)
+        note(f'The conversation "{name}" keeps what was said in its turns. To erase that: {erase}')
     if deleted.spared:
         note(
             f"Kept {counted(deleted.spared, 'recent blob')}, which a later `stretto prune` removes."

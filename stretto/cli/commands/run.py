@@ -54,7 +54,7 @@ async def run(
         input_file: Read the input from this file; - is stdin. A .json file is parsed.
         file: Attach this file. Can be repeated.
         id: The run's id. Given again, it attaches to that run, or resumes it.
-        conversation: Make this the next turn of the agent's conversation of this name.
+        conversation: Make this the next turn of the conversation of this name.
         each: Run once for each row of this file, or each file of this folder or quoted glob.
         out: With --each: the .jsonl or .csv file for the results.
         key: With --each: the column that names a row.

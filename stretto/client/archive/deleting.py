@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Container
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
@@ -14,6 +14,7 @@ from stretto.activities.storage.blobs import receipts_folder
 from stretto.client.archive.sweep import Sweep
 from stretto.client.connection import Connection
 from stretto.client.history.family import family
+from stretto.client.history.heads import Turns
 from stretto.client.history.histories import LiveHistories, known, start_of
 from stretto.client.history.reach import Reach
 from stretto.client.listing import is_strettos
@@ -36,6 +37,8 @@ class Deleted(Data):
     blobs: int
     spared: int
     unreadable: list[str]
+    conversations: list[str] = []
+    """Those that keep what was said in a deleted turn."""
 
 
 async def delete_run(connection: Connection, id: str, grace: timedelta) -> Deleted:
@@ -47,8 +50,33 @@ async def delete_run(connection: Connection, id: str, grace: timedelta) -> Delet
         raise UsageError(f'"{id}" is not a run of Stretto\'s. Use `temporal workflow delete`.')
     if latest.parent_id:
         raise UsageError(f'"{id}" is part of "{latest.root_id}". Delete that.')
+    if not await deletion.leaves_its_place(latest):
+        raise UsageError(
+            f'"{id}" keeps its place until the turns before it end. Cancel those first.'
+        )
     await deletion.add(latest)
     return await deletion.carry_out(grace, everything=False)
+
+
+async def delete_conversation(connection: Connection, name: str, grace: timedelta) -> Deleted:
+    deletion, blobs = _Deletion(connection), connection.blobs
+    turns = Turns(connection.temporal, blobs, name)
+    head, first_open = await turns.advance()
+    async for run in turns.since(head.turn):
+        if run.close_time is None:
+            raise UsageError(
+                f'"{run.id}" is still running. Cancel it first: stretto cancel {run.id}'
+            )
+        first_open = int(run.id.rpartition("/")[2]) + 1
+    if first_open == 1:
+        raise RunNotFound(
+            f'there is no conversation "{name}". `stretto runs` lists turns as NAME/1.'
+        )
+    for number in range(1, first_open):
+        if (turn := await turns.turn(number)) and await deletion.number_of(turn):
+            await deletion.add(turn)
+    deletion.reach.add(head.model_dump_json().encode())
+    return await deletion.carry_out(grace, everything=False, head=turns.key)
 
 
 async def prune(
@@ -58,9 +86,8 @@ async def prune(
         raise UsageError("an age can't be negative. Give one such as 30 days.")
     deletion = _Deletion(connection)
     before = datetime.now(UTC) - min(older_than, timedelta(days=36_500))
-    old = {run.id: run async for run in _ended_before(connection, before)}
-    for latest in old.values():
-        if not await _conversation_goes_on(deletion.source, latest, old):
+    async for latest in _ended_before(connection, before):
+        if await deletion.leaves_its_place(latest):
             await deletion.add(latest)
     return await deletion.carry_out(grace, everything=True, dry_run=dry_run)
 
@@ -71,19 +98,35 @@ class _Deletion:
         self._connection = connection
         self._runs: dict[str, tuple[str, list[tuple[str, str]]]] = {}
         self._receipts: set[str] = set()
-        self._reach = Reach(connection.blobs, self.source.converter)
+        self._conversations: dict[str, int] = {}
+        self.reach = Reach(connection.blobs, self.source.converter)
+
+    async def number_of(self, run: WorkflowExecutionDescription) -> int | None:
+        if run.id.rpartition("/")[2].isdecimal():
+            with suppress(RunNotFound, DefinitionError, StepError):
+                return (await start_of(self.source, run.id, run.run_id)).request.turn(run.id)
+        return None
+
+    async def leaves_its_place(self, run: WorkflowExecutionDescription) -> bool:
+        """A conversation's turn may go once the head has it."""
+        if not (number := await self.number_of(run)):
+            return True
+        if (name := run.id.rpartition("/")[0]) not in self._conversations:
+            turns = Turns(self._connection.temporal, self._connection.blobs, name)
+            self._conversations[name] = (await turns.advance())[0].turn
+        return number <= self._conversations[name]
 
     async def add(self, latest: WorkflowExecutionDescription) -> None:
         workflows = []
         async for each in family(self.source, latest.id, await self.source.runs_up_to(latest)):
             workflows.append((each.id, each.run_id))
-            await self._reach.add_workflow(each)
+            await self.reach.add_workflow(each)
             if lineage := await each.lineage(self.source.converter):
                 self._receipts.add(receipts_folder(lineage))
         self._runs[latest.id] = latest.run_id, workflows
 
     async def carry_out(
-        self, grace: timedelta, *, everything: bool, dry_run: bool = False
+        self, grace: timedelta, *, everything: bool, dry_run: bool = False, head: str = ""
     ) -> Deleted:
         # Workflows go first: a crash then leaves stray blobs, rather than a run without its own.
         gone: list[tuple[str, str]] = []
@@ -97,8 +140,11 @@ class _Deletion:
                 latest = id, run_id  # goes last, so that an interrupted delete can be repeated
                 for each in [*(w for w in reversed(workflows) if w != latest), latest]:
                     await self._delete(*each)
+        if head:
+            await self._confirm()  # or a reader would make the head again from its runs
+            await self._connection.blobs.patiently(self._connection.blobs.store.remove, head)
         sweep = Sweep(self._connection, set(gone), grace, dry_run=dry_run)
-        await sweep.run(self._receipts, None if everything else self._reach)
+        await sweep.run(self._receipts, None if everything else self.reach)
         if not dry_run:
             await self._confirm()
         return Deleted(
@@ -107,6 +153,7 @@ class _Deletion:
             blobs=sweep.removed,
             spared=sweep.spared,
             unreadable=sweep.unreadable,
+            conversations=sorted(self._conversations),
         )
 
     async def _delete(self, id: str, run_id: str) -> None:
@@ -141,20 +188,3 @@ async def _ended_before(
                 old = latest.close_time and latest.close_time < before
                 if old and await is_strettos(connection, latest):
                     yield latest
-
-
-async def _conversation_goes_on(
-    source: LiveHistories, turn: WorkflowExecutionDescription, old: Container[str]
-) -> bool:
-    """Turns are counted from the first, so a conversation goes whole or not at all."""
-    name, _, number = turn.id.rpartition("/")
-    if not name or not number.isdecimal():
-        return False
-    later = int(number) + 1
-    while f"{name}/{later}" in old:
-        later += 1
-    try:
-        started = await start_of(source, f"{name}/{later}", None)
-    except (RunNotFound, DefinitionError, StepError):
-        return False
-    return started.request.conversation is not None

@@ -10,6 +10,7 @@ from temporalio.service import RPCError
 from stretto.activities.storage.blobs import receipts_folder
 from stretto.client.connection import Connection
 from stretto.client.history.family import Workflow, workflow_of
+from stretto.client.history.heads import HEADS
 from stretto.client.history.histories import LiveHistories, known
 from stretto.client.history.reach import Reach
 from stretto.core.data.errors import DefinitionError, RunNotFound, ServerError
@@ -44,8 +45,10 @@ class Sweep:
         blobs, store = self._blobs, self._blobs.store
         try:
             await self._survey()
+            for key in await blobs.patiently(store.list, HEADS):
+                self._needed.add(await blobs.noted(key))
         except DefinitionError as error:
-            self.unreadable.append(f"a workflow that can't be read: {error}")
+            self.unreadable.append(f"a workflow or conversation that can't be read: {error}")
         if self.unreadable:
             return
         for key, written in (await blobs.patiently(store.list, "receipts")).items():

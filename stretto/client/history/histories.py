@@ -17,6 +17,7 @@ from stretto.client.history.records import Closed, Continued, Reader, Record, St
 from stretto.core.data.errors import RunNotFound
 from stretto.core.wire.outages import Outage
 
+TAKEN_OVER = "a resume took over"
 TENTATIVE = (
     EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED,
     EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED,
@@ -73,7 +74,7 @@ class LiveHistories:
     async def stop(self, id: str, run_id: str | None) -> None:
         with contextlib.suppress(RunNotFound), known(id):
             handle = self._temporal.get_workflow_handle(id, run_id=run_id)
-            await handle.terminate(reason="a resume took over")
+            await handle.terminate(reason=TAKEN_OVER)
 
     async def describe(self, id: str, run_id: str | None = None) -> WorkflowExecutionDescription:
         """Of the history that this run has now."""
@@ -91,6 +92,13 @@ class LiveHistories:
             *(run for run in await self.run_ids(latest.id) if run != latest.run_id),
             latest.run_id,
         ]
+
+    async def roots_from(self, start: str) -> AsyncIterator[str]:
+        """The ids that begin so, of the runs that the server's index has so far."""
+        ids = narrowed_to("WorkflowId", f"{start}'")  # a quote leaves the rest open
+        async for run in self._temporal.list_workflows(f"{ids} AND ParentWorkflowId IS NULL"):
+            if run.id.startswith(start):
+                yield run.id
 
     async def run_ids(self, id: str) -> list[str]:
         """Every run under this id that the server's index has so far, oldest first."""

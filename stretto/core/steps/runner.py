@@ -37,6 +37,9 @@ class Outside(Protocol):
     async def carry_over(self, temporal: Any, blobs: Any, id: str, run_id: str) -> Any:
         """The journal of a workflow that is to go on in a fresh history."""
 
+    async def report_turn(self, temporal: Any, blobs: Any, id: str, report: Any) -> Any:
+        """Keeps the head of the conversation in which this run is a turn."""
+
     def serving_pool(self, name: str) -> AbstractAsyncContextManager[None]: ...
 
 

@@ -24,10 +24,11 @@ CallKind = Literal[
     "carry",
     "check",
     "keep",
+    "turn",
 ]
 """Each is the activity type `stretto.<kind>`."""
 
-FREE_KINDS = ("prices", "load", "today", "check", "keep")
+FREE_KINDS = ("prices", "load", "today", "check", "keep", "turn")
 """The kinds that are free and safe to repeat, so nothing remembers them."""
 
 ELSEWHERE = "elsewhere"

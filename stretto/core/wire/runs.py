@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 from pydantic import AliasChoices, Field, ValidationError
 
 from stretto.core.data.errors import DefinitionError, problems
 from stretto.core.data.limits import MAX_DEPTH, too_deep
 from stretto.core.data.plain import Data, Json, whole_text
+from stretto.core.data.results import Result
 from stretto.core.data.usage import NOTHING, Account, Budget, Spend
 from stretto.core.data.values import Value
 from stretto.core.wire.budgets import Answers, Grant
@@ -38,8 +39,14 @@ STEP = "stretto.step"
 """The memo field with the name of the step that Stretto's own client started."""
 PROJECT = "stretto.project"
 """The memo field with the project's folder, for a run on the starter's own worker."""
-TRANSCRIPT = "stretto.transcript"
-"""The memo field with the blob that a conversation's next turn goes on from."""
+OWNER = "stretto.owner"
+"""The memo field with a run's project. Format 1 has only `PROJECT`."""
+PRIOR = "conversation"
+"""The decision with the transcript that a turn which has waited goes on from."""
+SAID = "said"
+"""The log entry with a conversation's transcript so far, or with a message that follows it."""
+TURN_ENDED = "stretto.turn_ended"
+"""The signal that tells a waiting turn to look again."""
 CLOSING = "stretto-closing"
 """The metadata that holds a result's `Closing`. A failure has it as its second detail."""
 _OURS = re.compile(rb'\{"stretto":1,|\s*\{\s*"stretto"\s*:\s*2\s*,')
@@ -68,6 +75,8 @@ class Ambient(Data):
     place: Place = Place()
     pinned: Literal["", "answers", "all"] = ""
     """An agent has acted on these calls' results, so they are reused whatever has changed."""
+    prior: str | None = None
+    """The conversation so far, which all agents see but delegates."""
 
     def model_for(self, own: str | None) -> str | None:
         return self.run_model or self.forced_model or own or self.model
@@ -111,6 +120,14 @@ class AdHoc(Data):
 
 class Conversation(Data):
     prior: str | None = None
+    waits: bool = False
+    """The turn before was open, so `prior` is not known yet."""
+    named: bool = True
+    """False for a run that has only a `history=`."""
+
+
+class TurnReport(Data):
+    result: Result[Any] | None = None
 
 
 class Continuation(Data):
@@ -157,6 +174,11 @@ class RunRequest(Data):
     passed_over: list[Place] = []
     """Effects that the workflows above this child have recorded, and will not come to."""
     parent: Parent | None = None
+
+    def turn(self, id: str) -> int | None:
+        """Its number in a conversation, if it runs under this id."""
+        found = re.fullmatch(r".+/([1-9][0-9]*)", id)
+        return int(found[1]) if found and self.conversation and self.conversation.named else None
 
     def under(self, id: str) -> RunRequest:
         """The request as it holds for that id. The UI can start any run's input under another."""
@@ -246,4 +268,5 @@ class Closing(Data):
     """What its parent hasn't been told yet."""
     answers: Answers = {}
     transcript: str | None = None
+    """Format 1's, for a conversation's next turn."""
     changes: list[Change] = []

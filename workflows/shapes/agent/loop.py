@@ -7,6 +7,7 @@ from stretto.core.data.files import File
 from stretto.core.data.results import Result
 from stretto.core.data.values import Value
 from stretto.core.wire.plans import AgentPlan
+from stretto.core.wire.runs import SAID
 from stretto.core.wire.turns import MISFIT, WRITE_FILE, Message, Reply, Setup, Turn
 from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.agent.identity import Identity
@@ -76,9 +77,9 @@ class _Conversation:
             options=plan.options,
         )
         self.identity = Identity(plan, scope, self._setup)
-        self._followed = scope.run.request.conversation if scope.level == 1 else None
-        self._prior = self._followed.prior if self._followed else None
-        self._keep = self._followed is not None or tools.can_work_in_background
+        self._tools = tools
+        self._prior = scope.ambient.prior if tools.is_followed or not scope.run.old_keys else None
+        self._keep = tools.is_followed or tools.can_work_in_background
         self._repairs = 0
         self.files: dict[str, File] = {}
 
@@ -109,6 +110,9 @@ class _Conversation:
             max_tool_result=plan.max_tool_result,
             values=scope.run.request.values,
         )
+        for message in messages:
+            if message.role == "user" and message.from_person:
+                self._tools.note(scope.path, message)
         retries = RETRIES if scope.ambient.retries is None else scope.ambient.retries
         reply = Reply.model_validate(await self.identity.ask(turn, retries))
         if not self.identity.scope_after(self._prior).ambient.pinned:  # or it had another setup
@@ -116,8 +120,11 @@ class _Conversation:
         self._prior = reply.transcript
         self.files.update((file.path, file) for file in reply.files)
         scope.result.tool_calls += reply.tool_calls
-        if self._followed:
+        if self._tools.is_followed and scope.run.format == 1:
             scope.run.transcript = reply.transcript
+        elif self._tools.is_followed:
+            scope.run.log.drop(SAID)
+            scope.run.log.add(SAID, scope.path, scope.span, {"transcript": reply.transcript})
         return reply
 
     def complaint(self, reply: Reply) -> str | None:

@@ -10,6 +10,7 @@ from stretto.core.data.results import ToolCall
 from stretto.core.data.values import Value
 from stretto.core.wire.events import brief
 from stretto.core.wire.plans import AgentPlan, ToolPlan
+from stretto.core.wire.runs import SAID
 from stretto.core.wire.turns import WRITE_FILE, Message, Reply, ToolRequest, ToolSpec
 from stretto.workflows.runtime.calls import MAX_IN_FLIGHT
 from stretto.workflows.runtime.open_work import together
@@ -25,7 +26,7 @@ from stretto.workflows.shapes.agent.tools import (
     gather_tools,
 )
 
-_SHOWN, _LISTED = 500, 1000
+_SHOWN, _LISTED, _NOTED = 500, 1000, 2000
 
 
 class Toolbox:
@@ -36,6 +37,9 @@ class Toolbox:
         self._untold: dict[str, Callable[[bool], None]] = {}
         self.used: set[str] = set()
         self.background = Background(scope)
+        conversation = scope.run.request.conversation
+        self.is_followed = bool(scope.level == 1 and conversation and conversation.named)
+        """A conversation goes on from this agent's own transcript."""
 
     async def __aenter__(self) -> Self:
         for tool in await gather_tools(self._plan, self._scope):
@@ -112,6 +116,13 @@ class Toolbox:
         del self._scope.result.tool_calls[:-_LISTED]
         return messages
 
+    def note(self, path: str, message: Message) -> None:
+        """For the conversation, in case the turn ends before a transcript has this message."""
+        if self.is_followed and self._scope.run.format > 1:
+            text = message.text[:_NOTED] + " […]" * (len(message.text) > _NOTED)
+            said = message.model_dump(exclude_defaults=True) | {"text": text}
+            self._scope.run.log.add(SAID, path, self._scope.span, said)
+
     def _may_act(self, request: ToolRequest) -> bool:
         tool = self._tools.get(request.name)
         reads = isinstance(tool, SkillTool) or (isinstance(tool, StepTool) and tool.plan.read_only)
@@ -132,7 +143,7 @@ class Toolbox:
         else:
             # Keys of its own: a resumed run recalls a tool's failure rather than repeat the call.
             key = identity.tool_key(reply.transcript, number, name, request.arguments)
-            inner = scope.but(salt=key, model=self._model, forced_model=None)
+            inner = scope.but(salt=key, model=self._model, forced_model=None, prior=None)
             use = Use(
                 key,
                 request.arguments,
@@ -144,5 +155,7 @@ class Toolbox:
             )
             async with self._room:
                 told = await self._tools[name](use)
+        said = Message(role="tool", tool_id=request.id, text=told.text, is_error=told.failed)
+        self.note(scope.below(name), said)
         scope.emit("tool_finished", id=request.id, tool=name, is_error=told.failed)
         return told
