@@ -29,6 +29,7 @@ class At(NamedTuple):
     """Only the numbers of its rounds and rows, which outlast edits."""
     nodes: tuple = ()
     agent: "Acted | None" = None
+    drawn: tuple = (None, None)
 
 
 @dataclass(eq=False)
@@ -113,6 +114,8 @@ class Interpreter:
     def _run(self, node, x, at):
         at = at._replace(path=(*at.path, node.name), nodes=(*at.nodes, node))
         if node.kind in FUNCTIONS:
+            if at.drawn[0] is at.nodes[-2]:
+                at = at._replace(path=(*at.path, at.drawn[1]))
             says = (*node.knobs.values(), *[self.program.user] * node.context)
             call = Call(node.id, x, (says, node.idle))
             if node.kind == "pure":
@@ -128,6 +131,9 @@ class Interpreter:
 
     def _shape(self, node, x, at):
         first, turn = node.parts[0], node.knobs.get("constant")
+
+        if node.kind == "flow":  # another input makes it draw other values for its functions
+            at = at._replace(drawn=(node, x))
 
         def within(number, name):
             return at._replace(path=(*at.path, name), slot=(*at.slot, (node.id, number)))
