@@ -184,16 +184,14 @@ def _answering(home: Path) -> ServerInfo | None:
 def _start(home: Path, binary: Path, access: Access) -> ServerInfo:
     grpc, ui, *_ = ports = list(_free_ports(*_wanted_ports(home), None, None))
 
-    def launch(folder: str) -> None:
+    def launch(folder: str) -> int:
         # Relative, because Temporal reads the path as a URL, in which # ? and % mean other things.
-        _launch(home, partial(command, binary, f"{folder}/temporal.db", access, ports), ui)
+        return _launch(home, partial(command, binary, f"{folder}/temporal.db", access, ports), ui)
 
     try:
         if not (home / _DATABASE).exists():
             _create_database(home, launch, ui)
-        launch(_DATABASE)
-        if (pid := _live_pid(home)) is None:
-            raise _failure(home, "stopped while starting")
+        pid = launch(_DATABASE)
     except BaseException:
         _end(home, signal.SIGKILL)
         raise
@@ -206,7 +204,7 @@ def _start(home: Path, binary: Path, access: Access) -> ServerInfo:
     return info
 
 
-def _create_database(home: Path, launch: Callable[[str], None], ui: int) -> None:
+def _create_database(home: Path, launch: Callable[[str], int], ui: int) -> None:
     # A server of its own makes it, off to one side. Temporal can't open a half-made database,
     # and it caches retention for seconds, so the first runs would be kept for only a day.
     draft = home / f"{_DATABASE}.new"
@@ -219,7 +217,7 @@ def _create_database(home: Path, launch: Callable[[str], None], ui: int) -> None
     draft.rename(home / _DATABASE)
 
 
-def _launch(home: Path, arguments: Callable[[int], list[str]], ui: int) -> None:
+def _launch(home: Path, arguments: Callable[[int], list[str]], ui: int) -> int:
     with suppress(FileNotFoundError):
         (home / _LOG).replace(home / f"{_LOG}.1")
     with (home / _PID).open("w") as pid_file, (home / _LOG).open("w") as log:
@@ -238,8 +236,9 @@ def _launch(home: Path, arguments: Callable[[int], list[str]], ui: int) -> None:
         )
     if not _wait(lambda: not _alive(home) or _request(ui), _PATIENCE):
         raise _failure(home, f"was not ready after {_PATIENCE} s")
-    if not _alive(home):
+    if (pid := _live_pid(home)) is None:
         raise _failure(home, "stopped while starting")
+    return pid
 
 
 def _failure(home: Path, what: str) -> ServerError:
