@@ -19,14 +19,6 @@ def folder_of(project: Path | None) -> Path:
     return (project or Path()).expanduser().resolve()
 
 
-def standing_queue(project: Path | None) -> str:
-    """Where `stretto worker` serves this project unless told otherwise."""
-    from stretto.client.projects import Owner
-    from stretto.project import load_settings
-
-    return Owner.of(load_settings(folder_of(project))).queue
-
-
 def load(project: Path | None) -> Project:
     """The project of `--project`. Its code may print, so from here on write with `emit`."""
     from stretto.project import load_project

@@ -3,15 +3,47 @@
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from cyclopts import Parameter
+
+from stretto.cli.options import Model
 from stretto.core.data.errors import UsageError
 from stretto.core.data.files import File
 from stretto.core.data.limits import MAX_INPUT_BYTES, checked_budget, parse_json
 from stretto.core.data.plain import Json
 from stretto.core.data.usage import Budget
 from stretto.core.data.values import Input
+
+
+@Parameter(name="*")
+@dataclass(kw_only=True)
+class Terms:
+    """The options that a run and its resumes both take.
+
+    Args:
+        budget: Stop at this cost, earlier tries included.
+        budget_tokens: Stop at this many tokens, earlier tries included.
+        context: A value for Context.values, or a JSON object of them.
+        redo: Let this step act again, where it has changed since it did.
+        keep: Keep what this step did, though it has changed since.
+    """
+
+    model: Model = None
+    budget: Annotated[float | None, Parameter(metavar="USD")] = None
+    budget_tokens: Annotated[int | None, Parameter(metavar="N")] = None
+    context: Annotated[list[str] | None, Parameter(metavar="KEY=VALUE")] = None
+    redo: Annotated[list[str] | None, Parameter(metavar="STEP")] = None
+    keep: Annotated[list[str] | None, Parameter(metavar="STEP")] = None
+
+
+def read_terms(given: Terms | None) -> dict[str, Any]:
+    """As the client's `ResumeOptions`."""
+    terms = vars(given or Terms())
+    budget = read_budget(terms["budget"], terms.pop("budget_tokens"))
+    return terms | {"context": read_context(terms["context"] or ()), "budget": budget}
 
 
 def read_input(text: str | None, source: Path | None, attached: Sequence[Path] = ()) -> Any:

@@ -13,29 +13,9 @@ JsonFlag = Annotated[bool, Parameter(help="Print JSON, also for a failure.")]
 Model = Annotated[
     str | None, Parameter(metavar="PROVIDER:MODEL", help="Use this model for every agent.")
 ]
-BudgetUsd = Annotated[
-    float | None, Parameter(metavar="USD", help="Stop at this cost, earlier tries included.")
-]
-BudgetTokens = Annotated[
-    int | None, Parameter(metavar="N", help="Stop at this many tokens, earlier tries included.")
-]
 TaskQueue = Annotated[
     str | None, Parameter(metavar="QUEUE", help="Run on the standing workers of this queue.")
 ]
 Detach = Annotated[
     bool, Parameter(help="Leave the run to `stretto worker`, print its id and return.")
-]
-
-
-Context = Annotated[
-    list[str] | None,
-    Parameter(metavar="KEY=VALUE", help="A value for Context.values, or a JSON object of them."),
-]
-Redo = Annotated[
-    list[str] | None,
-    Parameter(metavar="STEP", help="Let this step act again, where it has changed since it did."),
-]
-Keep = Annotated[
-    list[str] | None,
-    Parameter(metavar="STEP", help="Keep what this step did, though it has changed since."),
 ]

@@ -1,38 +1,27 @@
 """`stretto resume`."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from cyclopts import Parameter
+from temporalio.client import WorkflowExecution
 
-from stretto.cli.connecting import folder_of, load, open_client, standing_queue, step_named
-from stretto.cli.inputs import read_budget, read_context
-from stretto.cli.options import (
-    BudgetTokens,
-    BudgetUsd,
-    Context,
-    Detach,
-    JsonFlag,
-    Keep,
-    Model,
-    ProjectFolder,
-    Redo,
-    TaskQueue,
-)
+from stretto.cli.attending import attend, leave
+from stretto.cli.connecting import folder_of, load, open_client, step_named
+from stretto.cli.inputs import Terms, read_terms
+from stretto.cli.options import Detach, JsonFlag, ProjectFolder, TaskQueue
 from stretto.cli.output import command, emit, emit_json
+from stretto.client.archive.export_file import reading
+from stretto.client.client import Client
+from stretto.client.history.histories import LiveHistories, start_of
+from stretto.client.projects import Owner, owner_of
 from stretto.core.data.errors import DefinitionError, RunNotFound, UsageError
 from stretto.core.steps.catalog import Catalog
+from stretto.core.wire.reuse import PlannedStep
 from stretto.core.wire.runs import RunRequest
-
-if TYPE_CHECKING:
-    from temporalio.client import WorkflowExecution
-
-    from stretto.client.client import Client
-    from stretto.core.wire.reuse import PlannedStep
-    from stretto.project import Project
+from stretto.project import Project, load_settings
+from stretto.workers.private_queue import is_private
 
 
 async def resume(
@@ -40,12 +29,7 @@ async def resume(
     /,
     *,
     from_stage: Annotated[str | None, Parameter(name="--from", metavar="STAGE")] = None,
-    model: Model = None,
-    budget: BudgetUsd = None,
-    budget_tokens: BudgetTokens = None,
-    context: Context = None,
-    redo: Redo = None,
-    keep: Keep = None,
+    terms: Terms | None = None,
     dry_run: bool = False,
     out: Path | None = None,
     concurrency: int | None = None,
@@ -65,9 +49,7 @@ async def resume(
         concurrency: For a run with --each: how many rows run at once.
         new_id: For a file: the run's id on this server, if its own is taken.
     """
-    from stretto.cli.attending import attend, leave
-
-    cap = read_budget(budget, budget_tokens)
+    options: dict[str, Any] = read_terms(terms) | {"from_stage": from_stage}
     latest, request = await _earlier(id)
     if latest is None and request.value.form == "batch" and out is None and not dry_run:
         raise UsageError(f"{id} is a run with --each. Say where its results go, with --out.")
@@ -76,12 +58,10 @@ async def resume(
     if latest and new_id:
         raise UsageError("--as names a run that comes from a file. Leave it out.")
     loaded, queue = (None, task_queue) if task_queue else await _place(latest, request, project)
-    if detach:
-        queue = queue or standing_queue(project)
+    if detach and loaded:
+        queue = Owner.of(loaded.settings).queue
     async with open_client(loaded, queue) as client:
         client.launcher.ownership.moved = project is not None
-        options: dict[str, Any] = {"from_stage": from_stage, "model": model, "budget": cap}
-        options |= {"context": read_context(context or ()), "redo": redo, "keep": keep}
         if dry_run:
             return _show(await _plan(client, id, latest is None, request, options), json=json)
         if latest is None:
@@ -114,7 +94,7 @@ async def _plan(
 
 def _show(steps: list[PlannedStep], *, json: bool) -> int:
     if json:
-        emit_json([step.model_dump() for step in steps])
+        emit_json(steps)
     width = max((len(step.path) for step in steps), default=0)
     for step in () if json else steps:
         emit(f"{step.action:<8} {step.path:<{width}}  {step.reason}")
@@ -123,8 +103,6 @@ def _show(steps: list[PlannedStep], *, json: bool) -> int:
 
 async def _earlier(id: str) -> tuple[WorkflowExecution | None, RunRequest]:
     """The run as the server has it, or None if `id` is an exported file, and its request."""
-    from stretto.client.history.histories import LiveHistories, start_of
-
     async with open_client() as client:
         source = LiveHistories(client.temporal)
         try:
@@ -132,8 +110,6 @@ async def _earlier(id: str) -> tuple[WorkflowExecution | None, RunRequest]:
         except RunNotFound:
             if not os.path.isfile(id):
                 raise
-            from stretto.client.archive.export_file import reading
-
             with reading(id, source.converter) as export:
                 return None, (await start_of(export, export.manifest.id, None)).request
         request = (await start_of(source, id, latest.run_id)).request
@@ -149,10 +125,6 @@ async def _place(
 
     Another project's step of the same name would pay for every call again, so it is never assumed.
     """
-    from stretto.client.projects import Owner, owner_of
-    from stretto.project import load_settings
-    from stretto.workers.private_queue import is_private
-
     if latest and project is None:
         if not is_private(latest.task_queue):
             return None, latest.task_queue

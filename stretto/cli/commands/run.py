@@ -1,24 +1,13 @@
 """`stretto run`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
-from stretto.cli.connecting import load_steps, open_client, standing_queue, step_named
-from stretto.cli.inputs import read_budget, read_context, read_input
-from stretto.cli.options import (
-    BudgetTokens,
-    BudgetUsd,
-    Context,
-    Detach,
-    JsonFlag,
-    Keep,
-    Model,
-    ProjectFolder,
-    Redo,
-    TaskQueue,
-)
+from stretto.cli.connecting import load_steps, open_client, step_named
+from stretto.cli.inputs import Terms, read_input, read_terms
+from stretto.cli.options import Detach, JsonFlag, ProjectFolder, TaskQueue
 from stretto.core.data.errors import UsageError
 
 
@@ -30,12 +19,7 @@ async def run(
     input_file: Annotated[Path | None, Parameter(allow_leading_hyphen=True)] = None,
     file: list[Path] | None = None,
     id: str | None = None,
-    model: Model = None,
-    budget: BudgetUsd = None,
-    budget_tokens: BudgetTokens = None,
-    context: Context = None,
-    redo: Redo = None,
-    keep: Keep = None,
+    terms: Terms | None = None,
     conversation: str | None = None,
     each: Path | None = None,
     out: Path | None = None,
@@ -64,37 +48,24 @@ async def run(
         raise UsageError("--out, --key and --concurrency go with --each. Add it, or drop them.")
     if each and (input is not None or input_file or file or conversation):
         raise UsageError("with --each, the rows are the input. Leave out any other.")
-    given = read_input(input, input_file, file or ())
-    options: dict[str, Any] = {"id": id, "model": model, "redo": redo, "keep": keep}
-    options |= {
-        "context": read_context(context or ()),
-        "budget": read_budget(budget, budget_tokens),
-    }
+    given, options = read_input(input, input_file, file or ()), read_terms(terms)
     # Standing workers have their own definitions, so with --task-queue none are needed here.
     loaded = None if task_queue else load_steps(project)
     if loaded:
         step_named(name, loaded)
-    queue = task_queue or (standing_queue(project) if detach else None)
 
     from stretto.cli.attending import attend, leave
+    from stretto.client.projects import Owner
 
+    queue = Owner.of(loaded.settings).queue if loaded and detach else task_queue
     async with open_client(loaded, queue) as client:
         client.launcher.ownership.moved = project is not None
         if each:
             from stretto.cli.each import run_each
 
-            return await run_each(
-                client,
-                name,
-                each=each,
-                out=out,
-                key=key,
-                concurrency=concurrency,
-                detach=detach,
-                json=json,
-                **options,
-            )
-        handle = await client.start(name, given, conversation=conversation, **options)
+            options |= {"key": key, "concurrency": concurrency, "detach": detach, "json": json}
+            return await run_each(client, name, each=each, out=out, id=id, **options)
+        handle = await client.start(name, given, id=id, conversation=conversation, **options)
         if detach:
             return await leave(handle, json=json)
         return await attend(handle, json=json, project=project if loaded else None)
