@@ -66,10 +66,11 @@ class Answer:
         self._text = _Text(call.stream)
         self.api = api(request, self._text.say)
         self._model = model
-        self._call = call
+        self.call = call
 
     def set_billable(self, billable: bool) -> None:
-        self._call.meter = self._spend if billable else lambda: NOTHING
+        """Whenever it changes whether the server may be charging for this."""
+        self.call.meter = self._spend if billable else lambda: NOTHING
 
     def message(self) -> Message:
         """Raises for an answer that is broken off, truncated or refused."""
@@ -87,7 +88,7 @@ class Answer:
         for number, draft in enumerate(api.tools):
             tool_id = self._clean(str(draft.id))
             if not tool_id or tool_id in requests or tool_id in used:
-                tool_id = digest(self._call.note.key, number)[:9]  # Mistral takes no other length
+                tool_id = digest(self.call.note.key, number)[:9]  # Mistral takes no other length
             requests[tool_id] = self._request(draft, tool_id)
         if reasoning := api.reasoning():
             reasoning = json.loads(self._clean(json.dumps(reasoning, ensure_ascii=False)))
@@ -106,7 +107,7 @@ class Answer:
         read, written = (0, 0) if counted else self._estimates()
         return spend_of(
             self._model,
-            self._call.services.settings,
+            self.call.services.settings,
             api.input_tokens,
             api.output_tokens,
             cache_read_tokens=api.cache_read_tokens,
@@ -127,7 +128,7 @@ class Answer:
         return read, estimate_tokens(self._text.received + asked + len(str(thought or "")))
 
     def _clean(self, text: str) -> str:
-        return self._call.services.secrets.scrub(whole_characters(text))
+        return self.call.services.secrets.scrub(whole_characters(text))
 
     def _request(self, draft: ToolDraft, tool_id: str) -> ToolRequest:
         name = self._clean(str(draft.name)) or "unnamed"

@@ -81,9 +81,7 @@ class Servers:
             if refusal and body == sent:
                 raise refusal
             try:
-                await self._carriers[route.api is Bridged].exchange(
-                    route, body, call.idempotency_key, answer.api, answer.set_billable
-                )
+                await self._carriers[route.api is Bridged].exchange(route, body, answer)
                 break
             except Failure as failure:
                 sent, refusal = body, classify(failure, route, model, self._services.secrets)

@@ -16,6 +16,7 @@ import httpx
 from httpx_aiohttp import AiohttpTransport
 from httpx_sse import EventSource
 
+from stretto.activities.models.answer import Answer
 from stretto.activities.models.api import ModelApi, ServerFault
 from stretto.activities.models.failures import Failure, proxy_refusal
 from stretto.activities.models.providers import Endpoint
@@ -70,23 +71,14 @@ class Connections:
         for transport in self._by_proxy.values():
             await transport.aclose()
 
-    async def exchange(
-        self,
-        endpoint: Endpoint,
-        body: bytes,
-        idempotency_key: str,
-        api: ModelApi,
-        billable: Callable[[bool], None],
-    ) -> None:
-        """Sends the request and feeds `api` its answer. Raises `Failure` or a `StepError`.
-
-        `billable` is told whenever it changes whether the server may be charging for this.
-        """
+    async def exchange(self, endpoint: Endpoint, body: bytes, answer: Answer) -> None:
+        """Sends the request and fills in `answer`. Raises `Failure` or a `StepError`."""
+        api, billable, key = answer.api, answer.set_billable, answer.call.idempotency_key
         stall = endpoint.limits.stall_timeout
         request = httpx.Request(
             "POST",
             _url(endpoint.url),
-            headers={**_HEADERS, "idempotency-key": idempotency_key, **endpoint.headers},
+            headers={**_HEADERS, "idempotency-key": key, **endpoint.headers},
             stream=httpx.ByteStream(body),  # the transport adds the headers that `content` would
             extensions={"timeout": {"connect": _CONNECT_SECONDS, "read": stall}},
         )
@@ -160,7 +152,7 @@ async def _read(response: httpx.Response, api: ModelApi, endpoint: Endpoint) -> 
     async with contextlib.aclosing(EventSource(response).aiter_sse()) as events:
         async for event in events:
             if event.event == "error":
-                raise ServerFault(_loaded(event.data))
+                raise ServerFault(event.data)
             if (data := event.data.strip()) == "[DONE]":
                 api.read_done()
             elif data and event.event != "ping":
@@ -196,18 +188,11 @@ async def _content(response: httpx.Response, limit: int) -> bytes:
     return bytes(content)
 
 
-async def _error(response: httpx.Response) -> Json:
+async def _error(response: httpx.Response) -> str:
     with contextlib.suppress(*_BROKEN):  # the status still says what is wrong
         async with asyncio.timeout(_CONNECT_SECONDS):
-            return _loaded((await _content(response, _MAX_ERROR_BYTES)).decode(errors="replace"))
+            return (await _content(response, _MAX_ERROR_BYTES)).decode(errors="replace")
     return ""
-
-
-def _loaded(text: str) -> Json:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
 
 
 def broken(error: Exception, endpoint: Endpoint) -> StepError:

@@ -49,6 +49,7 @@ class Endpoint:
     """The base URL without its query, which may hold a key."""
     key_place: str | None
     """Where the key comes from, for messages."""
+    key: str | None = field(repr=False)
     query: str = field(repr=False)
     headers: dict[str, str] = field(repr=False)
     credentials: tuple[str, ...] = field(repr=False)
@@ -74,25 +75,23 @@ def provider_for(model: str, settings: Settings, run_key: str | None = None) -> 
 
     Raises `StepError`: of kind `auth` for a missing key, and `config` for anything else.
     """
-    name, _, model_name = model.partition(":")
-    if not name or not model_name:
+    prefix, _, model_name = model.partition(":")
+    if not prefix or not model_name:
         raise _wrong(f'model "{model}" must be provider:model, such as "openai:gpt-6-luna".')
-    if name == BRIDGE:
-        return _bridged(model, settings, run_key)
-    if name not in settings.providers and name not in _MAKERS:
-        raise _wrong(
-            f'model "{model}" names an unknown provider.'
-            f"{suggest(name, {*_MAKERS, *settings.providers, 'acp', BRIDGE})} "
-            f"To add one, put [providers.{name}] in stretto.toml."
-        )
-    entry = settings.providers.get(name, _NO_ENTRY)
-    api_name = _api_name(name, entry)
-    if api_name not in _APIS:
-        raise _wrong(f'provider {name} has the unknown api "{api_name}".{suggest(api_name, _APIS)}')
-    api = _APIS[api_name]
+    name, entry, url = entry_of(model, settings)
+    api = _bridged(model, name, settings) if prefix == BRIDGE else _api(model, name, settings)
     # A maker's key goes to no other provider's URL.
-    maker = None if entry.base_url and name not in _MAKERS else _MAKERS.get(api_name)
-    base = _base_url(name, entry, maker)
+    foreign = api is Bridged or (entry.base_url and name not in _MAKERS)
+    maker = None if foreign else _MAKERS.get(_api_name(name, entry))
+    base = _parsed(url)
+    if not base and api is Bridged and not entry.base_url:
+        base = SplitResult(BRIDGE, name.partition(":")[2], "", "", "")  # the library knows the URL
+    if not base:
+        from_maker = maker and not entry.base_url
+        place = f"{maker}_BASE_URL".upper() if from_maker else f"base_url of provider {name}"
+        raise _wrong(
+            f"{place} must be a URL such as http://localhost:11434/v1, with no login in it."
+        )
     key, key_place = _key(name, entry, maker, run_key)
     extra = {h.lower(): value.get_secret_value().strip() for h, value in entry.headers.items()}
     headers = api.headers(key) | extra
@@ -112,7 +111,8 @@ def provider_for(model: str, settings: Settings, run_key: str | None = None) -> 
         limits=entry,
         host=base.hostname or "",
         base=_plain(base),
-        key_place=key_place,
+        key_place=key_place or ("the worker's environment" if api is Bridged else None),
+        key=key,
         query=base.query,
         headers=headers,
         credentials=(key, *secret) if key else tuple(secret),
@@ -120,9 +120,20 @@ def provider_for(model: str, settings: Settings, run_key: str | None = None) -> 
     )
 
 
-def _bridged(model: str, settings: Settings, run_key: str | None) -> Endpoint:
-    """The library knows the URL and finds the key, unless the provider's entry has them."""
-    name, entry, url = _bridged_entry(model, settings)
+def _api(model: str, name: str, settings: Settings) -> type[ModelApi]:
+    if name not in settings.providers and name not in _MAKERS:
+        raise _wrong(
+            f'model "{model}" names an unknown provider.'
+            f"{suggest(name, {*_MAKERS, *settings.providers, 'acp', BRIDGE})} "
+            f"To add one, put [providers.{name}] in stretto.toml."
+        )
+    api_name = _api_name(name, settings.providers.get(name, _NO_ENTRY))
+    if api_name not in _APIS:
+        raise _wrong(f'provider {name} has the unknown api "{api_name}".{suggest(api_name, _APIS)}')
+    return _APIS[api_name]
+
+
+def _bridged(model: str, name: str, settings: Settings) -> type[ModelApi]:
     if not find_spec("pydantic_ai"):
         raise _wrong(
             f'{model} needs the extra "stretto[pydantic-ai]". In Stretto\'s folder, run: '
@@ -134,40 +145,26 @@ def _bridged(model: str, settings: Settings, run_key: str | None) -> Endpoint:
         raise _wrong(f'[providers.{BRIDGE}] must name one provider, as in [providers."{name}"].')
     if name == f"{BRIDGE}:claude-agent":  # it would start a program that no setting governs
         raise _wrong(f"{model} is a coding agent. Use acp:claude.")
-    base = _base_url(name, entry, None) if entry.base_url else url
-    key, key_place = _key(name, entry, None, run_key)
-    secret = [c for h, v in entry.headers.items() for c in credentials_in(h, v.get_secret_value())]
-    return Endpoint(
-        name=name,
-        api=Bridged,
-        limits=entry,
-        host=(base and base.hostname) or "",
-        base=_plain(base) if base else name.replace(":", "://"),
-        key_place=key_place or "the worker's environment",
-        query=base.query if base else "",
-        headers=Bridged.headers(key),
-        credentials=(key, *secret) if key else tuple(secret),
-    )
+    return Bridged
 
 
-def _bridged_entry(model: str, settings: Settings) -> tuple[str, Provider, SplitResult | None]:
-    maker = model.split(":")[1]
-    entry = settings.providers.get(name := f"{BRIDGE}:{maker}", _NO_ENTRY)
-    variable = _BRIDGED_URLS.get(maker) or f"{maker.partition('-')[0].upper()}_BASE_URL"
-    return name, entry, _parsed(entry.base_url or os.environ.get(variable, ""))
+def entry_of(model: str, settings: Settings) -> tuple[str, Provider, str]:
+    """The name and entry of the model's provider, and its base URL as it is written, if any."""
+    name, _, rest = model.partition(":")
+    if name == BRIDGE:
+        maker = rest.partition(":")[0]
+        entry = settings.providers.get(name := f"{BRIDGE}:{maker}", _NO_ENTRY)
+        variable = _BRIDGED_URLS.get(maker) or f"{maker.partition('-')[0].upper()}_BASE_URL"
+        return name, entry, entry.base_url or os.environ.get(variable, "")
+    entry = settings.providers.get(name, _NO_ENTRY)
+    known = name in settings.providers or name in _MAKERS
+    maker = _MAKERS.get(_api_name(name, entry), "") if known else ""
+    return name, entry, entry.base_url or (maker and _maker_url(maker))
 
 
 def base_url_of(model: str, settings: Settings) -> str | None:
     """Without its query, and the same for any wire format. None if the provider is not usable."""
-    if model.startswith(f"{BRIDGE}:"):
-        url = _bridged_entry(model, settings)[2]
-        return _plain(url) if url else None
-    name = model.partition(":")[0]
-    entry = settings.providers.get(name, _NO_ENTRY)
-    if name not in settings.providers and name not in _MAKERS:
-        return None
-    maker = _MAKERS.get(_api_name(name, entry))
-    base = _parsed(entry.base_url or (_maker_url(maker) if maker else ""))
+    base = _parsed(entry_of(model, settings)[2])
     return _plain(base) if base else None
 
 
@@ -191,14 +188,6 @@ def _api_name(name: str, entry: Provider) -> str:
 
 def _maker_url(maker: str) -> str:
     return os.environ.get(f"{maker.upper()}_BASE_URL", "").strip() or _URLS[maker]
-
-
-def _base_url(name: str, entry: Provider, maker: str | None) -> SplitResult:
-    from_maker = maker and not entry.base_url
-    if base := _parsed(_maker_url(maker) if maker and from_maker else entry.base_url or ""):
-        return base
-    place = f"{maker}_BASE_URL".upper() if from_maker else f"base_url of provider {name}"
-    raise _wrong(f"{place} must be a URL such as http://localhost:11434/v1, with no login in it.")
 
 
 @functools.lru_cache(maxsize=64)

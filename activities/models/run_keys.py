@@ -4,16 +4,15 @@ import asyncio
 import inspect
 from functools import partial
 
-from stretto.activities.models.providers import BRIDGE
+from stretto.activities.models.providers import entry_of
 from stretto.activities.runtime.call import Call, in_thread
 from stretto.core.data.errors import StepError
 
 
 async def key_for_run(model: str, call: Call) -> str | None:
     """None unless the provider's key is a function. No other key stands in if that fails."""
-    name = ":".join(model.split(":")[: 2 if model.startswith(f"{BRIDGE}:") else 1])
-    provider = call.services.settings.providers.get(name)
-    if not provider or not callable(function := provider.api_key):
+    name, provider, _ = entry_of(model, call.services.settings)
+    if not callable(function := provider.api_key):
         return None
     try:
         async with asyncio.timeout(provider.stall_timeout):

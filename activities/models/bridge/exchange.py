@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any, cast
 
@@ -12,7 +11,8 @@ from pydantic_ai.models import Model, infer_model
 from pydantic_ai.providers import infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
-from stretto.activities.models.api import Bridged, ModelApi
+from stretto.activities.models.answer import Answer
+from stretto.activities.models.api import Bridged
 from stretto.activities.models.bridge import messages
 from stretto.activities.models.connections import broken
 from stretto.activities.models.failures import Failure
@@ -38,15 +38,9 @@ class Bridge:
     async def aclose(self) -> None:
         await self._open.aclose()
 
-    async def exchange(
-        self,
-        endpoint: Endpoint,
-        body: bytes,
-        idempotency_key: str,
-        api: ModelApi,
-        billable: Callable[[bool], None],
-    ) -> None:
+    async def exchange(self, endpoint: Endpoint, body: bytes, answer: Answer) -> None:
         """Like `Connections.exchange`."""
+        api, billable = answer.api, answer.set_billable
         assert isinstance(api, Bridged)
         try:
             async with await self._model(endpoint, api.request.model) as model:
@@ -84,8 +78,7 @@ class Bridge:
         return self._models[key]
 
     def _make(self, endpoint: Endpoint, name: str) -> Model:
-        given = {"api_key": endpoint.headers.get("authorization", "").removeprefix("Bearer ")}
-        given |= {"base_url": endpoint.url} if endpoint.limits.base_url else {}
+        given = {"api_key": endpoint.key, "base_url": endpoint.limits.base_url and endpoint.url}
         try:
             if given := {field: value for field, value in given.items() if value}:
                 model = infer_model(name, lambda maker: infer_provider_class(maker)(**given))
