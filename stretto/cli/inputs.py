@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from stretto.cli.options import Model
+from stretto.cli.options import BudgetUsd, Context, Model
 from stretto.core.data.errors import UsageError
 from stretto.core.data.files import File
 from stretto.core.data.limits import MAX_INPUT_BYTES, checked_budget, parse_json
@@ -24,17 +24,15 @@ class Terms:
     """The options that a run and its resumes both take.
 
     Args:
-        budget: Stop at this cost, earlier tries included.
         budget_tokens: Stop at this many tokens, earlier tries included.
-        context: A value for Context.values, or a JSON object of them.
         redo: Let this step act again, where it has changed since it did.
         keep: Keep what this step did, though it has changed since.
     """
 
     model: Model = None
-    budget: Annotated[float | None, Parameter(metavar="USD")] = None
+    budget: BudgetUsd = None
     budget_tokens: Annotated[int | None, Parameter(metavar="N")] = None
-    context: Annotated[list[str] | None, Parameter(metavar="KEY=VALUE")] = None
+    context: Context = None
     redo: Annotated[list[str] | None, Parameter(metavar="STEP")] = None
     keep: Annotated[list[str] | None, Parameter(metavar="STEP")] = None
 

@@ -13,6 +13,13 @@ JsonFlag = Annotated[bool, Parameter(help="Print JSON, also for a failure.")]
 Model = Annotated[
     str | None, Parameter(metavar="PROVIDER:MODEL", help="Use this model for every agent.")
 ]
+BudgetUsd = Annotated[
+    float | None, Parameter(metavar="USD", help="Stop at this cost, earlier tries included.")
+]
+Context = Annotated[
+    list[str] | None,
+    Parameter(metavar="KEY=VALUE", help="A value for Context.values, or a JSON object of them."),
+]
 TaskQueue = Annotated[
     str | None, Parameter(metavar="QUEUE", help="Run on the standing workers of this queue.")
 ]
