@@ -3,7 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from stretto.activities.mcp.entries import server_named
+from stretto.activities.mcp.entries import Entry
 from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.services import Services
 from stretto.core.wire.calls import McpCall, McpListing, McpTools, Returned
@@ -31,10 +31,10 @@ class _Servers:
 
     async def get(self, name: str) -> "Server":
         if name not in self._servers:
-            server_named(name, self._services.settings)
+            entry = Entry(name, self._services.settings, self._services.secrets)
             # The library takes a second to import, which would hold up every other call.
             server = await asyncio.to_thread(_server_class)
-            self._servers.setdefault(name, server(name, self._services))
+            self._servers.setdefault(name, server(entry))
         return self._servers[name]
 
     async def aclose(self) -> None:

@@ -13,9 +13,8 @@ from mcp import Client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from pydantic import ValidationError
 
-from stretto.activities.mcp.entries import section_of
+from stretto.activities.mcp.entries import Entry
 from stretto.activities.mcp.transports import Stderr, answers, over_http, over_stdio
-from stretto.activities.runtime.services import Services
 from stretto.core.data.errors import StepError, TransientError, problems
 from stretto.core.data.secrets import scrub_logs_of
 
@@ -27,11 +26,8 @@ scrub_logs_of("mcp", "client")  # the second is the name of its session's logger
 class Connection:
     """Lives in a task of its own, because the library must be left by the task that entered it."""
 
-    def __init__(self, name: str, services: Services) -> None:
-        self._name = name
-        self._services = services
-        self._settings = services.settings.mcp[name]
-        self._section = section_of(name, self._settings)
+    def __init__(self, entry: Entry) -> None:
+        self._entry, self._settings = entry, entry.settings
         self._stderr = Stderr()
         self._users = 0
         self._ready: asyncio.Future[Client | StepError] = asyncio.Future()
@@ -82,13 +78,8 @@ class Connection:
     @asynccontextmanager
     async def _transport(self) -> AsyncIterator[Any]:
         """Passes the server's messages on, to learn of its death even when no call is waiting."""
-        place, secrets = self._section, self._services.secrets
-        folder = self._services.settings.folder.absolute()
-        transport = (
-            over_http(self._settings, secrets, place)
-            if self._settings.url
-            else over_stdio(self._settings, folder, secrets, place, self._stderr)
-        )
+        entry = self._entry
+        transport = over_http(entry) if self._settings.url else over_stdio(entry, self._stderr)
         send, receive = anyio.create_memory_object_stream[Any]()
 
         async def relay(messages: AsyncIterator[Any]) -> None:
@@ -113,7 +104,7 @@ class Connection:
             error = error.exceptions[0]
         seen = [error.response] if isinstance(error, httpx2.HTTPStatusError) else seen
         status = seen[-1].status_code if seen else 200
-        check = f"Check {self._section}."
+        check = f"Check {self._entry.place}."
         if isinstance(error, StepError):
             return error
         if status in (401, 403):
@@ -145,7 +136,7 @@ class Connection:
         return TransientError(self._message(what, log=True), "connection")
 
     def _message(self, what: str, *, log: bool = False) -> str:
-        secrets = self._services.secrets
+        secrets = self._entry.secrets
         tail = self._stderr.tail(secrets) if log else ""
-        message = secrets.scrub_error(f'MCP server "{self._name}" {what}')
+        message = secrets.scrub_error(f'MCP server "{self._entry.name}" {what}')
         return message + (tail and f"\nThe end of its stderr:\n{tail}")

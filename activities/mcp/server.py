@@ -12,9 +12,9 @@ from mcp.types import CallToolResult, Tool
 from stretto.activities.mcp.arguments import fitted
 from stretto.activities.mcp.connection import Connection
 from stretto.activities.mcp.content import returned
+from stretto.activities.mcp.entries import Entry
 from stretto.activities.mcp.transports import answers
 from stretto.activities.runtime.call import Call
-from stretto.activities.runtime.services import Services
 from stretto.core.data.errors import StepError, TransientError
 from stretto.core.data.plain import Schema
 from stretto.core.wire.calls import McpCall, McpTools, Returned
@@ -26,10 +26,9 @@ _Answer = TypeVar("_Answer")
 
 
 class Server:
-    def __init__(self, name: str, services: Services) -> None:
-        self.settings = services.settings.mcp[name]
-        self._name = name
-        self._services = services
+    def __init__(self, entry: Entry) -> None:
+        self.settings = entry.settings
+        self._entry = entry
         self._connections: list[Connection] = []
         self._schemas: dict[str, Schema] = {}
 
@@ -62,7 +61,7 @@ class Server:
             if cursor is None or (not cursor and str(client.protocol_version) < "2026"):
                 return list(tools.values())
         raise StepError(
-            f'MCP server "{self._name}" was still listing tools after {_MAX_PAGES} pages. '
+            f'MCP server "{self._entry.name}" was still listing tools after {_MAX_PAGES} pages. '
             "Its last page must have no cursor.",
             "limit",
         )
@@ -104,8 +103,8 @@ class Server:
                 request.tool, request.arguments, progress_callback=progressed
             )
         raise TransientError(
-            f'MCP server "{self._name}" was silent for {seconds:g} s, so the call may or may not '
-            "have taken effect. Raise its stall_timeout.",
+            f'MCP server "{self._entry.name}" was silent for {seconds:g} s, so the call may or '
+            "may not have taken effect. Raise its stall_timeout.",
             "stall",
         )
 
@@ -128,7 +127,7 @@ class Server:
     def _connection(self) -> Connection:
         if not self._connections or not self._connections[-1].usable:
             closing = [old for old in self._connections if not old.task.done()]
-            self._connections = [*closing, Connection(self._name, self._services)]
+            self._connections = [*closing, Connection(self._entry)]
         return self._connections[-1]
 
     async def aclose(self) -> None:

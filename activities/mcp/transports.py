@@ -5,7 +5,6 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 import httpx2
@@ -13,11 +12,10 @@ from mcp.client.sse import sse_client
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
-from stretto.activities.mcp.entries import command_of, headers_of, url_of
+from stretto.activities.mcp.entries import Entry
 from stretto.activities.runtime.processes import guarded
 from stretto.core.data.files import MAX_FILE_BYTES
 from stretto.core.data.secrets import Secrets
-from stretto.core.data.settings import McpServer
 
 _TAIL_BYTES = 16_384
 
@@ -60,22 +58,20 @@ class Stderr:
 
 
 @asynccontextmanager
-async def over_stdio(
-    settings: McpServer, folder: Path, secrets: Secrets, place: str, stderr: Stderr
-) -> AsyncIterator[Any]:
-    command, env = command_of(settings, folder, secrets, place)
+async def over_stdio(entry: Entry, stderr: Stderr) -> AsyncIterator[Any]:
+    command, env = entry.command()
     guard, *rest = guarded(command)
-    parameters = StdioServerParameters(command=guard, args=rest, env=env, cwd=folder)
+    parameters = StdioServerParameters(command=guard, args=rest, env=env, cwd=entry.folder)
     async with stderr.capture() as log, stdio_client(parameters, log) as streams:
         yield streams
 
 
 @asynccontextmanager
-async def over_http(settings: McpServer, secrets: Secrets, place: str) -> AsyncIterator[Any]:
-    url, headers = url_of(settings, secrets, place), headers_of(settings, secrets, place)
+async def over_http(entry: Entry) -> AsyncIterator[Any]:
+    url, settings = entry.url(), entry.settings
     http = await asyncio.to_thread(  # it loads the certificates
         httpx2.AsyncClient,
-        headers=headers,
+        headers=entry.headers(),
         timeout=httpx2.Timeout(None, connect=settings.connect_timeout),
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
         event_hooks={"response": [_note_answer]},

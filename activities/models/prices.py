@@ -10,8 +10,9 @@ from stretto.core.data.errors import StepError
 from stretto.core.data.settings import Settings
 from stretto.core.data.usage import Spend, Usage
 
-_listings: dict[tuple[str, str | None, str], Listing | None] = {}
-"""By maker, URL and model name."""
+_Key = tuple[str, str | None, str] | None
+"""Maker, URL and model name. None for a model that the library can't know."""
+_listings: dict[_Key, Listing | None] = {None: None}
 
 
 def estimate_tokens(characters: int) -> int:
@@ -52,36 +53,35 @@ def spend_of(
     return Spend(usage=usage, tokens=read + written, usd=usd or 0.0)
 
 
+def is_priced(model: str, settings: Settings) -> bool:
+    """`has_price`, blocking."""
+    return model in settings.prices or listing(_key(model, settings)) is not None
+
+
 async def has_price(model: str, settings: Settings) -> bool:
-    """Loads the library off the event loop, and only for a model that it might list."""
-    if model in settings.prices:
-        return True
-    if (key := _key(model, settings)) is None:
-        return False
-    if key not in _listings:
-        await asyncio.to_thread(_listing, key)
-    return _listings[key] is not None
+    return model in settings.prices or await _loaded(model, settings) is not None
 
 
 async def context_window(model: str, settings: Settings) -> int | None:
     """In tokens, where it is known."""
     if (price := settings.prices.get(model)) and price.context_window:
         return price.context_window
-    if (key := _key(model, settings)) is None:
-        return None
-    listing = _listings[key] if key in _listings else await asyncio.to_thread(_listing, key)
-    return listing.context_window if listing else None
+    listed = await _loaded(model, settings)
+    return listed.context_window if listed else None
 
 
-def loading_price(model: str, settings: Settings) -> contextlib.AbstractAsyncContextManager[None]:
-    """Loads the model's price, if need be, while the block waits for the model."""
-    key = None if model in settings.prices else _key(model, settings)
-    known = key is None or key in _listings
-    return contextlib.nullcontext() if known else _loading(model, settings)
+async def _loaded(model: str, settings: Settings) -> Listing | None:
+    """Loads the library off the event loop, and only for a model that it might list."""
+    key = _key(model, settings)
+    return _listings[key] if key in _listings else await asyncio.to_thread(listing, key)
 
 
 @contextlib.asynccontextmanager
-async def _loading(model: str, settings: Settings) -> AsyncIterator[None]:
+async def loading_price(model: str, settings: Settings) -> AsyncIterator[None]:
+    """Loads the model's price, if need be, while the block waits for the model."""
+    if model in settings.prices or _key(model, settings) in _listings:
+        yield
+        return
     loading = asyncio.ensure_future(has_price(model, settings))
     try:
         yield
@@ -109,14 +109,13 @@ def _cost(
         return (
             (read - cached) * price.input + cached * cached_price + written * price.output
         ) / 1e6
-    key = _key(model, settings)
-    if key is None or (listing := _listing(key)) is None:
+    if (listed := listing(_key(model, settings))) is None:
         return None
     caching = min(caching, read - cached)
-    return listing.cost(Tokens(read - cached - caching, cached, caching, written))
+    return listed.cost(Tokens(read - cached - caching, cached, caching, written))
 
 
-def _key(model: str, settings: Settings) -> tuple[str, str | None, str] | None:
+def _key(model: str, settings: Settings) -> _Key:
     provider, _, name = model.partition(":")
     if provider == BRIDGE:
         provider, _, name = name.removeprefix("gateway/").partition(":")
@@ -125,8 +124,8 @@ def _key(model: str, settings: Settings) -> tuple[str, str | None, str] | None:
     return (*maker, name) if maker else None
 
 
-def _listing(key: tuple[str, str | None, str]) -> Listing | None:
-    if key not in _listings:
+def listing(key: _Key) -> Listing | None:
+    if key and key not in _listings:
         from genai_prices.data_snapshot import get_snapshot
 
         maker, url, name = key

@@ -1,14 +1,12 @@
 """What would stop a project's runs, found without calling a model or starting a program."""
 
-import asyncio
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from stretto.activities.acp.catalog import choose, command_for, reports_cost
-from stretto.activities.mcp.entries import command_of, headers_of, section_of, server_named, url_of
-from stretto.activities.models.prices import has_price, unpriced
+from stretto.activities.mcp.entries import Entry
+from stretto.activities.models.prices import is_priced, unpriced
 from stretto.activities.models.providers import provider_for
 from stretto.core.data.errors import StepError, suggest
 from stretto.core.data.secrets import Secrets
@@ -37,7 +35,7 @@ def check(project: Project) -> list[Finding]:
     for finding in (*_models(uses, project.settings), *_tools(uses, project)):
         lacking.setdefault(finding.message, finding)
     hazards = dict.fromkeys(hazard for flow in uses.flows.values() for hazard in flow.hazards)
-    unsafe = [Finding("error", str(hazard.place), hazard.message) for hazard in hazards]
+    unsafe = [Finding("error", str(place), message) for place, message in hazards]
     return sorted([*lacking.values(), *unsafe], key=lambda finding: finding.severity)
 
 
@@ -111,7 +109,7 @@ def _models(uses: _Uses, settings: Settings) -> Iterator[Finding]:
             yield Finding("error", place, str(error))
             if error.kind != "auth":
                 continue
-        if _is_priced(model, settings):
+        if (reports_cost if model.startswith("acp:") else is_priced)(model, settings):
             continue
         if model in capped:
             yield Finding("error", capped[model], str(unpriced(model)))
@@ -132,13 +130,6 @@ def _reach_agent(model: str, settings: Settings) -> None:
         raise StepError(f'{choice.section}: the workspace "{workspace}" is not a folder.', "config")
 
 
-def _is_priced(model: str, settings: Settings) -> bool:
-    if model.startswith("acp:"):
-        return reports_cost(model, settings)
-    with ThreadPoolExecutor(1) as thread:  # the caller's may have a running loop
-        return thread.submit(asyncio.run, has_price(model, settings)).result()
-
-
 def _tools(uses: _Uses, project: Project) -> Iterator[Finding]:
     named = {tool.step: way.place for agent, way in uses.agents for tool in agent.named_tools}
     for name, place in named.items():
@@ -152,10 +143,9 @@ def _tools(uses: _Uses, project: Project) -> Iterator[Finding]:
 
 
 def _reach_server(name: str, settings: Settings) -> None:
-    server = server_named(name, settings)
-    section, secrets = section_of(name, server), Secrets()
-    headers_of(server, secrets, section)
-    if server.url:
-        url_of(server, secrets, section)
+    entry = Entry(name, settings, Secrets())
+    entry.headers()
+    if entry.settings.url:
+        entry.url()
     else:
-        command_of(server, settings.folder, secrets, section)
+        entry.command()

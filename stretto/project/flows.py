@@ -5,7 +5,6 @@ import inspect
 import linecache
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from stretto.core.code import registry
@@ -57,18 +56,12 @@ _HAZARDS = [
 ]
 
 
-@dataclass(frozen=True)
-class Hazard:
-    place: Place
-    message: str
-
-
 class FlowSource:
     """Reads the flow, and the functions of its own package that it calls as plain functions."""
 
     def __init__(self, plan: FlowPlan) -> None:
         self.steps: list[Step[Any, Any]] = []
-        self.hazards: list[Hazard] = []
+        self.hazards: list[tuple[Place, str]] = []
         self._name = plan.name
         self._read: set[object] = set()
         function = _plain(registry.find(plan.code).function)
@@ -109,7 +102,7 @@ class FlowSource:
                     f'flow "{self._name}" {does} with {ast.unparse(node)[:60]}, but a flow runs '
                     f"again on every replay. {remedy}."
                 )
-                self.hazards.append(Hazard(place, message))
+                self.hazards.append((place, message))
                 return
 
 

@@ -1,9 +1,6 @@
 """A scripted reply worked out in full, ready for any API to put into its own format."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from secrets import token_hex
 from typing import NamedTuple
@@ -29,37 +26,21 @@ class Call(NamedTuple):
         return split(self.arguments, 2)
 
 
-@dataclass
 class Answer:
-    id: str
-    model: str
-    pieces: list[str]
-    calls: list[Call]
-    reasoning: str | None
-    tokens: Tokens | None
-    finish: str
-    body: Json
-    """Of the request."""
-
-    @staticmethod
-    def of(body: Json, say: Say, uses: Sequence[Use] = ()) -> Answer:
+    def __init__(self, body: Json, say: Say, uses: Sequence[Use] = ()) -> None:
+        """`body` is that of the request."""
+        self.id = token_hex(8)
+        self.body = body
+        self.model: str = body["model"]
         chunks = say.chunks
-        return Answer(
-            id=token_hex(8),
-            model=body["model"],
-            pieces=split(as_text(say.text), chunks) if isinstance(chunks, int) else list(chunks),
-            calls=[
-                Call(u.id or f"call_{token_hex(8)}", u.name, as_text(u.arguments)) for u in uses
-            ],
-            reasoning=say.reasoning,
-            tokens=Tokens(*say.usage) if say.usage else None,
-            finish=say.finish or ("tool_calls" if uses else "stop"),
-            body=body,
-        )
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces)
+        self.pieces = split(as_text(say.text), chunks) if isinstance(chunks, int) else list(chunks)
+        self.text = "".join(self.pieces)
+        self.calls = [
+            Call(use.id or f"call_{token_hex(8)}", use.name, as_text(use.arguments)) for use in uses
+        ]
+        self.reasoning = say.reasoning
+        self.tokens = Tokens(*say.usage) if say.usage else None
+        self.finish = say.finish or ("tool_calls" if uses else "stop")
 
 
 def split(text: str, count: int) -> list[str]:

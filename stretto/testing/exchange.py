@@ -23,7 +23,7 @@ _STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _JSON = {"Content-Type": "application/json"}
 
 
-async def serve(http: web.BaseRequest, script: Script, log: list[Request]) -> web.StreamResponse:
+async def serve(http: web.BaseRequest, script: Script, strict: bool) -> web.StreamResponse:
     started_at = time.time()
     endpoint = http.path.rpartition("/")[2]
     if endpoint == "count_tokens":  # coding agents ask these two as they start
@@ -49,10 +49,10 @@ async def serve(http: web.BaseRequest, script: Script, log: list[Request]) -> we
             started_at,
         )
         request.step = script.steps.get(http.headers.get("Idempotency-Key", ""), "")
-        refusal = script.refusal(request)
+        refusal = script.refusal(request, strict)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         return web.json_response(api.error(Fail(400, f"malformed request: {error!r}")), status=400)
-    (script.refused if refusal else log).append(request)
+    (script.refused if refusal else script.requests).append(request)
     exchange = Exchange(http, api, request)
     try:
         try:
@@ -100,7 +100,7 @@ class Exchange:
                 await asyncio.Future()
 
     async def _say(self, say: Say, uses: list[Use]) -> None:
-        answer = Answer.of(self.request.body, say, uses)
+        answer = Answer(self.request.body, say, uses)
         if not self.request.body.get("stream"):
             await asyncio.sleep(say.chunk_delay * len(answer.pieces[1:]))
             return await self._send(to_json(self.api.whole(answer)), 200, _JSON)
@@ -132,7 +132,7 @@ class Exchange:
 
     async def _begin(self, text: str) -> None:
         """An answer up to the end of `text`, without the events that would close it."""
-        events = list(self.api.events(Answer.of(self.request.body, Say(text))))
+        events = list(self.api.events(Answer(self.request.body, Say(text))))
         last = max((n for n, event in enumerate(events) if self.api.is_text(event)), default=0)
         await self.response.prepare(self.http)
         await self.response.write(b"".join(map(_frame, events[: last + 1])))

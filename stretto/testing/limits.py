@@ -1,6 +1,5 @@
 """How much a scripted model takes: at once, and in a second."""
 
-import contextlib
 import math
 import time
 from dataclasses import dataclass
@@ -60,14 +59,3 @@ def window_refusal(request: Request, window: int) -> Fail | None:
         f"However, your messages resulted in {request.tokens} tokens."
     )
     return Fail(400, message, code="context_length_exceeded")
-
-
-def listed_window(request: Request) -> int | None:
-    from genai_prices.data_snapshot import get_snapshot
-
-    maker = request.api.partition("-")[0]
-    with contextlib.suppress(LookupError):
-        return (
-            get_snapshot().find_provider_model(request.model, None, maker, None)[1].context_window
-        )
-    return None

@@ -34,10 +34,12 @@ class Models:
     """
 
     def __init__(self, port: int = 0, *, strict: bool = True) -> None:
-        self.requests: list[Request] = []
-        """Every model call that was not `refused`, in order of arrival."""
         self._port = port
-        self._script = Script(strict)
+        self._script = Script()
+        self.strict: bool = strict
+        """Whether it refuses what the real API would. This can be set at any time."""
+        self.requests: list[Request] = self._script.requests
+        """Every model call that was not `refused`, in order of arrival."""
 
     def on(self, match: Match, *replies: Any, instructions: str = "", prompt: str = "") -> Self:
         """Answer the matching calls with `replies` in order, the last of them from then on.
@@ -74,15 +76,6 @@ class Models:
         )
         self._script.limits.append(Limit(name, window, requests, tokens, retry_after))
         return self
-
-    @property
-    def strict(self) -> bool:
-        """Whether it refuses what the real API would. This can be set at any time."""
-        return self._script.strict
-
-    @strict.setter
-    def strict(self, strict: bool) -> None:
-        self._script.strict = strict
 
     @property
     def refused(self) -> list[Request]:
@@ -172,7 +165,7 @@ class Models:
 
     async def _serve(self, listener: socket.socket) -> None:
         server = web.Server(
-            lambda http: serve(http, self._script, self.requests),
+            lambda http: serve(http, self._script, self.strict),
             handler_cancellation=True,
             access_log=None,
         )

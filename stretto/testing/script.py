@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from stretto.activities.models.prices import listing
 from stretto.testing.checks import anthropic, openai
 from stretto.testing.checks.refusals import Refusal
-from stretto.testing.limits import Limit, listed_window, window_refusal
+from stretto.testing.limits import Limit, window_refusal
 from stretto.testing.log import Request
 from stretto.testing.replies import Fail, Raw
 
@@ -47,8 +48,8 @@ def is_named(name: str, request: Request) -> bool:
 
 
 class Script:
-    def __init__(self, strict: bool) -> None:
-        self.strict = strict
+    def __init__(self) -> None:
+        self.requests: list[Request] = []
         self.limits: list[Limit] = []
         self.refused: list[Request] = []
         self.rules: list[Rule] = []
@@ -60,17 +61,18 @@ class Script:
         """The models of providers whose rules are unknown."""
         self._sent_raw = False
 
-    def refusal(self, request: Request) -> Fail | None:
+    def refusal(self, request: Request, strict: bool) -> Fail | None:
         """What the real API would say before any model saw the request."""
         limits = [limit for limit in reversed(self.limits) if is_named(limit.name, request)]
         window = next((limit.window for limit in limits if limit.window), None)
-        if self.strict and request.model not in self.compatible:
+        if strict and request.model not in self.compatible:
             try:
                 self._check(request)
             except Refusal as refusal:
                 return Fail(400, refusal.message, code=refusal.code, param=refusal.param)
             if not window and int(request.headers.get("content-length", 0)) > _FITS_ANY_WINDOW:
-                window = listed_window(request)
+                listed = listing((request.api.partition("-")[0], None, request.model))
+                window = listed.context_window if listed else None
         if window and (too_long := window_refusal(request, window)):
             return too_long
         rated = next((limit for limit in limits if limit.requests or limit.tokens), None)
