@@ -3,6 +3,7 @@
 Names are imported on first use, so that the command line starts quickly.
 """
 
+import ast
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -104,54 +105,18 @@ if TYPE_CHECKING:
     )
     from stretto.workers.plugin import StrettoPlugin as StrettoPlugin
 
-_HOMES = {
-    "client.client": "Client",
-    "client.conversations": "Conversation",
-    "client.handle": "Handle",
-    "client.opening": "connect",
-    "core.steps.agent": "Agent",
-    "core.steps.ask": "ask",
-    "core.wire.calls": "Approval",
-    "core.code.context": "Context",
-    "core.steps.contests": "Stage cascade failover race",
-    "core.data.errors": "DefinitionError ErrorInfo RunNotFound ServerError StepError "
-    "StrettoError TransientError UsageError",
-    "core.wire.events": "AnswerRefused MessageDelivered MessageReceived MessageUnread "
-    "ApprovalRequested ApprovalResolved ApprovalWithdrawn AttemptFinished "
-    "BackgroundFinished BackgroundStarted CallFinished CallStarted Compacted Event "
-    "RowFinished RunFinished RunStarted StageFinished StageSkipped StageStarted "
-    "StepFinished StepStarted TextDelta TextVoid ToolFinished ToolStarted",
-    "core.data.files": "File",
-    "core.steps.functions": "flow step",
-    "core.steps.graph": "Graph graph",
-    "core.steps.loop": "loop",
-    "core.data.failures": "RunFailed",
-    "core.code.meter": "Meter",
-    "core.steps.pipeline": "Pipeline compose pipeline",
-    "core.steps.pool": "Pool pool",
-    "core.steps.prompts": "PromptContext",
-    "core.data.results": "Attempt Result Row StageResult ToolCall",
-    "core.data.settings": "AcpAgent McpServer Price Provider Settings",
-    "core.steps.step": "Step saved",
-    "core.steps.tools": "Tool",
-    "core.data.usage": "Budget Usage",
-    "core.data.values": "Input",
-    "core.wire.reuse": "PlannedStep",
-    "core.wire.turns": "Compact",
-    "project": "Project load_project load_settings load_workflow named parse_workflow",
-    "workers.plugin": "StrettoPlugin",
-}
-_MODULES = {name: module for module, names in _HOMES.items() for name in names.split()}
-
 if not TYPE_CHECKING:
+    # The imports above are the one list of public names. Python skips them, so they are read here.
+    _IMPORTS = next(
+        part.body for part in ast.parse(__loader__.get_data(__file__)).body if type(part) is ast.If
+    )
+    _MODULES = {each.name: line.module for line in _IMPORTS for each in line.names}
     __all__ = sorted(_MODULES)
 
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module 'stretto' has no attribute {name!r}")
-        found = globals()[name] = getattr(
-            importlib.import_module(f"stretto.{_MODULES[name]}"), name
-        )
+        found = globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
         return found
 
     def __dir__() -> list[str]:
