@@ -83,17 +83,12 @@ async def _select(
     except RequestError as error:
         raise _refused(process, name, wanted, detail_of(error), known) from None
     now = next((o["currentValue"] for o in offered or [] if o["id"] == name), value)
-    is_alias = value not in known and now != option["currentValue"]
-    if not (now == value or is_alias or _describes(listed, now, value)):
+    about = next((f"{now} {o.get('description')}" for o in listed if o["value"] == now), "")
+    # An unlisted alias, such as "opus", may also mean what was selected anyway.
+    understood = now != option["currentValue"] or value.lower() in about.lower()
+    if now != value and (value in known or not understood):
         raise _refused(process, name, wanted, f'it stayed with "{now}"', known)
     return offered or []
-
-
-def _describes(listed: list[dict[str, Json]], current: str, alias: str) -> bool:
-    """Whether an unlisted alias, such as "opus", means what was selected anyway."""
-    values = [one["value"] for one in listed]
-    about = (f"{current} {o.get('description')}" for o in listed if o["value"] == current)
-    return alias not in values and alias.lower() in next(about, "").lower()
 
 
 def _refused(process: AgentProcess, name: str, value: str, why: str, known: list[str]) -> StepError:

@@ -8,16 +8,11 @@ READING = ("read", "search", "think")
 CANCELLED = {"outcome": {"outcome": "cancelled"}}
 
 
-def acceptable(policy: str, *, allowed: bool) -> tuple[str, ...]:
-    """The kinds of option that say so, best first. Their ids differ from agent to agent."""
-    if not allowed:
-        return "reject_once", "reject_always"
+def pick(options: list[dict[str, Json]], policy: str, *, allowed: bool) -> dict[str, Json]:
+    """The best option that says so, by its kind. Their ids differ from agent to agent."""
     # "Always" would cover later uses that a narrower policy has not seen.
-    return ("allow_once", "allow_always") if policy == "allow" else ("allow_once",)
-
-
-def pick(options: list[dict[str, Json]], kinds: tuple[str, ...]) -> dict[str, Json]:
-    for kind in kinds:
+    allowing = ["allow_once", "allow_always"] if policy == "allow" else ["allow_once"]
+    for kind in allowing if allowed else ["reject_once", "reject_always"]:
         for option in options:
             if option.get("kind") == kind:
                 return {"outcome": {"outcome": "selected", "optionId": option["optionId"]}}

@@ -237,9 +237,7 @@ class Session:
             allowed = policy == "allow" or (
                 policy == "read" and tool.get("kind") in permissions.READING
             )
-        answer = permissions.pick(
-            params.get("options") or [], permissions.acceptable(policy, allowed=allowed)
-        )
+        answer = permissions.pick(params.get("options") or [], policy, allowed=allowed)
         if allowed and answer is not permissions.CANCELLED:
             self._denied = None
         else:

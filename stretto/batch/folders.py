@@ -3,7 +3,6 @@
 import contextlib
 import glob
 from fnmatch import fnmatch
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,8 @@ def is_many(path: Path) -> bool:
 
 def files_of(path: Path) -> dict[str, Path]:
     """By their paths below the folder, in order. Hidden files and Office's locks are left out."""
-    fixed = takewhile(lambda part: not glob.has_magic(part[1]), _steps(path))
-    root = path if path.is_dir() else [Path(path.anchor), *(each for each, _ in fixed)][-1]
-    pattern = "**" if path.is_dir() else str(path.relative_to(root))
+    root = next(folder for folder in (path, *path.parents) if folder.is_dir())
+    pattern = "**" if root == path else str(path.relative_to(root))
     names = sorted(glob.glob(pattern, root_dir=root, recursive=True))
     found = {Path(name).as_posix(): root / name for name in names}
     return {
@@ -37,11 +35,6 @@ def would_hold(path: Path, file: Path) -> bool:
     return fnmatch(str(file), str(path).replace("**/", "*")) and (
         "**" in path.parts or len(file.parts) == len(path.parts)
     )
-
-
-def _steps(path: Path) -> list[tuple[Path, str]]:
-    """Each folder on the way, and its name unless it is really there."""
-    return [(each, "" if each.is_dir() else each.name) for each in [*path.parents[::-1], path]]
 
 
 def file_row(name: str, path: Path, takes: Any, longest: int) -> Any:

@@ -97,16 +97,16 @@ def _servers(theirs: Fields) -> list[Any]:
         raise theirs.place.at(servers).error(
             "`mcpServers` can only name servers. Move their definitions to .mcp.json."
         )
-    return [_at(f"mcp:{server}", server) for server in theirs.listed("mcpServers")]
+    return [server.part(f"mcp:{server}") for server in theirs.listed("mcpServers")]
 
 
 def _ours(tool: Any) -> list[Any]:
     """Stretto's names for one entry of a list of tools."""
-    if isinstance(tool, str) and tool.startswith("mcp__"):
+    if isinstance(tool, Text) and tool.startswith("mcp__"):
         server, _, name = tool.removeprefix("mcp__").partition("__")
-        return [_at(f"mcp:{server}" if name in ("", "*") else f"mcp:{server}/{name}", tool)]
-    if isinstance(tool, str) and (delegates := _DELEGATES.fullmatch(tool)):
-        return [_at(name.strip(), tool) for name in delegates[1].split(",") if name.strip()]
+        return [tool.part(f"mcp:{server}" if name in ("", "*") else f"mcp:{server}/{name}")]
+    if isinstance(tool, Text) and (delegates := _DELEGATES.fullmatch(tool)):
+        return [tool.part(name.strip()) for name in delegates[1].split(",") if name.strip()]
     return [tool]
 
 
@@ -155,10 +155,3 @@ def _about_own_tools(own: list[str], model: str | None, coding: bool) -> str:
         f"`tools` names {', '.join(own)}, which a model has only inside Claude Code. To run this "
         f"agent there, write `model: acp:claude{alias}`. Or replace them with steps or MCP tools."
     )
-
-
-def _at(text: str, source: Any) -> Text:
-    """With the line that it came from."""
-    made = Text(text)
-    made.line, made.plain = source.line, False
-    return made

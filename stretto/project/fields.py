@@ -54,10 +54,7 @@ class Fields:
         """A list, which may also be written `a` or `a, b`."""
         value = self.get(name)
         if isinstance(value, Text):
-            words = [Text(word.strip()) for word in _ITEM.findall(value) if word.strip()]
-            for word in words:
-                word.line, word.plain = value.line, False
-            return list(words)
+            return [value.part(word.strip()) for word in _ITEM.findall(value) if word.strip()]
         if isinstance(value, dict):
             raise self.place.at(value).error(f'`{name}` must be a list. Start each item with "- ".')
         return [item for item in value or () if item != ""]

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from stretto.core.data.errors import suggest
 from stretto.core.data.settings import Settings
+from stretto.project.fields import names_in
 from stretto.project.mcp_json import read_servers
 from stretto.project.sources import place_of, read_text
 
@@ -74,14 +75,11 @@ def _explain(fault: Any) -> str:
     if fault["type"] != "extra_forbidden":
         return f"{'.'.join(path)}: {fault['msg'].removeprefix('Value error, ')}."
     *table, field = path
+    at_top = names_in(Settings, "folder")
     if not table:
-        return f'it has the unknown field "{field}".{suggest(field, _fields(Settings))}'
+        return f'it has the unknown field "{field}".{suggest(field, at_top)}'
     section = typing.get_args(Settings.model_fields[table[0]].annotation)[1]
-    hint = suggest(field, _fields(section))
-    if field in _fields(Settings):
+    hint = suggest(field, names_in(section))
+    if field in at_top:
         hint = " Move it to the top of the file, above every [heading]."
     return f'[{".".join(table)}] has the unknown field "{field}".{hint}'
-
-
-def _fields(model: Any) -> set[str]:
-    return set(model.model_fields) - {"folder"}
