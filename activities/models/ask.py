@@ -27,7 +27,7 @@ from stretto.activities.runtime.services import Services
 from stretto.activities.runtime.throttles import Throttles
 from stretto.core.data.errors import StepError
 from stretto.core.data.plain import Json
-from stretto.core.wire.turns import Message, Setup
+from stretto.core.wire.turns import CLAUDE_CODE, Message, Setup
 
 if TYPE_CHECKING:
     from stretto.activities.models.bridge.exchange import Bridge
@@ -129,6 +129,8 @@ async def ask(
     endpoint = provider_for(model, services.settings, await key_for_run(model, call))
     if taken := sorted(_NOT_OPTIONS & setup.options.keys()):
         raise StepError(f'`options` can\'t set "{taken[0]}". Remove it.', "config")
+    # The agent's own tools and turns already keep to the limits from a Claude Code file.
+    options = {name: value for name, value in setup.options.items() if name != CLAUDE_CODE}
     servers = services.get(Servers)
     await servers.prepare(endpoint)
     limits = endpoint.limits.max_concurrency, endpoint.limits.requests_per_second
@@ -140,7 +142,7 @@ async def ask(
             whole = await asyncio.to_thread(lambda: [with_contents(m) for m in messages])
         request = _request(model, endpoint, setup, whole, max_tokens)
         async with loading_price(model, services.settings), call.timed():
-            return await servers.send(model, endpoint, request, setup.options, call)
+            return await servers.send(model, endpoint, request, options, call)
 
     account = endpoint.base, model.partition(":")[2], endpoint.credentials
     answer = await services.get(Throttles).of(model, account).send(call, room, send)
