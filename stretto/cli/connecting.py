@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,19 +46,34 @@ def step_named(name: str, project: Project) -> Step[Any, Any]:
     return project.steps[name]
 
 
-def open_client(
-    project: Project | None = None, task_queue: str | None = None, metrics: str | None = None
-) -> AbstractAsyncContextManager[Client]:
-    """Without a project it reads none of the user's files, so a broken one is no obstacle."""
+def load_for(name: str, project: Path | None, task_queue: str | None) -> Project | None:
+    """Standing workers have their own definitions, so with a task queue none are needed here."""
+    if loaded := None if task_queue else load_steps(project):
+        step_named(name, loaded)
+    return loaded
+
+
+@asynccontextmanager
+async def open_client(
+    project: Project | None = None,
+    task_queue: str | None = None,
+    *,
+    named: Path | None = None,
+    detach: bool = False,
+    metrics: str | None = None,
+) -> AsyncIterator[Client]:
+    """Without a project it reads none of the user's files, so a broken one is no obstacle.
+
+    `named` is `--project`. With `detach`, runs go to the project's standing workers.
+    """
     from stretto.client.opening import connect
+    from stretto.client.projects import Owner
     from stretto.core.data.settings import Settings
 
-    if project is None:
-        return connect(settings=Settings(), task_queue=task_queue)
-    return connect(
-        steps=project.steps,
-        settings=project.settings,
-        task_queue=task_queue,
-        metrics=metrics,
-        deps=project.deps,
-    )
+    own: dict[str, Any] = {"settings": Settings()}
+    if project:
+        own = {"steps": project.steps, "settings": project.settings, "deps": project.deps}
+        task_queue = Owner.of(project.settings).queue if detach else task_queue
+    async with connect(task_queue=task_queue, metrics=metrics, **own) as client:
+        client.launcher.ownership.moved = named is not None
+        yield client

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from stretto.cli.connecting import load_steps, open_client, step_named
+from stretto.cli.connecting import load_for, open_client
 from stretto.cli.inputs import read_budget, read_context
 from stretto.cli.options import BudgetUsd, Context, Model, ProjectFolder, TaskQueue
 from stretto.cli.output import command, end_question, note, put_question
@@ -28,16 +28,14 @@ async def chat(
     """
     options: dict[str, Any] = {"model": model, "budget": read_budget(budget, None)}
     options["context"] = read_context(context or ())
-    loaded = None if task_queue else load_steps(project)
-    if loaded:
-        step_named(name, loaded)
+    loaded = load_for(name, project, task_queue)
 
     from stretto.cli.asking import next_line
     from stretto.cli.attending import attend
     from stretto.client.ids import new_id
 
     conversation, status = conversation or new_id(name), 0
-    async with open_client(loaded, task_queue) as client:
+    async with open_client(loaded, task_queue, named=project) as client:
         turns = await client.conversation(conversation).resume()
         note(
             f"Ctrl-D leaves. To come back: {command('chat', name, '--conversation', conversation)}"

@@ -58,10 +58,7 @@ async def resume(
     if latest and new_id:
         raise UsageError("--as names a run that comes from a file. Leave it out.")
     loaded, queue = (None, task_queue) if task_queue else await _place(latest, request, project)
-    if detach and loaded:
-        queue = Owner.of(loaded.settings).queue
-    async with open_client(loaded, queue) as client:
-        client.launcher.ownership.moved = project is not None
+    async with open_client(loaded, queue, named=project, detach=detach) as client:
         if dry_run:
             return _show(await _plan(client, id, latest is None, request, options), json=json)
         if latest is None:

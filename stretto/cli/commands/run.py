@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from stretto.cli.connecting import load_steps, open_client, step_named
+from stretto.cli.connecting import load_for, open_client
 from stretto.cli.inputs import Terms, read_input, read_terms
 from stretto.cli.options import Detach, JsonFlag, ProjectFolder, TaskQueue
 from stretto.core.data.errors import UsageError
@@ -49,17 +49,11 @@ async def run(
     if each and (input is not None or input_file or file or conversation):
         raise UsageError("with --each, the rows are the input. Leave out any other.")
     given, options = read_input(input, input_file, file or ()), read_terms(terms)
-    # Standing workers have their own definitions, so with --task-queue none are needed here.
-    loaded = None if task_queue else load_steps(project)
-    if loaded:
-        step_named(name, loaded)
+    loaded = load_for(name, project, task_queue)
 
     from stretto.cli.attending import attend, leave
-    from stretto.client.projects import Owner
 
-    queue = Owner.of(loaded.settings).queue if loaded and detach else task_queue
-    async with open_client(loaded, queue) as client:
-        client.launcher.ownership.moved = project is not None
+    async with open_client(loaded, task_queue, named=project, detach=detach) as client:
         if each:
             from stretto.cli.each import run_each
 

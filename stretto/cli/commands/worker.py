@@ -25,12 +25,12 @@ async def worker(
         metrics: Serve Prometheus metrics at this address.
     """
     loaded = load_steps(project)
-    async with open_client(loaded, metrics=metrics) as client:
-        client.launcher.ownership.moved = project is not None
-        async with client.launcher.ownership.serving(task_queue) as queue:
-            address = client.temporal.service_client.config.target_host
-            steps = counted(len(loaded.steps), "step")
-            ready = f'Serving {steps} on the queue "{queue}" at {address}.'
-            await serve(
-                client.temporal, client.plugin, queue, grace=grace, on_ready=lambda: note(ready)
-            )
+    async with (
+        open_client(loaded, named=project, metrics=metrics) as client,
+        client.launcher.ownership.serving(task_queue) as queue,
+    ):
+        address = client.temporal.service_client.config.target_host
+        ready = f'Serving {counted(len(loaded.steps), "step")} on the queue "{queue}" at {address}.'
+        await serve(
+            client.temporal, client.plugin, queue, grace=grace, on_ready=lambda: note(ready)
+        )
