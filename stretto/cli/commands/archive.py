@@ -22,15 +22,8 @@ if TYPE_CHECKING:
 SUFFIX = ".stretto"
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
-Grace = Annotated[
-    str | None,
-    Parameter(metavar="AGE", help="Keep blobs written this lately. Default: 15m."),
-]
-
-
-def is_export(name: str) -> bool:
-    """Whether an argument that may be a run's id means a file."""
-    return name.endswith(SUFFIX) or os.path.isfile(name)
+Grace = Annotated[str, Parameter(metavar="AGE", help="Keep blobs written this lately.")]
+_GRACE = "15m"
 
 
 async def export(
@@ -69,7 +62,7 @@ async def replay(id: str, /, *, project: ProjectFolder = None, json: JsonFlag = 
     from stretto.client.replay import replay_export
 
     loaded = load(project)
-    if is_export(id):
+    if id.endswith(SUFFIX) or os.path.isfile(id):
         found = await replay_export(id, loaded.steps)
     else:
         async with open_client(loaded) as client:
@@ -95,7 +88,7 @@ async def delete(
     /,
     *,
     conversation: Annotated[str | None, Parameter(metavar="NAME")] = None,
-    grace: Grace = None,
+    grace: Grace = _GRACE,
     json: JsonFlag = False,
 ) -> None:
     """Delete a run that has ended, with its earlier tries, its children and its own blobs.
@@ -105,18 +98,18 @@ async def delete(
     """
     if bool(id) == bool(conversation):
         raise UsageError("give either a run's id or --conversation NAME.")
-    options = _grace(grace)
+    recent = _age(grace)
     async with open_client() as client:
         delete = (
             client.conversation(conversation).delete if conversation else partial(client.delete, id)
         )
-        _report(await delete(**options), "Deleted", json=json)
+        _report(await delete(grace=recent), "Deleted", json=json)
 
 
 async def prune(
     *,
     older_than: Annotated[str, Parameter(metavar="AGE")],
-    grace: Grace = None,
+    grace: Grace = _GRACE,
     dry_run: bool = False,
     json: JsonFlag = False,
 ) -> None:
@@ -126,16 +119,12 @@ async def prune(
         older_than: Such as 30d, 12h or 2w.
         dry_run: List what would go, and delete nothing.
     """
-    age, options = _age(older_than), _grace(grace)
+    age, recent = _age(older_than), _age(grace)
     async with open_client() as client:
-        deleted = await client.prune(age, dry_run=dry_run, **options)
+        deleted = await client.prune(age, grace=recent, dry_run=dry_run)
     if dry_run and deleted.runs and not json:
         emit("\n".join(deleted.runs))
     _report(deleted, "Would delete" if dry_run else "Deleted", json=json)
-
-
-def _grace(given: str | None) -> dict[str, timedelta]:
-    return {} if given is None else {"grace": _age(given)}
 
 
 def _age(text: str) -> timedelta:

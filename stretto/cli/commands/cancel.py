@@ -1,20 +1,17 @@
 """`stretto cancel`."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stretto.cli.connecting import open_client
 from stretto.cli.options import RunId
 from stretto.cli.output import command, note
+from stretto.client.handle import Handle
+from stretto.client.history.histories import LiveHistories, start_of
 from stretto.core.data.errors import UsageError, suggest
 from stretto.core.data.failures import RunFailed
 from stretto.core.wire.plans import ContestPlan, Labels, walk
-
-if TYPE_CHECKING:
-    from stretto.client.handle import Handle
 
 _PATIENCE = 15
 
@@ -53,8 +50,6 @@ async def _cancel_run(handle: Handle[Any]) -> None:
 
 async def _check_names(handle: Handle[Any], race: str | None, candidate: str | None) -> None:
     """A signal has no answer, so a mistyped name would pass for a stopped race."""
-    from stretto.client.history.histories import LiveHistories, start_of
-
     source = LiveHistories(handle.connection.temporal)
     root = (await start_of(source, handle.id, None)).request.plan
     plans = [plan for plan, _ in walk(root)] if root else []
@@ -73,8 +68,6 @@ async def _check_names(handle: Handle[Any], race: str | None, candidate: str | N
     if not named:
         which = f' "{race}".{suggest(race, {plan.name for plan in races})}' if race else "."
         raise UsageError(f'run "{handle.id}" has no race{which}')
-    entrants: set[str] = set()
-    for plan in named:
-        entrants.update(map(Labels(), (each.step for each in plan.candidates)))
+    entrants = {name for plan in named for name in map(Labels(), (c.step for c in plan.candidates))}
     if candidate is not None and candidate not in entrants:
         raise UsageError(f'"{candidate}" is not in the race.{suggest(candidate, entrants)}')

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from stretto.batch.progress import Progress
@@ -28,12 +28,15 @@ def showing(progress: Progress, handle: Handle[Any]) -> Iterator[Pause]:
             told = True
             note(_facts(progress))
 
-    watching = asyncio.create_task(watch_rate_limits(handle.connection, handle.id, tell))
-    try:
-        with _bar(progress) if drawn else _lines(progress) as pause:
-            yield pause
-    finally:
-        watching.cancel()
+    async def log() -> None:
+        while not drawn:
+            await asyncio.sleep(_LOG_EVERY)
+            note(_facts(progress))
+
+    with ExitStack() as stack:
+        for work in (watch_rate_limits(handle.connection, handle.id, tell), log()):
+            stack.callback(asyncio.create_task(work).cancel)
+        yield stack.enter_context(_bar(progress)) if drawn else nullcontext
 
 
 def _facts(progress: Progress) -> str:
@@ -47,20 +50,6 @@ def _facts(progress: Progress) -> str:
         progress.waiting,
     ]
     return "  ".join(filter(None, facts))
-
-
-@contextmanager
-def _lines(progress: Progress) -> Iterator[Pause]:
-    async def log() -> None:
-        while True:
-            await asyncio.sleep(_LOG_EVERY)
-            note(_facts(progress))
-
-    task = asyncio.create_task(log())
-    try:
-        yield nullcontext
-    finally:
-        task.cancel()
 
 
 @contextmanager
