@@ -7,8 +7,9 @@ import platform
 import subprocess
 from importlib.metadata import version
 
+from actions import actions
 from budgets import budgets
-from compare import ENTRANTS, WORKLOADS, compare
+from compare import ENTRANTS, TUNED_PEERS, WORKLOADS, compare
 from dependencies import dependencies
 from encryption import encryption_cost
 from features import FEATURES, sweep
@@ -17,25 +18,32 @@ from lab import HERE, Lab
 from races import races
 from startup import startup
 from targets import show_targets
+from waits import waits
 
 from stretto.workers.local_server.binary import temporal_binary
 
-USUAL = [*WORKLOADS, "startup", "dependencies", "race", "budget"]
+USUAL = ["wait", *WORKLOADS, "actions", "startup", "dependencies", "race", "budget"]
+BRIEF = ["wait", "throughput", "fan-out", "actions", "startup"]
 PEERS = ("pydantic-ai-slim", "temporalio-openai-agents", "openai-agents", "langgraph")
 
 
 def main() -> None:
     given = _arguments()
-    parts, targets = given.parts or USUAL, []
+    parts, targets = given.parts or (BRIEF if given.brief else USUAL), []
+    entrants = given.entrant or (["stretto", *TUNED_PEERS, "floor"] if given.brief else [*ENTRANTS])
+    how = given.rounds, given.eager_peers, given.brief
     with Lab() as lab:
         print(_machine())
         workloads = [part for part in parts if part in WORKLOADS]
         if given.gate or given.encryption:
             (gate_cost if given.gate else encryption_cost)(lab, workloads, given.rounds)
             return
+        if "wait" in parts:
+            targets += waits(lab, entrants, *how)
         if workloads:
-            entrants = given.entrant or list(ENTRANTS)
-            targets += compare(lab, workloads, entrants, given.rounds, given.eager_peers)
+            targets += compare(lab, workloads, entrants, *how)
+        if "actions" in parts:
+            targets += actions(lab, entrants)
         if "startup" in parts:
             targets += startup(lab, given.rounds)
         if "dependencies" in parts:
@@ -59,6 +67,7 @@ def _arguments() -> argparse.Namespace:
     add("--entrant", "-e", action="append", choices=ENTRANTS, help="only these; can be repeated")
     add("--feature", "-f", action="append", choices=FEATURES, help="only these; can be repeated")
     add("--rounds", type=int, help="instead of each part's own number")
+    add("--brief", action="store_true", help="only what the targets against the peers need")
     add("--eager-peers", action="store_true", help="give the peers eager start on our server")
     add("--gate", action="store_true", help="time Stretto with and without its server's gate")
     add("--encryption", action="store_true", help="time Stretto with and without a key")

@@ -5,6 +5,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from entrants.protocol import TOOL_TURNS, WIDTH
@@ -22,8 +23,8 @@ class Workload:
     runs: int
     rounds: int
     at_once: int = 1
-    lead: float | None = 5
-    """How far Stretto means to be ahead of the peers on their own set-up."""
+    delay: float = 0
+    """Seconds that the model takes, where it would answer at once."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,10 @@ class Entrant:
 WORKLOADS = {
     "call": Workload("One call", "call", 1, runs=10, rounds=5),
     "review": Workload("Review pipeline (3 parallel + 2)", "review", 5, runs=5, rounds=5),
-    "throughput": Workload("Review pipelines a second, 32 at once", "review", 5, 64, 3, 32, 2.5),
+    "throughput": Workload("Review pipelines a second, 32 at once", "review", 5, 64, 3, 32),
     "tools": Workload(f"{TOOL_TURNS} tool turns, 4 KB results", "tools", TOOL_TURNS + 1, 1, 3),
-    "fan-out": Workload(f"{WIDTH} parallel calls of 1 s", "fan_out", WIDTH, 1, 3, lead=2.5),
-    "slow-review": Workload("Review pipeline, calls of 1 s", "slow_review", 5, 1, 1, lead=None),
+    "fan-out": Workload(f"{WIDTH} parallel calls of 1 s", "fan_out", WIDTH, 1, 3),
+    "slow-review": Workload("Review pipeline, calls of 1 s", "slow_review", 5, 1, 1),
 }
 ENTRANTS = {
     "stretto": Entrant("Stretto", "with_stretto"),
@@ -55,6 +56,8 @@ TUNED_PEERS = ("pydantic-ai", "openai-agents")
 STOCK_PEERS = ("pydantic-ai-stock", "openai-agents-stock")
 CPU = "cpu"
 _NO_TRACES = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}
+_BEHIND = 1.2
+"""With `brief`, a peer that takes this much longer than the other sits out the later rounds."""
 _SETTLING = 0.2
 """Seconds for a server to finish what the last entrant left it to do."""
 
@@ -63,19 +66,20 @@ Figures = dict[str, dict[str, float]]
 
 
 def compare(
-    lab: Lab, workloads: Sequence[str], entrants: Sequence[str], rounds: int | None, eager: bool
+    lab: Lab,
+    workloads: Sequence[str],
+    entrants: Sequence[str],
+    rounds: int | None,
+    eager: bool,
+    brief: bool,
 ) -> list[Target]:
-    processes = {name: _start(lab, ENTRANTS[name], eager) for name in entrants}
-    for process in processes.values():
-        process.read()
-    for process in processes.values():
-        process.ask(job="review", runs=8, at_once=4)  # imports, connections and caches
     figures: Figures = {}
-    for name in workloads:
-        figures |= measure(lab, name, processes, rounds or WORKLOADS[name].rounds)
-    for process in processes.values():
-        process.close()
-    _show("Each on its own default set-up", figures, ["stretto", *STOCK_PEERS, "langgraph"])
+    with started(lab, entrants, eager) as processes:
+        for name in workloads:
+            found = measure(lab, WORKLOADS[name], processes, rounds, brief)
+            figures |= {name if row == "time" else row: by for row, by in found.items()}
+    if others := [name for name in (*STOCK_PEERS, "langgraph") if name in entrants]:
+        _show("Each on its own default set-up", figures, ["stretto", *others])
     _show("All on Stretto's local server", figures, ["stretto", *TUNED_PEERS, "floor"])
     return list(_targets(figures)) if "stretto" in entrants else []
 
@@ -95,44 +99,73 @@ def side_by_side(
         process.ask(job="review", runs=8, at_once=4)
     rows = []
     for name in workloads:
-        for row, took in measure(lab, name, processes, rounds or WORKLOADS[name].rounds).items():
+        for row, took in measure(lab, WORKLOADS[name], processes, rounds).items():
             first, second = (took[way] for way in ways)
+            row = name if row == "time" else row
             rows.append(
                 [_title(row), duration(first), duration(second), f"{second / first - 1:+.1%}"]
             )
     table(title, ["Time a run", *ways, "Change"], rows)
 
 
-def _start(lab: Lab, entrant: Entrant, eager: bool) -> Process:
+@contextmanager
+def started(
+    lab: Lab, entrants: Sequence[str], eager: bool, address: str | None = None
+) -> Iterator[dict[str, Process]]:
+    """Warmed up, and on the server at `address` if one is given."""
+    processes = {name: _start(lab, ENTRANTS[name], eager, address) for name in entrants}
+    for process in processes.values():
+        process.read()
+    for process in processes.values():
+        process.ask(job="review", runs=8, at_once=4)  # imports, connections and caches
+    yield processes
+    for process in processes.values():
+        process.close()
+
+
+def _start(lab: Lab, entrant: Entrant, eager: bool, address: str | None) -> Process:
+    elsewhere = {"TEMPORAL_ADDRESS": address or "", "STRETTO_BLOBS": str(lab.folder / "store")}
     return lab.converse(
         [
             peer_python(entrant.peer) if entrant.peer else sys.executable,
             HERE / "entrants" / f"{entrant.script}.py",
         ],
-        BENCH_TEMPORAL=lab.stock_server if entrant.stock else lab.server.address,
+        BENCH_TEMPORAL=address or (lab.stock_server if entrant.stock else lab.server.address),
         BENCH_EAGER="1" if eager and not entrant.stock else "",
         **_NO_TRACES,
+        **(elsewhere if address else {}),
     )
 
 
-def measure(lab: Lab, name: str, processes: dict[str, Process], rounds: int) -> Figures:
-    work, order = WORKLOADS[name], list(processes)
-    calls = work.calls * work.runs
+def measure(
+    lab: Lab,
+    work: Workload,
+    processes: dict[str, Process],
+    rounds: int | None,
+    brief: bool = False,
+    less: float = 0,
+) -> Figures:
+    """The `time` of a run, `less` that of the model, and with many at once the CPU of a call."""
+    order, calls, rounds = list(processes), work.calls * work.runs, rounds or work.rounds
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for number in range(rounds):
         print(f"{work.title}: round {number + 1} of {rounds}", file=sys.stderr)
         order.append(order.pop(0))  # so that nobody always follows the same entrant
         for entrant in order:
             time.sleep(_SETTLING)
-            lab.models.ask()
+            lab.models.ask(delay=work.delay)
             got = processes[entrant].ask(job=work.job, runs=work.runs, at_once=work.at_once)
             if (made := len(lab.models.ask())) != calls:
                 print(f"\n{entrant} made {made} calls, not {calls}, in: {work.title}")
             if work.at_once == 1:
-                samples[name][entrant].append(got["latency"])
+                samples["time"][entrant].append(got["latency"] - less)
             else:
-                samples[name][entrant].append(got["seconds"] / work.runs)
+                samples["time"][entrant].append(got["seconds"] / work.runs)
                 samples[CPU][entrant].append(got["cpu"] / calls)
+        if brief and set(TUNED_PEERS) <= set(order):
+            for one, other in (TUNED_PEERS, TUNED_PEERS[::-1]):
+                if all(min(by[one]) > _BEHIND * min(by[other]) for by in samples.values()):
+                    order.remove(one)
     return {
         row: {entrant: statistics.median(each) for entrant, each in found.items()}
         for row, found in samples.items()
@@ -166,12 +199,6 @@ def _targets(figures: Figures) -> Iterator[Target]:
             ratio = figures[row]["stretto"] / figures[row][behind]
             yield Target(f"{_title(row)}: time against {what}", ratio, most=most)
 
-    rows = {name: work.lead for name, work in WORKLOADS.items() if work.lead}
-    for row, least in rows.items():
-        yield from lead(row, STOCK_PEERS, "the best Temporal peer, own set-ups", least)
-    for row in (*rows, CPU):
-        yield from lead(row, TUNED_PEERS, "the best Temporal peer, same server", 2)
-    for row in rows:
-        yield from lag(row, "floor", "the floor", 1.25)
-    yield from lead("fan-out", ["langgraph"], "LangGraph", 1)
-    yield from lag("slow-review", "langgraph", "LangGraph", 1.05)
+    for row, least in [("throughput", 2), (CPU, 2.5), ("fan-out", 3.5)]:
+        yield from lead(row, TUNED_PEERS, "the better peer", least)
+    yield from lag("fan-out", "floor", "the floor", 1)

@@ -93,16 +93,21 @@ class Lab(ExitStack):
     @cached_property
     def stock_server(self) -> str:
         """The address of `temporal server start-dev` as it comes, which keeps runs in memory."""
-        with socket.create_server(("127.0.0.1", 0)) as spare:
-            port = spare.getsockname()[1]
+        port, self.stock_metrics_port = _spare_port(), _spare_port()
+        ports = f"--port={port}", f"--metrics-port={self.stock_metrics_port}"
         self.env["TEMPORAL_VERSION_CHECK_DISABLED"] = "1"
-        self.background([temporal_binary(), "server", "start-dev", "--headless", f"--port={port}"])
+        self.background([temporal_binary(), "server", "start-dev", "--headless", *ports])
         for _ in range(600):
             with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
                 time.sleep(1)  # it listens before its namespace is ready
                 return f"127.0.0.1:{port}"
             time.sleep(0.1)
         raise SystemExit("`temporal server start-dev` did not start within a minute.")
+
+
+def _spare_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return int(spare.getsockname()[1])
 
 
 def peer_python(name: str) -> Path:

@@ -1,4 +1,7 @@
-"""The scripted model server, as a process. Each line on stdin gets the calls since the last."""
+"""The scripted model server, as a process. Each line on stdin gets the calls since the last.
+
+That line also sets the pace of the `quick` and `tools` models, until the next.
+"""
 
 import gc
 import json
@@ -9,19 +12,30 @@ from entrants.protocol import TOOL_TURNS
 
 from stretto.testing import Fail, Models, Request, Say, Stall, Use
 
+pace: dict[str, float] = {}
+"""Seconds of `delay` before an answer, or of `streaming` it."""
+
 
 def echo(request: Request) -> str:
     return f"{request.instructions}({request.prompt})"
 
 
-def read_pages(request: Request) -> Use | str:
+def quick(request: Request) -> Say:
+    if gap := pace.get("streaming", 0) / 40:
+        return Say(echo(request), delay=gap, chunks=40, chunk_delay=gap)
+    return Say(echo(request), delay=pace.get("delay", 0))
+
+
+def read_pages(request: Request) -> list[Say | Use] | Say:
     """A prompt that is a number asks for that many turns."""
     pages = [text for role, text in request.messages if role == "tool"]
     request.body.pop("messages")  # or the log would hold each transcript thirty times
     request.messages.clear()
+    delay = pace.get("delay", 0)
     if len(pages) < (int(request.prompt) if len(request.prompt) < 5 else TOOL_TURNS):
-        return Use("read_page", {"number": len(pages)})
-    return f"read {sum(len(text) == 4096 for text in pages)} pages for {request.prompt}"
+        return [Say(delay=delay), Use("read_page", {"number": len(pages)})]
+    whole = sum(len(text) == 4096 for text in pages)
+    return Say(f"read {whole} pages for {request.prompt}", delay=delay)
 
 
 def delegate(request: Request) -> list[Use] | str:
@@ -32,7 +46,7 @@ def delegate(request: Request) -> list[Use] | str:
 
 def main() -> None:
     with Models(strict=False) as models:
-        models.on("quick", echo)
+        models.on("quick", quick)
         models.on("steady", Say("done", delay=0.2))
         models.on("slow", lambda request: Say(echo(request), delay=1))
         # At any point between two heartbeats.
@@ -43,7 +57,9 @@ def main() -> None:
         models.on("boss", delegate)
         gc.freeze()
         print(json.dumps(models.env), flush=True)
-        for _ in sys.stdin:
+        for line in sys.stdin:
+            pace.clear()
+            pace.update(json.loads(line))
             calls = [(call.model, call.ended_at) for call in models.requests]
             del models.requests[: len(calls)]
             print(json.dumps(calls), flush=True)

@@ -29,6 +29,6 @@ def startup(lab: Lab, rounds: int | None) -> list[Target]:
     table("Start-up", ["Command", "Time"], [[t, duration(s)] for t, s in medians.items()])
     imports, run, usage = medians.values()
     return [
-        Target("`stretto run`: time against the imports", run / imports, most=1.75),
+        Target("`stretto run`: time against the imports", run / imports, most=1.6),
         Target("`stretto --help`: time against the imports", usage / imports, most=0.5),
     ]

@@ -20,7 +20,8 @@ class Target:
         else:
             assert self.most is not None
             bound, met = f"at most {self.most:g}", self.measured <= self.most
-        measured = f"{self.measured:.{2 if self.unit == 'x' else 3}f}{self.unit}"
+        digits = 0 if isinstance(self.measured, int) else 2 if self.unit == "x" else 3
+        measured = f"{self.measured:.{digits}f}{self.unit}"
         return [self.title, bound + self.unit, measured, "met" if met else "**not met**"]
 
 
