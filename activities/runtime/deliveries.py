@@ -5,7 +5,6 @@ the activity again, it joins that task.
 """
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -17,7 +16,9 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
 from stretto.activities.runtime.call import Call
+from stretto.activities.runtime.deltas import Hub
 from stretto.activities.runtime.grouping import Groups
+from stretto.activities.runtime.heartbeats import Heartbeats
 from stretto.activities.runtime.running_call import PUTTING_AWAY, RunningCall
 from stretto.activities.runtime.services import Services
 from stretto.core.wire.calls import CallKind, CallNote
@@ -28,8 +29,6 @@ from stretto.core.wire.reuse import Basis, Needs
 Handler = Callable[[Any, Call], Awaitable[Any]]
 
 _ORPHAN_CHECK = 3.0
-_FEW = 8
-_BRISK_INTERVAL = 0.25
 
 
 class Deliveries:
@@ -40,6 +39,7 @@ class Deliveries:
         self._running: dict[str, RunningCall] = {}
         self._deliveries: set[asyncio.Task[Any]] = set()
         self._groups = Groups()
+        self._heartbeats = Heartbeats(services.blobs, self._running)
         self._closing = False
         self._orphans: set[asyncio.Task[None]] = set()
 
@@ -65,7 +65,9 @@ class Deliveries:
             self._running[note.name] = running
             running.task.add_done_callback(lambda _: self._forget(running))
         running.holders += 1
-        heart = asyncio.create_task(self._beat(kind, running.call))
+        self._services.get(Hub).queues.add(activity.info().task_queue)
+        streams = kind == "model" and not note.quiet
+        heart = asyncio.create_task(self._heartbeats.beat(running.call, streams=streams))
         delivery = asyncio.current_task()
         assert delivery
         self._deliveries.add(delivery)
@@ -104,6 +106,8 @@ class Deliveries:
     def abort(self, name: str) -> None:
         if running := self._running.get(name):
             running.abort(recorded=True)
+        else:
+            self._heartbeats.expect_cancellation(name)
 
     def hand_back(self) -> None:
         """Stop every call, for Temporal to deliver to another worker."""
@@ -141,16 +145,6 @@ class Deliveries:
 
     def _wanted(self) -> list[asyncio.Task[None]]:
         return [running.task for running in self._running.values() if not running.failed]
-
-    async def _beat(self, kind: CallKind, call: Call) -> None:
-        """Heartbeats carry text to other hosts. Quick ones are affordable while calls are few."""
-        note, beaten_at = call.note, time.monotonic()
-        while True:
-            brisk = kind == "model" and not note.quiet and len(self._running) <= _FEW
-            await asyncio.sleep(min(note.pulse, _BRISK_INTERVAL) if brisk else note.pulse)
-            if call.stream.fresh or time.monotonic() - beaten_at > 0.9 * note.pulse:
-                activity.heartbeat(*call.stream.details())
-                beaten_at = time.monotonic()
 
     def _forget(self, running: RunningCall) -> None:
         if self._running.get(running.call.note.name) is running:

@@ -60,6 +60,8 @@ class Hub:
     def __init__(self, services: Services) -> None:
         self.streams: WeakValueDictionary[tuple[str, int], Stream] = WeakValueDictionary()
         self.bells: dict[str, set[asyncio.Event]] = {}
+        self.queues: set[str] = set()
+        """Those that this worker has had calls from."""
 
     def stream(self, note: CallNote) -> Stream | None:
         return self.streams.get((note.name, note.attempt))

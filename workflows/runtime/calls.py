@@ -15,7 +15,7 @@ from stretto.core.data.errors import ErrorInfo, StepError
 from stretto.core.data.plain import Json
 from stretto.core.data.usage import Account
 from stretto.core.wire.calls import ELSEWHERE, BlobLoad, CallKind, CallNote, Outcome
-from stretto.core.wire.payloads import pack, unpack
+from stretto.core.wire.payloads import MEDIUM, SMALL, pack, unpack
 from stretto.core.wire.reuse import Needs
 from stretto.core.wire.runs import PRIVATE_QUEUE, Ambient
 from stretto.workflows.runtime.budgets.reservations import Release
@@ -30,11 +30,11 @@ MAX_EVENTS = 40_000
 MAX_HISTORY_BYTES = 40 * 2**20
 _STEPS_PER_TASK = 1000
 _FEW, _SHORT_HISTORY = 16, 2**20
-_SLOWER_SHARED, _SLOWER_PRIVATE = 1.4, 3
+_SLOWER_SHARED, _SLOWER_PRIVATE = 1.25, 1.5
 
 # A call ends by its own timeout or stall limit. Temporal only has to notice a lost worker.
 _NO_LIMIT = timedelta(days=366)
-_HEARTBEAT_TIMEOUT = timedelta(seconds=5)
+_HEARTBEAT_TIMEOUT = timedelta(seconds=10)
 _REDELIVERY = RetryPolicy(
     initial_interval=timedelta(milliseconds=100),
     maximum_interval=timedelta(seconds=2),
@@ -170,7 +170,7 @@ class Calls:
     def _heartbeat_interval(self, usual: float) -> float:
         """Each heartbeat is a commit, and those of hundreds of calls can swamp the server.
 
-        On a shared queue, another worker must still take over within ten seconds. On a private
+        On a shared queue, another worker must still take over within 15 seconds. On a private
         one none waits to, and a cancellation reaches the call directly.
         """
         if max(len(self._run.open_work), self._run.rows) < _FEW:
@@ -192,7 +192,7 @@ class Calls:
             return rehearsal.perform(kind, request, note)
         handle = workflow.start_activity(
             f"stretto.{kind}",
-            args=[pack(request), pack(note)],
+            args=[pack(request, inline=MEDIUM if note.roomy else SMALL), pack(note)],
             result_type=RawValue,
             activity_id=note.key,
             summary=note.path[-200:] + f" (try {note.attempt})" * (note.attempt > 1) or None,

@@ -12,6 +12,8 @@ from temporalio.common import RawValue
 from temporalio.service import RPCError
 
 from stretto.activities.runtime.deltas import Excerpt, Hub
+from stretto.activities.runtime.heartbeats import WATCH_TERM, ask_for_text
+from stretto.activities.storage.blobs import Blobs
 from stretto.client.connection import Connection
 from stretto.client.events.order import Feed, Merge, Position
 from stretto.client.events.text import Progress, Telling, about
@@ -22,6 +24,7 @@ from stretto.core.wire.calls import CallNote, LogEntry
 from stretto.core.wire.events import CallFinished, CallStarted, Event, RunFinished, RunStarted
 from stretto.core.wire.payloads import unpack
 from stretto.core.wire.turns import Reply
+from stretto.workers.private_queue import is_private
 
 MAX_STREAMING = 32
 """Calls whose text a reader gets live at one time. The cursor has an entry for each."""
@@ -53,7 +56,8 @@ async def read_events(
     with contextlib.ExitStack() as stack:
         merge = stack.enter_context(contextlib.closing(Merge(source, root, bell)))
         if follow and going:
-            stack.callback(asyncio.create_task(teller.keep_asking(source, bell)).cancel)
+            asking = teller.keep_asking(source, connection.blobs, root.task_queue, bell)
+            stack.callback(asyncio.create_task(asking).cancel)
             if hub:
                 stack.enter_context(hub.ringing(id, bell))
         while True:
@@ -120,15 +124,23 @@ class _Teller:
             if excerpt:
                 yield from map(self._stamped, self._telling(name, note).live(excerpt))
 
-    async def keep_asking(self, source: LiveHistories, bell: asyncio.Event) -> None:
+    async def keep_asking(
+        self, source: LiveHistories, blobs: Blobs, queue: str, bell: asyncio.Event
+    ) -> None:
         """Fetches the heartbeats of calls that run in other processes."""
+        asked_at = 0.0
         while True:
             await asyncio.sleep(_POLL)
+            if self._hub and is_private(queue) and queue in self._hub.queues:
+                return
             far = [
                 (n, f) for n, f in self._open.values() if not (self._hub and self._hub.stream(n))
             ]
             if bell.is_set():  # the reader is busy, or has stopped reading
                 continue
+            if far and time.time() > asked_at + WATCH_TERM / 2:
+                asked_at = time.time()
+                await ask_for_text(blobs, far[0][0].lineage)
             for feed in {feed for _, feed in far[:MAX_STREAMING]}:
                 with contextlib.suppress(RPCError, RunNotFound):  # history has the last word
                     await self._ask(source, feed)

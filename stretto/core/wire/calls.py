@@ -62,7 +62,7 @@ class CallNote(Data):
     hurried: bool = False
     """Another candidate waits for its turn."""
     pulse: float = 1.0
-    """Seconds between heartbeats, which is how soon a cancellation arrives from another host."""
+    """Under 1 in a race. On a busy worker, the seconds between heartbeats that someone needs."""
     timeout: float | None = None
     deadline: float | None = None
     doubt: bool = False
@@ -74,7 +74,7 @@ class CallNote(Data):
     quiet: bool = False
     """Kept out of the run's events."""
     roomy: bool = False
-    """The outcome may stay in history up to `MEDIUM`, not only `SMALL`."""
+    """The request and the outcome may stay in history up to `MEDIUM`, not only `SMALL`."""
     marks: list[LogEntry] = []
     needs: Needs = Needs()
     place: Place | None = None
