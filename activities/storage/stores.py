@@ -54,31 +54,34 @@ class Folder:
 
     def read(self, key: str) -> bytes | None:
         with self._reported(), contextlib.suppress(FileNotFoundError):
-            return (self.root / key).read_bytes()
+            return _read(os.path.join(self.location, key))
         return None
 
     def write(self, key: str, content: bytes, *, durably: bool) -> None:
         with self._reported():
+            target = os.path.join(self.location, key)
             if not durably:
-                return self._fill(os.path.join(self.location, key), content, sync=False)
-            target = self.root / key
+                return self._fill(target, content, sync=False)
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 os.utime(target)
-                if target.read_bytes() == content:
+                if _read(target) == content:
                     return None
-            draft = target.with_name(f"draft-{uuid.uuid4().hex}")
+            folder = os.path.dirname(target)
+            draft = f"{folder}/draft-{uuid.uuid4().hex}"
             try:
-                self._fill(str(draft), content, sync=True)
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
-            return _sync(target.parent)
+                self._fill(draft, content, sync=True)
+                os.replace(draft, target)
+            except BaseException:
+                Path(draft).unlink(missing_ok=True)
+                raise
+            return _sync(folder)
 
     def sync(self, keys: Iterable[str]) -> None:
         """Brings to disk what was written without `durably`."""
-        for path in {self.root / part for key in map(Path, keys) for part in (key, *key.parents)}:
+        paths = {key.rsplit("/", up)[0] for key in keys for up in range(key.count("/") + 1)}
+        for path in [*paths, ""] if paths else ():
             with contextlib.suppress(OSError):  # deleted since
-                _sync(path)
+                _sync(os.path.join(self.location, path))
 
     def list(self, prefix: str) -> dict[str, float]:
         def refuse(error: OSError) -> None:
@@ -157,7 +160,12 @@ class Folder:
             raise StoreFailed(self.location, error.strerror or error, passing=passing) from None
 
 
-def _sync(path: Path) -> None:
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
+def _sync(path: str | Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

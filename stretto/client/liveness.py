@@ -46,6 +46,8 @@ async def latest_state(
 
 async def has_worker(connection: Connection, run: WorkflowExecutionDescription) -> bool:
     """The server lists a dead worker for minutes, so this asks for a sign of life."""
+    if run.task_queue in private_queue.served_here:
+        return True
     served = private_queue.is_served(connection.home, run.task_queue)
     if served is not None:
         return served

@@ -95,9 +95,7 @@ class Place(Data):
     def below(self, label: str) -> "Place":
         if self.actor:
             return self
-        return Place.model_construct(
-            site=self.site + STEP + label, actor=None, within=self.within, redone=self.redone
-        )
+        return self.model_copy(update={"site": self.site + STEP + label})
 
 
 Action = Literal["redo", "keep"]
