@@ -4,15 +4,13 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from temporalio.common import RawValue
 from temporalio.service import RPCError
 
-from stretto.activities.runtime.deltas import Excerpt
 from stretto.activities.runtime.throttles import Throttles
 from stretto.client.connection import Connection
+from stretto.client.events.text import excerpts
 from stretto.client.history.histories import LiveHistories
 from stretto.core.data.errors import RunNotFound
-from stretto.core.wire.payloads import unpack
 from stretto.core.wire.runs import PRIVATE_QUEUE
 
 _NEAR_POLL, _FAR_POLL = 0.5, 1.5
@@ -36,13 +34,11 @@ async def watch_rate_limits(connection: Connection, id: str, tell: Callable[[str
 
 
 async def _in_heartbeats(source: LiveHistories, id: str) -> str | None:
-    described = (await source.describe(id, None)).raw_description
-    calls = (p for p in described.pending_activities if p.activity_type.name == "stretto.model")
-    details = [payload for call in calls for payload in call.heartbeat_details.payloads[:1]]
-    for raw in await source.converter.decode(details, [RawValue] * len(details)):
-        if model := unpack(Excerpt, raw).limited:
-            return model
-    for child in described.pending_children[:_SAMPLE]:
+    run = await source.describe(id, None)
+    async for _, excerpt in excerpts(source, run):
+        if excerpt.limited:
+            return excerpt.limited
+    for child in run.raw_description.pending_children[:_SAMPLE]:
         if found := await _in_heartbeats(source, child.workflow_id):
             return found
     return None

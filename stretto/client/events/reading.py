@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from datetime import UTC, datetime
 from typing import Any, get_args
 
 from temporalio.client import WorkflowExecutionStatus
-from temporalio.common import RawValue
 from temporalio.service import RPCError
 
 from stretto.activities.runtime.deltas import Excerpt, Hub
@@ -16,13 +16,12 @@ from stretto.activities.runtime.heartbeats import WATCH_TERM, ask_for_text
 from stretto.activities.storage.blobs import Blobs
 from stretto.client.connection import Connection
 from stretto.client.events.order import Feed, Merge, Position
-from stretto.client.events.text import Progress, Telling, about
+from stretto.client.events.text import Progress, about, excerpts
 from stretto.client.history import records
 from stretto.client.history.histories import LiveHistories, start_of
 from stretto.core.data.errors import RunNotFound, UsageError
 from stretto.core.wire.calls import CallNote, LogEntry
 from stretto.core.wire.events import CallFinished, CallStarted, Event, RunFinished, RunStarted
-from stretto.core.wire.payloads import unpack
 from stretto.core.wire.turns import Reply
 from stretto.workers.private_queue import is_private
 
@@ -83,7 +82,8 @@ class _Teller:
 
     def __init__(self, id: str, hub: Hub | None, cursor: str | None) -> None:
         self._id, self._hub = id, hub
-        self._told, self._progress = _parse(cursor)
+        self._told, progress = _parse(cursor)
+        self._progress = defaultdict(Progress, progress)
         self._read = Position(0, 0, 0)
         self._name = ""
         self._open: dict[str, tuple[CallNote, Feed]] = {}
@@ -96,7 +96,7 @@ class _Teller:
             note, _ = self._open.pop(name)
             self._heard.pop(name, None)
             if new:
-                yield from map(self._stamped, self._telling(name, note).rest(reply, at))
+                yield from map(self._stamped, self._progress[name].rest(note, reply, at))
             self._progress.pop(name, None)
         match record:
             case records.Started(request) if feed.number == 0:
@@ -122,7 +122,7 @@ class _Teller:
                 known = progress.length if progress and progress.origin == stream.origin else 0
                 excerpt = stream.since(known)
             if excerpt:
-                yield from map(self._stamped, self._telling(name, note).live(excerpt))
+                yield from map(self._stamped, self._progress[name].live(note, excerpt))
 
     async def keep_asking(
         self, source: LiveHistories, blobs: Blobs, queue: str, bell: asyncio.Event
@@ -143,18 +143,11 @@ class _Teller:
                 await ask_for_text(blobs, far[0][0].lineage)
             for feed in {feed for _, feed in far[:MAX_STREAMING]}:
                 with contextlib.suppress(RPCError, RunNotFound):  # history has the last word
-                    await self._ask(source, feed)
+                    run = await source.describe(feed.id, feed.run_id)
+                    async for key, excerpt in excerpts(source, run):
+                        if (name := f"{key[:10]}{excerpt.attempt}") in self._open:
+                            self._heard[name] = excerpt
                     bell.set()
-
-    async def _ask(self, source: LiveHistories, feed: Feed) -> None:
-        described = await source.describe(feed.id, feed.run_id)
-        for pending in described.raw_description.pending_activities:
-            details = pending.heartbeat_details.payloads
-            if details and pending.activity_type.name == "stretto.model":
-                [raw] = await source.converter.decode(details[:1], [RawValue])
-                excerpt = unpack(Excerpt, raw)
-                if (name := f"{pending.activity_id[:10]}{excerpt.attempt}") in self._open:
-                    self._heard[name] = excerpt
 
     def _ending(self, record: records.Record, feed: Feed) -> list[tuple[str, Reply | None]]:
         """The model calls that this record ends, with their replies."""
@@ -165,9 +158,6 @@ class _Teller:
                 cut_off = self._open.items()
                 return [(name, None) for name, (_, f) in cut_off if feed.number in (0, f.number)]
         return []
-
-    def _telling(self, name: str, note: CallNote) -> Telling:
-        return Telling(note, self._progress.setdefault(name, Progress()))
 
     def _event(self, record: records.Record, feed: Feed, at: datetime) -> Event | None:
         match record:

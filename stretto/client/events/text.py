@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from temporalio.client import WorkflowExecutionDescription as Description
+from temporalio.common import RawValue
+
 from stretto.activities.runtime.deltas import Excerpt, ToolUse
+from stretto.client.history.histories import LiveHistories
 from stretto.core.wire.calls import CallNote
 from stretto.core.wire.events import Event, TextDelta, TextVoid, ToolFinished, ToolStarted, brief
+from stretto.core.wire.payloads import unpack
 from stretto.core.wire.turns import Reply
 
 
 @dataclass
 class Progress:
-    """How much of one call a reader has been told. It travels in the cursor."""
+    """How much of one call a reader has been told. It travels in the cursor.
+
+    It moves on just before a method yields the event that says so.
+    """
 
     origin: str = ""
     length: int = 0
@@ -34,27 +42,21 @@ class Progress:
         length, checksum, tools, *running = (int(number, 16) for number in numbers)
         return Progress(origin, length, checksum, tools, set(running))
 
-
-class Telling:
-    """Its methods move `progress` on just before they yield the event that says so."""
-
-    def __init__(self, note: CallNote, progress: Progress) -> None:
-        self.note, self.progress = note, progress
-
-    def live(self, excerpt: Excerpt) -> Iterator[Event]:
+    def live(self, note: CallNote, excerpt: Excerpt) -> Iterator[Event]:
         """What follows a gap is left for the end of the call."""
-        now = datetime.now(UTC)
-        if excerpt.origin != self.progress.origin:
-            yield from self._start_over(now)
-            self.progress.origin = excerpt.origin
-        yield from self._tools(excerpt.tools, now)
-        if excerpt.offset <= self.progress.length:
-            yield from self._text(excerpt.text[self.progress.length - excerpt.offset :], now)
+        call = about(note, datetime.now(UTC))
+        if excerpt.origin != self.origin:
+            yield from self._start_over(call)
+            self.origin = excerpt.origin
+        yield from self._tools(excerpt.tools, call)
+        if excerpt.offset <= self.length:
+            yield from self._text(excerpt.text[self.length - excerpt.offset :], call)
 
-    def rest(self, reply: Reply | None, at: datetime) -> Iterator[Event]:
+    def rest(self, note: CallNote, reply: Reply | None, at: datetime) -> Iterator[Event]:
         """At the end of the call. There is no reply if it failed."""
+        call = about(note, at)
         if reply is None:
-            yield from self._start_over(at)
+            yield from self._start_over(call)
             return
         tools = {
             number: ToolUse(
@@ -62,37 +64,45 @@ class Telling:
             )
             for number, t in enumerate(reply.tool_calls)
         }
-        yield from self._tools(tools, at)
-        told = self.progress
-        if len(reply.text) < told.length or _checksum(reply.text[: told.length]) != told.checksum:
-            yield from self._void(at)
-        yield from self._text(reply.text[told.length :], at)
+        yield from self._tools(tools, call)
+        told = reply.text[: self.length]
+        if len(told) < self.length or zlib.crc32(told.encode()) != self.checksum:
+            yield from self._void(call)
+        yield from self._text(reply.text[self.length :], call)
 
-    def _start_over(self, at: datetime) -> Iterator[Event]:
-        self.progress.tools, self.progress.running = 0, set()
-        yield from self._void(at)
+    def _start_over(self, call: dict[str, Any]) -> Iterator[Event]:
+        self.tools, self.running = 0, set()
+        yield from self._void(call)
 
-    def _void(self, at: datetime) -> Iterator[Event]:
-        if self.progress.length:
-            self.progress.length = self.progress.checksum = 0
-            yield TextVoid(**about(self.note, at))
+    def _void(self, call: dict[str, Any]) -> Iterator[Event]:
+        if self.length:
+            self.length = self.checksum = 0
+            yield TextVoid(**call)
 
-    def _text(self, text: str, at: datetime) -> Iterator[Event]:
+    def _text(self, text: str, call: dict[str, Any]) -> Iterator[Event]:
         if text:
-            self.progress.length += len(text)
-            self.progress.checksum = _checksum(text, self.progress.checksum)
-            yield TextDelta(text=text, **about(self.note, at))
+            self.length += len(text)
+            self.checksum = zlib.crc32(text.encode(), self.checksum)
+            yield TextDelta(text=text, **call)
 
-    def _tools(self, tools: dict[int, ToolUse], at: datetime) -> Iterator[Event]:
-        told, call = self.progress, about(self.note, at)
+    def _tools(self, tools: dict[int, ToolUse], call: dict[str, Any]) -> Iterator[Event]:
         for number, tool in tools.items():
-            if number == told.tools:
-                told.tools += 1
-                told.running.add(number)
+            if number == self.tools:
+                self.tools += 1
+                self.running.add(number)
                 yield ToolStarted(id=tool.id, tool=tool.name, arguments=tool.arguments, **call)
-            if tool.done and number in told.running:
-                told.running.remove(number)
+            if tool.done and number in self.running:
+                self.running.remove(number)
                 yield ToolFinished(id=tool.id, tool=tool.name, is_error=tool.is_error, **call)
+
+
+async def excerpts(source: LiveHistories, run: Description) -> AsyncIterator[tuple[str, Excerpt]]:
+    """The id and the latest heartbeat of each model call in progress."""
+    for pending in run.raw_description.pending_activities:
+        details = pending.heartbeat_details.payloads
+        if details and pending.activity_type.name == "stretto.model":
+            [raw] = await source.converter.decode(details[:1], [RawValue])
+            yield pending.activity_id, unpack(Excerpt, raw)
 
 
 def about(note: CallNote, at: datetime) -> dict[str, Any]:
@@ -104,7 +114,3 @@ def about(note: CallNote, at: datetime) -> dict[str, Any]:
         "call": note.key[:10],
         "time": at,
     }
-
-
-def _checksum(text: str, so_far: int = 0) -> int:
-    return zlib.crc32(text.encode(), so_far)
