@@ -18,7 +18,7 @@ from stretto.core.data.results import Result
 from stretto.core.wire.failure import PlainFailure
 from stretto.core.wire.payloads import FOREIGN, INLINE, LARGE, SMALL, content, pack, unpack
 from stretto.core.wire.plans import Plan, changed
-from stretto.core.wire.reuse import Change, Rehearsal, changed_error
+from stretto.core.wire.reuse import Change, changed_error
 from stretto.core.wire.runs import (
     CLOSING,
     FORMAT,
@@ -96,7 +96,8 @@ async def _run(arguments: Sequence[RawValue]) -> RawValue:
     )
     reuse = outside.reuse
     if reuse.rehearsal:
-        await _rehearse(outside)
+        await reuse.rehearse(reuse.rehearsal, asyncio.create_task(_result(outside)))
+        await asyncio.get_running_loop().create_future()  # its replay ends when nothing moves
     result = await _to_its_end(outside)
     if reuse.changes:  # whatever the steps made of being stopped
         result.status, result.error = "failed", changed_error(run.id, reuse.changes)
@@ -125,16 +126,6 @@ async def _to_its_end(outside: Scope) -> Result[Any]:
         except asyncio.CancelledError:
             main.cancel()
     return results[0] if results else _refusal(cancelled(), outside.run.request.name)
-
-
-async def _rehearse(outside: Scope) -> None:
-    """Never returns: the replay that it runs in ends when nothing moves."""
-    reuse, running = outside.reuse, asyncio.create_task(_result(outside))
-    await reuse.rehearsed(running)
-    result = running.result().model_dump(mode="json") if running.done() else None
-    assert reuse.rehearsal
-    reuse.rehearsal.report(Rehearsal(steps=list(dict.fromkeys(reuse.planned)), result=result))
-    await asyncio.get_running_loop().create_future()
 
 
 async def _result(outside: Scope) -> Result[Any]:

@@ -94,7 +94,7 @@ async def in_child(
             ),
         )
         if scope.reuse.rehearsal:
-            return await scope.reuse.rehearse_child(path, request, here=not elsewhere)
+            return await scope.reuse.rehearsal.child(path, request, here=not elsewhere)
         child = _Child(scope, plan, request, id, elsewhere, background, on_start)
         run.details.started(id, path, plan, None)
         result, changes = await run.open_work.follow(

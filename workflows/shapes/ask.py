@@ -7,7 +7,6 @@ from stretto.core.data.results import Result
 from stretto.core.data.values import Value
 from stretto.core.wire.calls import AnswerCheck, Expected
 from stretto.core.wire.plans import AskPlan
-from stretto.core.wire.reuse import PlannedStep
 from stretto.workflows.runtime.scope import Scope
 
 
@@ -27,7 +26,7 @@ async def ask(plan: AskPlan, value: Value, scope: Scope) -> Result[Any]:
         asked = plan.model_copy(update={"timeout": max(0.001, ends - now)})
     answer = await scope.request(asked, value, scope.path, expects, question=True)
     if answer is None and scope.reuse.rehearsal:
-        await scope.reuse.foresee(PlannedStep(path=scope.path, action="run", reason="it asks"))
+        await scope.reuse.rehearsal.halt(scope.path, "run", "it asks")
     if answer and not answer.timed_out:
         return Result.of(answer.value, [], answer.origin)
     if not plan.optional:

@@ -131,7 +131,7 @@ class Memory:
 
     async def _repeat(self) -> None:
         seen = None
-        self.scope.reuse.catching_up.append(busy := lambda: bool(seen or self._due()))
+        self.scope.reuse.motion.holds.append(busy := lambda: bool(seen or self._due()))
         try:
             while self._ahead:
                 await workflow.wait_condition(busy)
@@ -140,7 +140,7 @@ class Memory:
                     self._deliver(seen)
                     await workflow.wait_condition(lambda: True)  # until the flow has taken it in
         finally:
-            self.scope.reuse.catching_up.remove(busy)
+            self.scope.reuse.motion.holds.remove(busy)
 
     def _deliver(self, seen: Json) -> None:
         if "timer" in seen:

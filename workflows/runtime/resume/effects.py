@@ -1,6 +1,6 @@
 """The effects of earlier runs that this one has not come to, and which of them it never will."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 from stretto.core.data.plain import digest
@@ -42,6 +42,11 @@ class Effects:
 
     def __iter__(self) -> Iterator[Effect]:
         return (effect for effects in list(self.unclaimed.values()) for effect in effects)
+
+    def claimed_since(self) -> Callable[[], bool]:
+        """Says from now on whether more have been accounted for."""
+        claims = self.claims
+        return lambda: self.claims != claims
 
     def claim(self, key: str) -> None:
         self.claims += bool(self.unclaimed.pop(key, None))

@@ -1,7 +1,7 @@
 """Decides for each call of a resumed run: answer it from the journal, make it, or stop."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -9,7 +9,6 @@ from pydantic import BaseModel
 from temporalio import workflow
 
 from stretto.core.data.errors import StepError
-from stretto.core.data.failures import RunFailed
 from stretto.core.data.plain import Json, digest
 from stretto.core.data.results import Result
 from stretto.core.data.usage import Account
@@ -25,14 +24,15 @@ from stretto.core.wire.reuse import (
     Choices,
     Needs,
     Place,
-    PlannedStep,
-    Rehearsal,
 )
-from stretto.core.wire.runs import Journal, RunRequest
+from stretto.core.wire.runs import Journal
 from stretto.workflows.runtime.calls import Caller, Calls
 from stretto.workflows.runtime.host import host
+from stretto.workflows.runtime.open_work import OpenWork
 from stretto.workflows.runtime.resume.course import Course
 from stretto.workflows.runtime.resume.effects import Effect, Effects, standing
+from stretto.workflows.runtime.resume.forecast import Forecast
+from stretto.workflows.runtime.resume.motion import Motion
 from stretto.workflows.runtime.resume.recall import Recall
 from stretto.workflows.runtime.resume.rollover import Rollover
 from stretto.workflows.runtime.resume.today import Today
@@ -49,27 +49,26 @@ class Reuse:
 
     course: Course | None = None
     effects: Effects | None = None
+    _recall: Recall
 
     def __init__(self, run: Run, calls: Calls) -> None:
         self._run, self._calls = run, calls
         self.today = Today(run, calls)
         self.choices = run.request.choices
         self.changes: list[Change] = []
-        self.rehearsal = host().rehearsal
-        self.planned: list[PlannedStep] = []
-        self.catching_up: list[Callable[[], bool]] = []
-        """Each says whether a flow is being given a timer or a signal that it had before."""
-        self._recall = Recall(run.journal, self._pause, self._is_held)
-        self.rollover = Rollover(run, calls, self._is_still)
+        self.rehearsal = Forecast(rehearser) if (rehearser := host().rehearsal) else None
+        self.motion = Motion(OpenWork() if rehearser else run.open_work)  # no signal arrives there
+        self.motion.holds.append(lambda: bool(self.today.waiting))
+        self.rollover = Rollover(run, calls, self.motion.comes_to_rest)
         self.main: asyncio.Task[Any] | None = None
-        self._steps = self._undecided = 0
 
     async def load(self) -> None:
         run = self._run
         if blob := run.request.journal:
             loaded = await self._calls.free_call("load", BlobLoad(blob=blob))
             run.journal = Journal.model_validate(loaded)
-            self._recall = Recall(run.journal, self._pause, self._is_held)
+            self._recall = Recall(run.journal, self._calls.pause, self.motion.is_held)
+            self.motion.answering = lambda: self._recall.busy
             run.keep_running(self._recall.keep_answering())
 
     async def begin(self, outside: Caller, plan: Plan, label: str) -> None:
@@ -98,7 +97,7 @@ class Reuse:
 
     @contextmanager
     def running(self, place: Place, plan: Plan) -> Iterator[None]:
-        self._steps += 1
+        self.motion.steps += 1
         if self.course is None or place.actor:
             yield
         else:
@@ -127,12 +126,12 @@ class Reuse:
             own_call = key in journal.carried
             caller.tally.add(Account(total=outcome.spend, reused=not own_call, made=own_call))
             if self.rehearsal and kind != "seat":
-                self.planned.append(PlannedStep(path=caller.path, action="reuse", reason=reason))
+                self.rehearsal.note(caller.path, "reuse", reason)
             return outcome.value
         if self.changes and not self.rehearsal:
             await self.stop()
         if self.rehearsal:
-            await self.foresee(PlannedStep(path=caller.path, action="run", reason=reason))
+            await self.rehearsal.halt(caller.path, "run", reason)
         async with self.rollover.admitted():
             made = await self._calls.make(caller, kind, request, key, needs, retries)
         if made.stale:
@@ -284,7 +283,7 @@ class Reuse:
     async def _passed_over(self, place: Place) -> list[Effect]:
         """Another branch may be about to ask for one, so it waits until none can."""
         effects, still = self.effects, False
-        self._undecided += 1
+        self.motion.undecided += 1
         try:
             while effects and (passed := effects.passed_over(place)):
                 if afresh := [each for each in passed if each.place.redone < place.redone]:
@@ -293,44 +292,21 @@ class Reuse:
                 elif still:
                     return passed
                 else:
-                    still = await self._stillness(effects.claims)
+                    still = await self.motion.comes_to_rest(effects.claimed_since())
             return []
         finally:
-            self._undecided -= 1
-
-    async def _stillness(self, claims: int) -> bool:
-        """Waits until nothing moves (True), or more has been claimed."""
-        effects = self.effects
-        assert effects
-        while True:
-            await workflow.wait_condition(
-                lambda: self._is_idle() and (not self._run.open_work or effects.claims != claims)
-            )
-            if effects.claims != claims:
-                return False
-            if await self._stays_still():
-                return True
-
-    async def _is_still(self) -> bool:
-        await workflow.wait_condition(lambda: self._is_idle() and not self._run.open_work)
-        return await self._stays_still()
-
-    async def _stays_still(self) -> bool:
-        """Other code may have been woken together with the caller."""
-        steps = self._steps
-        await workflow.wait_condition(lambda: True)
-        return steps == self._steps and self._is_idle() and not self._run.open_work
+            self.motion.undecided -= 1
 
     async def stop(self, *changes: Change) -> NoReturn:
         """Ends the run as `changed`, once the calls that are paid for have ended."""
-        for change in changes if self.rehearsal else ():
-            await self.foresee(
-                PlannedStep(action="changed", path=change.path, reason=change.reason)
-            )
+        if self.rehearsal:
+            await self.rehearsal.halt(changes[0].path, "changed", changes[0].reason)
         self.changes += changes
         work = self._run.open_work
         try:
-            await workflow.wait_condition(lambda: self._is_idle() and not self._calls.in_flight)
+            await workflow.wait_condition(
+                lambda: self.motion.is_idle() and not self._calls.in_flight
+            )
             if not work.closing:
                 self.changes += [change async for change in self._changed_later()]
         finally:
@@ -349,38 +325,16 @@ class Reuse:
                 if differences and not self.choices.about(path)[0]:
                     yield Change(path=path, reason=f"has acted, and {has_changed(differences)}")
 
-    async def foresee(self, step: PlannedStep) -> None:
-        """In a rehearsal, nothing behind this step can be known, so it never returns."""
-        self.planned.append(step)
-        await asyncio.get_running_loop().create_future()
-
-    async def rehearse_child(self, path: str, request: RunRequest, *, here: bool) -> Result[Any]:
-        assert self.rehearsal
-        elsewhere = PlannedStep(path=path, action="unknown", reason="another worker defines it")
-        child = self.rehearsal.child(request) if here else Rehearsal(steps=[elsewhere])
-        self.planned = list(dict.fromkeys([*self.planned, *child.steps]))
-        if child.result is None:
-            await asyncio.get_running_loop().create_future()
-        if (result := Result.model_validate(child.result)).error:
-            raise RunFailed(result)
-        return result
-
-    async def rehearsed(self, run: asyncio.Task[Any]) -> None:
-        """Waits until the rehearsal has gone as far as it can."""
+    async def rehearse(self, forecast: Forecast, run: asyncio.Task[Result[Any]]) -> None:
+        """Reports once the run has gone as far as it can."""
         while not run.done():
-            await workflow.wait_condition(lambda: self._is_idle() and not self._undecided)
-            if await self._stays_still() and not self._undecided:
+            await workflow.wait_condition(lambda: not self.motion.undecided)
+            if await self.motion.comes_to_rest() and not self.motion.undecided:
                 break
-        if not run.done() and self.course:
-            later = [change async for change in self._changed_later()]
-            self.planned += [
-                PlannedStep(action="changed", path=c.path, reason=c.reason) for c in later
-            ]
-            behind = "it comes after a step that runs or has changed"
-            unreached = self.course.unreached()
-            self.planned += [
-                PlannedStep(path=p, action="unknown", reason=behind) for p in unreached
-            ]
+        if run.done():
+            return forecast.report(run.result(), [], [])
+        later = [change async for change in self._changed_later()]
+        return forecast.report(None, later, list(self.course.unreached()) if self.course else [])
 
     def _used(self, own: str) -> str:
         return str((self._run.journal.decisions.get(own) or {}).get("use", own))
@@ -395,16 +349,6 @@ class Reuse:
 
     def _decide(self, key: str, decision: Json) -> None:
         self._run.log.add("decision", "", "", {"key": key, "value": decision})
-
-    def _is_idle(self) -> bool:
-        return not (self._recall.busy or self._is_held())
-
-    def _is_held(self) -> bool:
-        """A call that waits for a look-up may have finished before those that are ready."""
-        return bool(self.today.waiting) or any(busy() for busy in self.catching_up)
-
-    async def _pause(self) -> None:
-        await self._calls.pause()
 
 
 def has_changed(names: list[str]) -> str:

@@ -22,8 +22,10 @@ _OWN_EVENTS = 4
 
 
 class Rollover:
-    def __init__(self, run: Run, calls: Calls, is_still: Callable[[], Awaitable[bool]]) -> None:
-        self._run, self._calls, self._is_still = run, calls, is_still
+    def __init__(
+        self, run: Run, calls: Calls, comes_to_rest: Callable[[], Awaitable[bool]]
+    ) -> None:
+        self._run, self._calls, self._comes_to_rest = run, calls, comes_to_rest
         self.catching_up = run.request.continued is not None
         """Nothing is new yet, so no event is told again, and no call starts."""
         self.next: asyncio.Future[RunRequest] = asyncio.get_running_loop().create_future()
@@ -69,7 +71,7 @@ class Rollover:
         return worth_it and info.is_continue_as_new_suggested()
 
     async def _catch_up(self, continued: Continuation) -> None:
-        while not await self._is_still():
+        while not await self._comes_to_rest():
             pass
         self._run.budgets.caught_up(continued.budgets)
         self.catching_up = False
@@ -79,7 +81,7 @@ class Rollover:
         try:
             while True:
                 await workflow.wait_condition(self._is_calm)
-                if not (await self._is_still() and self._is_calm()):
+                if not (await self._comes_to_rest() and self._is_calm()):
                     continue
                 run.log.flush()
                 entries = run.log.count
@@ -88,7 +90,11 @@ class Rollover:
                     return
                 # Otherwise a signal or a timer has come since, which the journal may lack.
                 since = info.get_current_history_length() - written["events"]
-                if since <= _OWN_EVENTS and await self._is_still() and entries == run.log.count:
+                if (
+                    since <= _OWN_EVENTS
+                    and await self._comes_to_rest()
+                    and entries == run.log.count
+                ):
                     break
             fields = {
                 "plan": self._plan,
