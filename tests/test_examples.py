@@ -134,22 +134,30 @@ def test_coding_race_is_won_by_the_patch_that_passes(example, python, env, tmp_p
 
 @pytest.fixture
 def chat(example, env, tmp_path):
+    """`chat.restart()` kills the server, and starts another."""
     example("chat")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        fd, port = listener.fileno(), listener.getsockname()[1]
-        command = [sys.executable, "-m", "uvicorn", "app:app", "--fd", str(fd)]
-        server = subprocess.Popen(command, cwd=tmp_path, env=env, pass_fds=[fd])
-    with (
-        server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as c,
-    ):
-        try:
-            yield c
-        finally:
+    servers = []
+
+    def restart(again=True):
+        for server in servers:
             server.kill()
+            server.wait()
+        command = [sys.executable, "-m", "uvicorn", "app:app", "--fd", str(listener.fileno())]
+        if again:
+            servers.append(
+                subprocess.Popen(command, cwd=tmp_path, env=env, pass_fds=[listener.fileno()])
+            )
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url, headers = f"http://127.0.0.1:{listener.getsockname()[1]}", {"Connection": "close"}
+        with httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False) as client:
+            client.restart = restart
+            restart()
+            yield client
+        restart(again=False)
 
 
-def test_chat_streams_waits_for_approval_and_remembers(chat, models, id):
+def test_chat_streams_asks_and_waits_for_approval_through_restarts(chat, models, id):
     def follow(run, until, **headers):
         events = []
         with connect_sse(chat, "GET", f"/events/{run}", headers=headers) as stream:
@@ -159,23 +167,34 @@ def test_chat_streams_waits_for_approval_and_remembers(chat, models, id):
                     return events
         raise AssertionError(f"no {until} in {events}")
 
-    order = {"order": "A-2"}
-    answer = Say("It is refunded.", chunks=3)
-    models.on(
-        "gpt-6.1-terra", Use("look_up", order), Use("refund", order), answer, "You're welcome."
-    )
+    def say(text):
+        return chat.post(f"/chats/{id}", json={"text": text}).json()["run"]
 
-    run = chat.post(f"/chats/{id}", json={"text": "Refund order A-2"}).json()["run"]
+    order, question = {"order": "A-2"}, Use("ask", {"input": "Which order?"})
+    replies = Use("look_up", order), Use("refund", order), Say("It is refunded.", chunks=3)
+    models.on("gpt-6.1-terra", question, *replies, "You're welcome.")
+
+    run = say("I want a refund")
+    assert follow(run, "approval_requested")[-1].json()["input"] == "Which order?"
+    chat.restart()
+    assert say("A-2") == run
+    while not (waiting := chat.get(f"/chats/{id}").json()["waiting"][run]):
+        pass
+    thanks = say("Thanks")
+    assert (waiting[0]["input"], len(models.calls()), thanks) == (order, 3, f"{id}/2")
+
+    chat.restart()
+    assert chat.get(f"/chats/{id}").json()["waiting"] == {run: waiting, thanks: []}
     request = follow(run, "approval_requested")[-1]
-    assert (request.json()["input"], len(models.calls())) == (order, 2)
     assert chat.post(f"/approvals/{run}", json={"id": "x", "approved": True}).status_code == 400
-    yes = {"id": request.json()["id"], "approved": True}
+    yes = {"id": waiting[0]["id"], "approved": True}
     assert chat.post(f"/approvals/{run}", json=yes).status_code == 204
     rest = follow(run, "run_finished", **{"Last-Event-ID": request.id})
     assert "approval_requested" not in [event.event for event in rest]
     assert "".join(e.json()["text"] for e in rest if e.event == "text_delta") == "It is refunded."
-    assert models.calls()[-1].tool_results[0].startswith("refunded A-2")
+    assert models.calls()[3].tool_results[0].startswith("refunded A-2")
 
-    follow(chat.post(f"/chats/{id}", json={"text": "Thanks"}).json()["run"], "run_finished")
-    assert models.calls()[-1].messages[0].text == "Refund order A-2"
-    assert chat.get("/events/unknown").status_code == 404
+    follow(thanks, "run_finished")
+    shown = [text for _, text in chat.get(f"/chats/{id}").json()["messages"]]
+    assert shown == ["I want a refund", "It is refunded.", "Thanks", "You're welcome."]
+    assert len(models.calls()) == 5 and chat.get("/events/unknown").status_code == 404

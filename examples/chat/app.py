@@ -1,11 +1,14 @@
-"""A support chat that streams its events, and waits for a person before it refunds an order.
+"""A support chat that streams, asks the customer, waits for an approval, and survives a restart.
 
     uvicorn app:app
-    curl localhost:8000/chats/a --json '{"text": "Refund order A-2"}'    # gives the run: a/1
-    curl -N localhost:8000/events/a/1
+    curl localhost:8000/chats/a --json '{"text": "I want a refund"}'    # gives the run: a/1
+    curl -N localhost:8000/events/a/1                                   # it asks which order
+    curl localhost:8000/chats/a --json '{"text": "A-2"}'                # which answers that
+    # Kill uvicorn here, and start it again.
+    curl localhost:8000/chats/a                                         # shows what waits
     curl localhost:8000/approvals/a/1 --json '{"id": "ID", "approved": true}'
 
-ID is that of the `approval_requested` event. There is no login: add yours before you expose it.
+ID is that of the request that waits. There is no login: add yours before you expose it.
 """
 
 from collections.abc import AsyncIterator
@@ -15,7 +18,7 @@ from typing import Annotated
 from fastapi import Body, FastAPI, Header, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from stretto import Agent, Client, Context, RunNotFound, UsageError, connect, step
+from stretto import Agent, Client, Context, RunNotFound, UsageError, ask, connect, step
 
 ORDERS = {"A-1": "a kettle, delivered", "A-2": "a lamp, lost in transit"}
 
@@ -35,24 +38,42 @@ def refund(order: str, ctx: Context) -> str:
 support = Agent(
     "support",
     model="openai:gpt-6.1-terra",
-    instructions="Help with orders. Look one up before you refund it.",
-    tools=[look_up, refund],
+    instructions="Help with orders. Ask which one is meant, and look it up before you refund it.",
+    tools=[look_up, refund, ask()],
 )
 
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Client]]:
-    async with connect() as client:
+    async with connect(steps=[support]) as client:
         yield {"stretto": client}
 
 
 app = FastAPI(lifespan=lifespan)
 
 
+@app.get("/chats/{chat}")
+async def show(request: Request, chat: str) -> dict:
+    """After a restart, `resume` carries the open turns on from where they stood."""
+    conversation = request.state.stretto.conversation(chat)
+    turns = await conversation.resume()
+    messages = await conversation.messages()
+    return {
+        "messages": [[m.role, m.text] for m in messages if m.text and m.role != "tool"],
+        "waiting": {turn.id: await turn.approvals() for turn in turns},
+    }
+
+
 @app.post("/chats/{chat}")
 async def say(request: Request, chat: str, text: Annotated[str, Body(embed=True)]) -> dict:
-    handle = await request.state.stretto.start(support, text, conversation=chat, budget=0.10)
-    return {"run": handle.id}
+    """Text answers an open question. Any other is stored, and runs when its turn comes."""
+    client = request.state.stretto
+    for turn in await client.conversation(chat).resume():
+        for waiting in await turn.approvals():
+            if waiting.kind == "question":
+                await turn.answer(waiting, text)
+                return {"run": turn.id}
+    return {"run": (await client.start(support, text, conversation=chat, budget=0.10)).id}
 
 
 @app.get("/events/{run:path}")

@@ -40,8 +40,8 @@ def asker(handle: Handle[Any], paused: Pause, *, piped: bool = False) -> OnAppro
 
 async def next_line() -> str:
     """Empty at the end. It reads no further than the line, and never holds up an exit."""
-    read = io.FileIO(0, closefd=False).readline
-    return (await asyncio.wrap_future(in_thread(read))).decode("utf-8-sig", "replace")
+    line: bytes = await asyncio.wrap_future(in_thread(io.FileIO(0, closefd=False).readline))
+    return line.decode("utf-8-sig", "replace")
 
 
 async def _from_pipe(handle: Handle[Any], approval: Approval) -> None:

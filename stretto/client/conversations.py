@@ -3,10 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 from weakref import WeakValueDictionary
 
+from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
@@ -25,10 +27,10 @@ from stretto.core.data.plain import whole_text
 from stretto.core.steps.step import Step
 from stretto.core.wire import runs
 from stretto.core.wire.turns import Message
-from stretto.workers.private_queue import is_private, served_here
+from stretto.workers.private_queue import is_private
 
 History = Sequence[Mapping[str, str] | Message]
-_LOOK_EVERY = 2
+_LOOK_EVERY, _ASKS_WITHIN = 2, 15
 
 
 class Conversation:
@@ -50,7 +52,7 @@ class Conversation:
     async def resume(self, step: Step[Any, Any] | None = None) -> list[Handle[Any]]:
         """The turns that are open, in their order. Any whose process is gone goes on here."""
         async with self._sending:
-            return [handle for handle, _ in await self._take_up(step)]
+            return [handle for handle, _ in (await self._take_up(step))[0]]
 
     async def delete(self, *, grace: timedelta = GRACE) -> Deleted:
         """Remove its transcript and its runs, as `Client.delete` does. No turn may be open."""
@@ -59,44 +61,36 @@ class Conversation:
     async def _send(
         self, request: runs.RunRequest, step: Step[Any, Any] | None, seed: str | None
     ) -> Handle[Any]:
-        client = self._client
+        client, taken = self._client, list[Handle[Any]]()
         async with self._sending:
-            taken = [handle for handle, taken in await self._take_up(step) if taken]
-            head, first_open = await self._turns.advance()
-            number = first_open + len([run async for run in self._turns.since(first_open)])
             while True:
+                found, number, so_far = await self._take_up(step)
+                taken += [handle for handle, resumed in found if resumed]
                 if seed and number > 1:
                     raise UsageError(
                         f'conversation "{self.name}" has begun, and `history` only starts one. '
                         "Leave it out, or choose a new name."
                     )
-                waits = number > first_open
-                so_far = runs.Conversation(prior=seed or head.transcript, waits=waits)
-                turn, id = (
-                    request.model_copy(update={"conversation": so_far}),
-                    f"{self.name}/{number}",
-                )
-                try:
+                so_far = runs.Conversation(prior=seed) if seed else so_far
+                turn = request.model_copy(update={"conversation": so_far})
+                with suppress(WorkflowAlreadyStartedError):  # one client starts each number
+                    id = f"{self.name}/{number}"
                     handle = await client.launcher.launch(id, turn, step, client.task_queue)
                     break
-                except WorkflowAlreadyStartedError:  # of two clients, only one starts each number
-                    taken += [handle for handle, taken in await self._take_up(step) if taken]
-                    number += 1
         handle.taken_over = taken
-        if waits:
-            self._keep_taking_up(step)
         return handle
 
     async def _take_up(
         self, step: Step[Any, Any] | None, *, standing: bool = True
-    ) -> list[tuple[Handle[Any], bool]]:
-        """The open turns, and whether each was taken over. `standing` ones may be, too."""
+    ) -> tuple[list[tuple[Handle[Any], bool]], int, runs.Conversation]:
+        """The open turns and whether each was taken over, and the next one's number and start."""
         client, turns, found = self._client, self._turns, []
-        head, _ = await turns.advance()
+        head, first_open = await turns.advance()
         ownership, served, last = client.launcher.ownership, dict[str, bool](), None
         async for last in turns.since(head.turn):
             await ownership.check_id(last, client.task_queue, conversation=self.name)
-            run = last if last.close_time else await latest_state(self._connection, last.id)
+            asked = last.raw_description.workflow_extended_info.cancel_requested
+            run = await latest_state(self._connection, last.id) if asked else last
             if not await turns.is_open(run):
                 continue
             if (queue := run.task_queue) not in served and not run.close_time:
@@ -105,15 +99,29 @@ class Conversation:
             own = step if step and await run.memo_value(runs.STEP, None) == step.name else None
             if not run.close_time and served[queue]:
                 found.append((Handle(self._connection, run.id, run.run_id, own), False))
+                if is_private(queue) and run.id not in client.plugin.host.own_runs:
+                    self._keep_taking_up(step)
             else:
-                resume = await Resume.of(client, run, run.id, own, Changes({}))
-                found.append((await resume.start(), True))
+                found.append((await self._take_over(run, own), True))
         if head.run_id and not last:
             owner = Owner.model_validate(head.owner) if head.owner else None
             ownership.check(owner, head.task_queue, client.task_queue, "conversation", self.name)
-        if any(is_private(q) and q not in served_here and alive for q, alive in served.items()):
-            self._keep_taking_up(step)
-        return found
+        number = max(first_open, int(last.id.rpartition("/")[2]) + 1 if last else 0)
+        waits = number > first_open or any(resumed for _, resumed in found)
+        return found, number, runs.Conversation(prior=head.transcript, waits=waits)
+
+    async def _take_over(
+        self, run: WorkflowExecutionDescription, step: Step[Any, Any] | None
+    ) -> Handle[Any]:
+        """Returns once it has asked again what it had asked, so that the answer finds it open."""
+        asked = await Handle(self._connection, run.id, run.run_id).approvals()
+        resume = await Resume.of(self._client, run, run.id, step, Changes({}))
+        handle = await resume.start()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ASKS_WITHIN):
+                while asked and not resume.task_queue and await handle.status() == "running":
+                    await asyncio.sleep(0.05)
+        return handle
 
     def _keep_taking_up(self, step: Step[Any, Any] | None) -> None:
         """Looks again soon, since the process of a turn that ours waits for may yet end."""
