@@ -1,6 +1,7 @@
 """Records the runs that CI replays and resumes: `python tests/recorded/record.py`.
 
 It writes only the files that are missing. A released file stays, as later releases must read it.
+Those beside this file are of format 1.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ from pathlib import Path
 from temporalio.client import Client
 
 from stretto import RunFailed, StrettoPlugin, connect
+from stretto.core.wire.runs import FORMAT
 from stretto.project import load_project
 from stretto.testing import Fail, Models
 from stretto.workers.local_server.server import ensure_server, stop_server
@@ -34,7 +36,8 @@ async def record(home, models):
         plugin = StrettoPlugin(steps, settings=models.settings, blobs=blobs, dynamic=True)
 
         async def keep(shape, name, tries=1):
-            if not (path := HERE / f"{name}.stretto").exists():
+            if not (path := HERE / f"format-{FORMAT}" / f"{name}.stretto").exists():
+                path.parent.mkdir(exist_ok=True)
                 for _ in range(tries):
                     with suppress(RunFailed):
                         result = await client.run(shape, "x", id=name)
