@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import pty
@@ -146,5 +147,6 @@ async def test_a_request_lists_its_files_and_takes_another_input(cli, client, ev
     handle = await client.start(gated, Input("x", files=[File.from_text("pay.csv", "a,b")]))
     [request] = await eventually(handle.approvals)
     assert "pay.csv (3 bytes)" in cli("approvals", handle.id).stdout
-    assert cli("approve", handle.id, request.id, "--input", '"y"').returncode == 0
+    edited = await asyncio.to_thread(cli, "approve", handle.id, request.id, "--input", '"y"')
+    assert edited.returncode == 0
     assert (await handle.result()).output == "y"

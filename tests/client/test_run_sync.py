@@ -58,7 +58,9 @@ async def test_it_is_refused_in_a_flow_and_in_a_step(client, failure):
 @pytest.mark.slow
 def test_an_interrupt_closes_the_call(script, models):
     models.on("m", Stall())
-    code = "from stretto import Agent; Agent('a', model='openai:m').run_sync('Hello')"
+    # A test run in the background hands SIGINT down as ignored.
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    code += "from stretto import Agent; Agent('a', model='openai:m').run_sync('Hello')"
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE, text=True) as child:
         try:
             models.wait_for_sync(lambda: models.requests, timeout=60)

@@ -15,7 +15,7 @@ from stretto.core.data.errors import ErrorInfo, StepError
 from stretto.core.data.plain import Json
 from stretto.core.data.usage import Account
 from stretto.core.wire.calls import ELSEWHERE, BlobLoad, CallKind, CallNote, Outcome
-from stretto.core.wire.payloads import MEDIUM, SMALL, pack, unpack
+from stretto.core.wire.payloads import pack, unpack
 from stretto.core.wire.reuse import Needs
 from stretto.core.wire.runs import PRIVATE_QUEUE, Ambient
 from stretto.workflows.runtime.budgets.reservations import Release
@@ -192,7 +192,7 @@ class Calls:
             return rehearsal.perform(kind, request, note)
         handle = workflow.start_activity(
             f"stretto.{kind}",
-            args=[pack(request, inline=MEDIUM if note.roomy else SMALL), pack(note)],
+            args=[pack(request), pack(note)],
             result_type=RawValue,
             activity_id=note.key,
             summary=note.path[-200:] + f" (try {note.attempt})" * (note.attempt > 1) or None,

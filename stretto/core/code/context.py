@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 from stretto.core.data.plain import Json
 
-Deps = TypeVar("Deps", covariant=True, default=Any)
+Deps = TypeVar("Deps", covariant=True, default=object)
 
 
 @dataclass(frozen=True)

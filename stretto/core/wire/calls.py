@@ -74,7 +74,7 @@ class CallNote(Data):
     quiet: bool = False
     """Kept out of the run's events."""
     roomy: bool = False
-    """The request and the outcome may stay in history up to `MEDIUM`, not only `SMALL`."""
+    """The outcome may stay in history up to `MEDIUM`, not only `SMALL`."""
     marks: list[LogEntry] = []
     needs: Needs = Needs()
     place: Place | None = None

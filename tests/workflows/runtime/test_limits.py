@@ -79,11 +79,11 @@ async def test_a_hundred_inputs_of_100_kb_at_once_finish(client):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("width", [2100, 14_000])
-async def test_a_wide_gather_finishes_or_resumes_to_its_end(client, id, width):
+async def test_a_wide_gather_finishes_by_itself(client, id, width):
     result, resumes = await to_the_end(client, wide, width, id)
     assert result.output == sum(range(width + 1))
     assert calls == Counter(range(width))
-    assert (resumes > 0) == (width == 14_000)
+    assert resumes == 0
 
 
 @pytest.mark.slow
@@ -94,10 +94,10 @@ async def test_gathers_inside_a_gather_are_spread_over_workflow_tasks(client, id
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-async def test_a_long_loop_resumes_to_its_end(client, id):
+async def test_a_long_loop_finishes_by_itself(client, id):
     long = loop(count, until=lambda number: number == 3500, max_iterations=3500)
     result, resumes = await to_the_end(client, long, 0, id)
-    assert (result.output, resumes) == (3500, 1)
+    assert (result.output, resumes) == (3500, 0)
     assert calls == Counter(range(3500))
 
 
