@@ -183,7 +183,8 @@ class Interpreter:
         """A model call, a read-only function, or any call under an agent that can act."""
         agent, place = at.agent, (call.node, call.input, at.slot)
         if agent and agent.pinned and place in agent.calls:
-            if not agent.sure and agent.calls[place] != call:
+            unchanged = agent.calls[place] == call and (at.path, call) in self._finished
+            if not agent.sure and not unchanged:
                 self._allowed[call] += 1  # due if the agent's effect had not begun after all
             return
         if (at.path, call) not in self._finished or node.kind == "effect":

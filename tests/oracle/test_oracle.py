@@ -12,7 +12,7 @@ async def test_random_programs_and_histories_agree_with_the_interpreter(
     monkeypatch.syspath_prepend(Path(__file__).parents[1])
     from oracle.cases import check_all
 
-    seeds = [*range(12), 248, 371]  # the last ones once disagreed
+    seeds = [*range(12), 248, 371, 1111]  # the last ones once disagreed
     disagreements, counts = await check_all(seeds, client, models, tmp_path)
     assert not disagreements, "\n".join(map(str, disagreements))
     assert counts["ended: changed"] and counts["runs"] > 3 * counts["cases"]
