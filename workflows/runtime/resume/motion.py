@@ -17,6 +17,8 @@ class Motion:
         """How many have started."""
         self.undecided = 0
         """How many wait for rest, and will then move on."""
+        self.came = self.left = 0
+        """How many agents and children have begun that wait, and how many have ended it."""
 
     def is_held(self) -> bool:
         return any(hold() for hold in self.holds)

@@ -224,7 +224,7 @@ class Reuse:
     ) -> str | None:
         """Stops if something new might repeat what was passed over. If that is kept, its key."""
         journal, place = self._run.journal, caller.ambient.place
-        passed = await self._passed_over(place)
+        passed = await self._passed_over(place, last=agent is None)
         if agent:  # an effect that has become its tool is met when the model asks for it
             passed = [e for e in passed if e.place.site == place.site or self._is_agent(e)]
         if agent and passed and not await self.today.can_act(agent, caller.ambient):
@@ -280,10 +280,14 @@ class Reuse:
             self._retire(effect)
         return key, [effect.place for effect in passed if effect not in redone][:1]
 
-    async def _passed_over(self, place: Place) -> list[Effect]:
-        """Another branch may be about to ask for one, so it waits until none can."""
-        effects, still = self.effects, False
-        self.motion.undecided += 1
+    async def _passed_over(self, place: Place, *, last: bool = False) -> list[Effect]:
+        """Another branch may be about to ask for one, so it waits until none can.
+
+        An effect goes `last`: a branch that waits here for an agent or a child may yet move on.
+        """
+        effects, motion, still = self.effects, self.motion, False
+        motion.undecided += 1
+        motion.came += not last
         try:
             while effects and (passed := effects.passed_over(place)):
                 if afresh := [each for each in passed if each.place.redone < place.redone]:
@@ -292,10 +296,13 @@ class Reuse:
                 elif still:
                     return passed
                 else:
-                    still = await self.motion.comes_to_rest(effects.claimed_since())
+                    left = motion.left
+                    still = await motion.comes_to_rest(effects.claimed_since())
+                    still &= not last or motion.came == left
             return []
         finally:
-            self.motion.undecided -= 1
+            motion.undecided -= 1
+            motion.left += not last
 
     async def stop(self, *changes: Change) -> NoReturn:
         """Ends the run as `changed`, once the calls that are paid for have ended."""

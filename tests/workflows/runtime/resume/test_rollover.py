@@ -80,7 +80,10 @@ async def test_a_delegate_goes_on_under_its_parents_budget(client, models, failu
     assert done == [str(number) for number in range(20)]
 
 
-async def test_failures_winners_children_and_open_requests_are_kept(client, models, eventually, id):
+@pytest.mark.parametrize("notes", [28, 29, 30])  # so that one rolls over just after the approval
+async def test_failures_winners_children_and_open_requests_are_kept(
+    client, models, eventually, id, notes
+):
     @flow
     async def long(x):
         seen = [workflow.uuid4().hex, (await race("quick", [slow, a]).run("won")).text]
@@ -90,17 +93,17 @@ async def test_failures_winners_children_and_open_requests_are_kept(client, mode
             await down.run(x)
         except RunFailed as failure:
             seen.append(failure.error.kind)
-        for number in range(30):
+        for number in range(notes):
             await note.run(f"{seen[0]} {number}")
         return [*seen[1:], (await gate).text]
 
     handle = await client.start(long, "x", id=id)
     await histories(client, id, 3)
-    await models.wait_for(lambda: len(done) == 30, timeout=60)
+    await models.wait_for(lambda: len(done) == notes, timeout=60)
     [request] = await eventually(handle.approvals)
     await handle.approve(request)
     assert (await handle.result()).output == ["won", "row", "auth", "gated"]
-    assert (len(done), len({each.split()[0] for each in done})) == (31, 2)
+    assert (len(done), len({each.split()[0] for each in done})) == (notes + 1, 2)
     assert [len(models.calls(name)) for name in ("a", "down")] == [52, 1]
     assert len(models.calls("slow")) <= 1
 
