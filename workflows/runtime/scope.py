@@ -293,9 +293,11 @@ class Scope(Caller):
         if plan.model and plan.kind != "agent" and not self.ambient.forced_model:
             inherited["forced_model"] = plan.model
         timer = None if self.pool or _is_one_call(plan) else plan.timeout
+        rollover, overdue = self.reuse.rollover, False
         if timer:
-            rollover, name = self.reuse.rollover, f"{self.key}/ends"
+            name = f"{self.key}/ends"
             if carried := rollover.carried(name):
+                overdue = carried <= self.run.log.now()
                 timer = max(0.001, carried - self.run.log.now())
             rollover.carry(name, ends := self.run.log.now() + timer)
             inherited["deadline"] = min(ends, self.ambient.deadline or ends)
@@ -306,6 +308,7 @@ class Scope(Caller):
         shape = self.shapes[plan.kind](plan, value, self)
         if not timer:
             return await shape
+        rollover.overdue += overdue
         try:
             async with asyncio.timeout(timer) as clock:
                 return await shape
@@ -313,6 +316,8 @@ class Scope(Caller):
             if not clock.expired():
                 raise
             raise timed_out(plan.timeout or timer) from None
+        finally:
+            rollover.overdue -= overdue
 
     def _finished(self, started: float) -> None:
         result = self.result

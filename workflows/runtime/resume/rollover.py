@@ -31,6 +31,8 @@ class Rollover:
         self.next: asyncio.Future[RunRequest] = asyncio.get_running_loop().create_future()
         self._plan: Plan | None = None
         self._open, self._draining = 0, False
+        self.overdue = 0
+        """Open steps that are past their deadline. Rolling over would put off their timers."""
 
     def begin(self, plan: Plan) -> None:
         run = self._run
@@ -62,7 +64,7 @@ class Rollover:
 
     def _is_due(self) -> bool:
         info = workflow.info()
-        if self._plan is None or not (events := info.get_current_history_length()):
+        if self._plan is None or self.overdue or not (events := info.get_current_history_length()):
             return False
         if max(events / MAX_EVENTS, info.get_current_history_size() / MAX_HISTORY_BYTES) > 0.75:
             return True
