@@ -20,7 +20,8 @@ def refusals(server):
 
 async def test_older_turns_are_summarised(client, small_llama, id):
     """The model can't be relied on to call tools for long, so a conversation fills its context."""
-    agent = Agent("a", instructions="Say OK.", options={"stop": [".", "\n"]}, **BRIEF)
+    only_ok = {"grammar": 'root ::= "OK"'}  # or it may ramble past its token limit
+    agent = Agent("a", instructions="Say OK.", options=only_ok, **BRIEF)
     before, summaries = refusals(small_llama), []
     for day in range(4):
         notes = f"Notes of day {day}: " + "The cat sat on the mat, and then it slept. " * 35

@@ -1,5 +1,6 @@
 """What failover, race and cascade share: trying one candidate, and keeping the score."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 from stretto.core.data.errors import ErrorInfo, StepError
@@ -15,13 +16,29 @@ from stretto.workflows.shapes.verdict import holds
 _OUT_OF_MEANS = ("budget", "limit")
 
 
+def _salt(scope: Scope) -> str:
+    """Its calls are numbered apart, since a resumed contest makes fewer than it first did.
+
+    One with a new input takes over from the one that stood in its place, so that a call whose own
+    input is as it was is still reused.
+    """
+    if scope.run.old_keys:
+        return scope.key
+    path = scope.path.removeprefix(scope.ambient.stem)
+    place = replace(scope, key=scope.run.key("contest", scope.ambient.salt, path))
+    salt: str = scope.recall("salt") or place.recall("salt") or scope.key
+    for each in (scope, place):
+        if each.recall("salt") != salt:
+            each.decide(salt, "salt")
+    return salt
+
+
 class Contest:
     """Remembers failed tries, so that a resumed run passes over them, unless nobody won."""
 
     def __init__(self, plan: ContestPlan, value: Value, scope: Scope) -> None:
         self._plan, self._value = plan, value
-        # Keys of its own, since a resumed contest makes fewer calls than it first did.
-        self._scope = scope.but(salt=scope.key)
+        self._scope = scope.but(salt=_salt(scope))
         self._draft = scope.result
         self._racing = plan.kind == "race"
         labels = Labels()

@@ -1,4 +1,4 @@
-"""What a flow saw of the clock, of chance, of timers and of signals, kept for a resume.
+"""Keeps what a flow saw: the clock, chance, timers, signals and its own Temporal work.
 
 The SDK has no interceptor for these, so methods of the workflow's own event loop are replaced.
 """
@@ -11,12 +11,14 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import count, takewhile
 from random import Random
 from typing import Any
 
 from temporalio import workflow
+from temporalio.api.common.v1 import Payload
 from temporalio.bridge.proto.workflow_activation import SignalWorkflow
 
 from stretto.core.data.plain import Json, digest
@@ -182,6 +184,42 @@ class _Task:
         return int(seen or now)
 
 
+class _OwnWork:
+    """An activity or child that a flow starts through Temporal. It may act, so it runs once."""
+
+    def __init__(self, scope: Scope, name: str, input: Any) -> None:
+        self._input, self._converter = input, workflow.payload_converter()
+        given = [each.data.hex() for each in self._converter.to_payloads(input.args)]
+        key = scope.run.key("own", scope.ambient.salt, scope.path, name, given)
+        self._scope = replace(scope, key=key)
+
+    def finished(self) -> Any:
+        """Stands in for its handle, if it has finished in an earlier run."""
+        if (kept := self._scope.recall()) is None:
+            return None
+        payload, handle = Payload.FromString(base64.b64decode(kept)), _Finished()
+        handle.id = getattr(self._input, "id", "")
+        handle.set_result(self._converter.from_payload(payload, self._input.ret_type))
+        return handle
+
+    def watched(self, handle: asyncio.Task[Any]) -> Any:
+        handle.add_done_callback(self._keep)
+        return handle
+
+    def _keep(self, handle: asyncio.Task[Any]) -> None:
+        if not handle.cancelled() and not handle.exception():
+            payload = self._converter.to_payload(handle.result())
+            self._scope.decide(base64.b64encode(payload.SerializeToString()).decode())
+            self._scope.run.log.flush()
+
+
+class _Finished(asyncio.Future[Any]):
+    id = ""
+
+    async def signal(self, *_: object, **__: object) -> None:
+        """It has had its signals."""
+
+
 _task: ContextVar[_Task | None] = ContextVar("stretto_flow_task", default=None)
 
 
@@ -225,12 +263,26 @@ def _hook(loop: Any) -> None:
         else:
             sdk._process_signal_job(loop, definition, job)
 
+    def start_activity(input: Any) -> Any:
+        if not (task := _task.get()):
+            return sdk._outbound_schedule_activity(loop, input)
+        own = _OwnWork(task.memory.scope, input.activity, input)
+        return own.finished() or own.watched(sdk._outbound_schedule_activity(loop, input))
+
+    async def start_child(input: Any) -> Any:
+        if not (task := _task.get()):
+            return await sdk._outbound_start_child_workflow(loop, input)
+        own = _OwnWork(task.memory.scope, input.workflow, input)
+        return own.finished() or own.watched(await sdk._outbound_start_child_workflow(loop, input))
+
     def in_flows(name: str, instead: Callable[[_Task, Any], Any]) -> None:
         usual = getattr(loop, name)
         setattr(loop, name, lambda: instead(task, usual()) if (task := _task.get()) else usual())
 
     loop.create_task, loop._timer_impl = create_task, timer
     loop.workflow_set_signal_handler, loop._process_signal_job = set_signal_handler, process_signal
+    loop._outbound_schedule_activity = start_activity
+    loop._outbound_start_child_workflow = start_child
     in_flows("workflow_time_ns", _Task.time_ns)
     in_flows("workflow_random", lambda task, _: task.random)
     in_flows("workflow_random_seed", lambda task, _: task.seed)

@@ -180,6 +180,9 @@ class _Walk:
         self._methods |= summary.methods
         self._acts |= not summary.exact
         self._mutates |= any(not making or len(c) > 2 or ... in c for c in summary.changed)
+        for loaded in summary.loads:
+            for name, module in self._project.loaded(home, loaded):
+                self._follow(module, [], name)
         for name, *path in summary.reads:
             if how := summary.imports.get(name):
                 module = self._project.imported(home, *how)

@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import functools
 import os
+import pkgutil
 import re
 import sys
 import sysconfig
@@ -66,3 +67,11 @@ class Project:
                     return None
             return load(name, home, None, () if attribute is None else [attribute], level)
         return None
+
+    def loaded(self, home: Namespace, name: str) -> list[tuple[str, Any]]:
+        """The modules that `import_module` may give for a name, or for one that starts so."""
+        names = [name]
+        if name.endswith("."):
+            folders = getattr(self.imported(home, name[:-1], 0, ""), "__path__", [])
+            names = [name + each.name for each in pkgutil.iter_modules(folders)]
+        return [(each, self.imported(home, each, 0, "")) for each in names]

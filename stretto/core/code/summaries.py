@@ -38,6 +38,8 @@ class Summary:
         self.passes: list[tuple[Chain, Any, Chain]] = []
         """What it calls, at which position or keyword, and what it hands over there."""
         self.imports: dict[str, tuple[str, int, str | None]] = {}
+        self.loads: list[str] = []
+        """The modules that it imports by a string. One that ends in a dot is any in a package."""
         self.assigned: list[tuple[Chain, ast.expr]] = []
         self.returned: list[ast.expr] = []
         self.locals: set[str] = set()
@@ -134,6 +136,11 @@ class Summary:
             self.methods.add(name)
         if name in MUTATORS:
             self.changes.append((*(called or ("", ""))[:-1], ...))
+        if called and called[-1] in ("import_module", "__import__") and node.args:
+            first = node.args[0]
+            start = getattr(first, "left", None) or getattr(first, "values", [first])[0]
+            if isinstance(text := getattr(start, "value", None), str):
+                self.loads.append(text if start is first else text[: text.rfind(".") + 1])
         given = [*enumerate(node.args), *((each.arg or "", each.value) for each in node.keywords)]
         for place, argument in given:
             if called and (chain := _chain(argument)):

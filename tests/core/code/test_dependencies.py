@@ -114,6 +114,18 @@ def f(x):
     return x * rates.rate()
 # file: rates.py
 def rate(): return <<1|>|2>>
+== module imported by a string -> rates.RATE
+import importlib
+def f(x): return importlib.import_module("rates").RATE
+# file: rates.py
+RATE = <<1|>|2>>
+== plugin imported by its name -> plugins.b.run
+from importlib import import_module
+def f(x): return import_module(f"plugins.{x}").run()
+# file: plugins/a.py
+def run(): return 1
+# file: plugins/b.py
+def run(): return <<1|>|2>>
 == name imported in the body -> rate
 def f(x):
     from shop.rates import rate as r

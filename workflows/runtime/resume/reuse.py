@@ -224,13 +224,14 @@ class Reuse:
     ) -> str | None:
         """Stops if something new might repeat what was passed over. If that is kept, its key."""
         journal, place = self._run.journal, caller.ambient.place
-        passed = await self._passed_over(place, last=agent is None)
-        if agent:  # an effect that has become its tool is met when the model asks for it
-            passed = [e for e in passed if e.place.site == place.site or self._is_agent(e)]
-        if agent and passed and not await self.today.can_act(agent, caller.ambient):
-            passed = [effect for effect in passed if effect.place.site == place.site]
-        if not passed:
-            return None
+        for last in (False, True) if agent else (True,):
+            passed = await self._passed_over(place, last=last)
+            if agent:  # an effect that has become its tool is met when the model asks for it
+                passed = [e for e in passed if e.place.site == place.site or self._is_agent(e)]
+            if agent and passed and not await self.today.can_act(agent, caller.ambient):
+                passed = [effect for effect in passed if effect.place.site == place.site]
+            if not passed:
+                return None
 
         def likeness(effect: Effect) -> tuple[bool, bool]:
             outcome, code = journal.calls.get(effect.key), today.depends.get(OWN_CODE)
@@ -283,7 +284,7 @@ class Reuse:
     async def _passed_over(self, place: Place, *, last: bool = False) -> list[Effect]:
         """Another branch may be about to ask for one, so it waits until none can.
 
-        An effect goes `last`: a branch that waits here for an agent or a child may yet move on.
+        What would be stopped goes `last`: an agent or a child that waits here may yet move on.
         """
         effects, motion, still = self.effects, self.motion, False
         motion.undecided += 1

@@ -94,6 +94,39 @@ async def test_an_effect_that_would_be_repeated_stops_the_run(app, old, new, pat
     assert choice == "redo" or "sent Write.x" in result.text
 
 
+@pytest.mark.parametrize("contest", ["failover", "race", "cascade"])
+async def test_a_contest_with_a_new_input_reuses_the_calls_whose_own_is_the_same(
+    app, models, contest
+):
+    shop(app, f"compose('main', writer, {contest}('c', [compose('inner', mail, last)]))")
+    first = await app.run()
+    app.edit("Write.", "Rewrite.")
+    stopped(await app.run())
+    assert (await app.run(keep=["mail"])).text == first.text
+    app.edit("Rewrite.", "Write again.")
+    assert (await app.run(keep=["mail"])).text == first.text
+    assert (app.effects, len(models.calls("last"))) == (["mail Write.x"], 1)
+
+
+async def test_a_new_agent_that_can_act_waits_for_another_branch_to_come_to_its_own(app, models):
+    models.on("clerk", lambda request: "done" if request.tool_results else Use("mail", {"x": "a"}))
+    app.write(f"""{SHOP}
+    clerk = Agent("clerk", model="openai:clerk", tools=[mail])
+    @flow
+    async def main(x):
+        async def old():
+            return await clerk.run(x)
+        async def new():
+            return None
+        await asyncio.gather(new(), old())
+    """)
+    await app.run()
+    app.edit("return await clerk", "await writer.run(x)\n        return await clerk")
+    app.edit("return None", "return await Agent('new', model='openai:last', tools=[charge]).run(x)")
+    assert (await app.run()).status == "completed"
+    assert app.effects == ["mail a"]
+
+
 async def test_a_new_effect_beside_the_recorded_ones_is_no_reason_to_stop(app):
     shop(app, "pipeline('main').step(writer).step(mail, prompt='fixed')")
     await app.run()
