@@ -129,6 +129,12 @@ class Messages(ModelApi):
         self.cache_write_tokens = (
             count(usage, "cache_creation_input_tokens") or self.cache_write_tokens
         )
+        lifetimes = usage.get("cache_creation") if isinstance(usage, dict) else None
+        if long := count(lifetimes, "ephemeral_1h_input_tokens"):  # only a stream's start has it
+            self.long_write_tokens = long
+            self.cache_write_tokens = max(self.cache_write_tokens, long)
+        self.read_terms(usage)
+        self.read_cost(usage)
         if self._uncached is not None:
             self.input_tokens = self._uncached + self.cache_read_tokens + self.cache_write_tokens
 

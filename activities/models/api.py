@@ -79,6 +79,11 @@ class ModelApi(ABC):
         self.output_tokens: int | None = None
         self.cache_read_tokens = 0
         self.cache_write_tokens = 0
+        self.long_write_tokens = 0
+        """Those of the written ones that have the longer, dearer lifetime."""
+        self.terms: dict[str, str] = {}
+        """How the request was served, where that changes its price."""
+        self.stated_usd: float | None = None
 
     @staticmethod
     @abstractmethod
@@ -109,6 +114,28 @@ class ModelApi(ABC):
         """Sets `ending`, unless the answer is already known to be no success."""
         if self.ending in (None, "complete"):
             self.ending, self.reason = ending, reason
+
+    def read_terms(self, fields: Json) -> None:
+        """Take in the tier that the answer names, which may not be the one asked for."""
+        for name in ("service_tier", "speed"):
+            if isinstance(fields, dict) and isinstance(value := fields.get(name), str):
+                self.terms["processing" if value == "batch" else name] = value
+
+    def read_charges(self, usage: Json, details: Json) -> None:
+        """Take in what OpenAI's two formats say alike of the cache, and a gateway of the cost."""
+        self.cache_read_tokens = (
+            count(details, "cached_tokens") or count(usage, "prompt_cache_hit_tokens") or 0
+        )
+        self.cache_write_tokens = count(details, "cache_write_tokens") or 0
+        lifetimes = self.cache_write_tokens and details.get("cache_write_tokens_details")
+        self.long_write_tokens = count(lifetimes, "ttl_12h_tokens") or 0
+        self.read_cost(usage)
+
+    def read_cost(self, usage: Json) -> None:
+        if (stated := _amount(usage, "cost")) is not None:
+            # With a key of the user's own, OpenRouter's `cost` is only its fee.
+            upstream = usage.get("is_byok") and usage.get("cost_details")
+            self.stated_usd = stated + (_amount(upstream, "upstream_inference_cost") or 0)
 
     def read_done(self) -> None:
         """Take in the event `[DONE]`."""
@@ -158,5 +185,9 @@ def short_id(tool_id: str | None, longest: int) -> str | None:
 
 def count(usage: Json, name: str) -> int | None:
     """A token count from a usage object, if it is there and makes sense."""
-    tokens = usage.get(name) if isinstance(usage, dict) else None
-    return int(tokens) if isinstance(tokens, int | float) and 0 <= tokens < 2**40 else None
+    return None if (tokens := _amount(usage, name)) is None else int(tokens)
+
+
+def _amount(usage: Json, name: str) -> float | None:
+    amount = usage.get(name) if isinstance(usage, dict) else None
+    return amount if isinstance(amount, int | float) and 0 <= amount < 2**40 else None

@@ -74,6 +74,7 @@ class ChatCompletions(ModelApi):
         return body
 
     def read_event(self, event: dict[str, Json]) -> None:
+        self.read_terms(event)
         self._read_usage(event.get("usage") or (event.get("x_groq") or {}).get("usage"))
         for choice in event.get("choices") or ():  # Azure's first chunk has none
             if choice.get("index"):
@@ -145,11 +146,7 @@ class ChatCompletions(ModelApi):
             # Gemini and xAI count reasoning only in the total.
             written = max(written, (count(usage, "total_tokens") or 0) - read)
         self.input_tokens, self.output_tokens = read, written
-        details = usage.get("prompt_tokens_details")
-        self.cache_read_tokens = (
-            count(details, "cached_tokens") or count(usage, "prompt_cache_hit_tokens") or 0
-        )
-        self.cache_write_tokens = count(details, "cache_write_tokens") or 0
+        self.read_charges(usage, usage.get("prompt_tokens_details"))
 
 
 def _rejoined(pieces: list[dict[str, Json]]) -> list[Json]:

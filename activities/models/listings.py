@@ -5,12 +5,17 @@ The library checks an entry anew for each price, which would be a twentieth of a
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice
+
+Terms = Mapping[str, str]
+"""How a request was served, in the library's words: `service_tier`, `speed` or `processing`."""
+BATCH: Terms = {"processing": "batch"}
 
 
 class Tokens(NamedTuple):
@@ -28,21 +33,24 @@ class Listing:
     def __init__(self, model: ModelInfo) -> None:
         self._model = model
         self.context_window = model.context_window
-        self._price: ModelPrice | None = None
-        self._tiers: list[int] = []
-        self._rates: dict[int, tuple[Decimal, list[Decimal]]] = {}
+        self._minute = datetime.min
+        self._prices: dict[object, tuple[ModelPrice, list[int]]] = {}
+        self._rates: dict[object, tuple[Decimal, list[Decimal]]] = {}
 
-    def cost(self, tokens: Tokens) -> float:
+    def cost(self, tokens: Tokens, terms: Terms | None = None) -> float:
         """In USD, at the price of this day and hour."""
-        price = self._model.get_prices(datetime.now(UTC))
-        if price is not self._price:
-            self._price, self._rates = price, {}
+        now = datetime.now(UTC).replace(second=0, microsecond=0)
+        if now != self._minute:
+            self._minute, self._prices, self._rates = now, {}, {}
+        if (case := frozenset((terms or {}).items())) not in self._prices:
+            price = self._model.get_prices(now, dict(case))
             tiered = (getattr(each, "tiers", ()) for each in vars(price).values())
-            self._tiers = [tier.start for tiers in tiered for tier in tiers]
-        least = max((start + 1 for start in self._tiers if tokens.input > start), default=0)
-        if least not in self._rates:
-            self._rates[least] = _rates(price, least)
-        fixed, rates = self._rates[least]
+            self._prices[case] = price, [tier.start for tiers in tiered for tier in tiers]
+        price, starts = self._prices[case]
+        least = max((start + 1 for start in starts if tokens.input > start), default=0)
+        if (case, least) not in self._rates:
+            self._rates[case, least] = _rates(price, least)
+        fixed, rates = self._rates[case, least]
         return float(fixed + sum(rate * count for rate, count in zip(rates, tokens, strict=True)))
 
 

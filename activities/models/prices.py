@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator
 
-from stretto.activities.models.listings import Listing, Tokens
+from stretto.activities.models.listings import BATCH, Listing, Terms, Tokens
 from stretto.activities.models.providers import BRIDGE, maker_of
 from stretto.core.data.errors import StepError
-from stretto.core.data.settings import Settings
+from stretto.core.data.settings import Price, Settings
 from stretto.core.data.usage import Spend, Usage
 
 _Key = tuple[str, str | None, str] | None
@@ -27,6 +28,8 @@ def spend_of(
     *,
     cache_read_tokens: int = 0,
     cache_write_tokens: int = 0,
+    long_write_tokens: int = 0,
+    terms: Terms | None = None,
     input_estimate: int = 0,
     output_estimate: int = 0,
     cut_off: bool = False,
@@ -34,22 +37,33 @@ def spend_of(
 ) -> Spend:
     """The usage of one call, and what budgets are charged for it.
 
-    `input_tokens` includes the cached ones. A count of None stays unknown in `usage`, while
-    budgets are charged its estimate. For a call that was `cut_off`, `usage` holds the estimates
-    too, and says so. `cost_usd` is a cost that the other side reported.
+    `input_tokens` includes the cached ones, and `cache_write_tokens` those kept for long. A count
+    of None stays unknown in `usage`, while budgets are charged its estimate. For a call that was
+    `cut_off`, `usage` holds the estimates too, and says so. `cost_usd` is a cost that the other
+    side reported.
 
     The first look-up in the library blocks: await `has_price` beforehand.
     """
     read = input_estimate if input_tokens is None else input_tokens
     written = output_estimate if output_tokens is None else output_tokens
-    usd = cost_usd
-    if usd is None:
-        usd = _cost(model, settings, read, written, cache_read_tokens, cache_write_tokens)
-    if cut_off:
-        usage = Usage(input_tokens=read, output_tokens=written, cost_usd=usd, estimated=True)
-    else:
-        known = usd if input_tokens is not None and output_tokens is not None else cost_usd
-        usage = Usage(input_tokens=input_tokens, output_tokens=output_tokens, cost_usd=known)
+    cached = min(cache_read_tokens, read)
+    caching = min(cache_write_tokens, read - cached)
+    tokens = Tokens(read - cached - caching, cached, caching, written)
+    costs = None
+    if cost_usd is None or model in settings.prices or _key(model, settings) in _listings:
+        costs = _costs(model, settings, tokens, min(long_write_tokens, caching), terms or {})
+    plain, direct, paid = costs or (0, 0, 0)
+    usd = paid if costs and cost_usd is None else cost_usd
+    known = cut_off or (input_tokens is not None and output_tokens is not None)
+    usage = Usage(
+        input_tokens=read if cut_off else input_tokens,
+        output_tokens=written if cut_off else output_tokens,
+        cost_usd=usd if known else cost_usd,
+        estimated=cut_off,
+        cached_tokens=cached,
+        saved_by_cache_usd=plain - direct if known else 0,
+        saved_by_batch_usd=direct - paid if known else 0,
+    )
     return Spend(usage=usage, tokens=read + written, usd=usd or 0.0)
 
 
@@ -100,19 +114,41 @@ def unpriced(model: str) -> StepError:
     )
 
 
-def _cost(
-    model: str, settings: Settings, read: int, written: int, cached: int, caching: int
-) -> float | None:
-    cached = min(cached, read)
-    if price := settings.prices.get(model):
-        cached_price = price.input if price.cached_input is None else price.cached_input
-        return (
-            (read - cached) * price.input + cached * cached_price + written * price.output
-        ) / 1e6
-    if (listed := listing(_key(model, settings))) is None:
+def _costs(
+    model: str, settings: Settings, tokens: Tokens, long: int, terms: Terms
+) -> tuple[float, float, float] | None:
+    """With neither cache nor batch, with the cache, and with both."""
+    if own := settings.prices.get(model):
+        cost = functools.partial(_own_cost, own)
+    elif listed := listing(_key(model, settings)):
+        cost = functools.partial(listed.cost)
+    else:
         return None
-    caching = min(caching, read - cached)
-    return listed.cost(Tokens(read - cached - caching, cached, caching, written))
+
+    def with_cache(terms: Terms) -> float:
+        if not long:
+            return cost(tokens, terms)
+        # Anthropic's hour and OpenAI's 12 hours both cost twice the price of input.
+        short = tokens._replace(
+            uncached=tokens.uncached + long, cache_write=tokens.cache_write - long
+        )
+        rate = (cost(Tokens(tokens.input), terms) - cost(Tokens(), terms)) / tokens.input
+        return cost(short, terms) + long * rate
+
+    alone = {name: value for name, value in terms.items() if name not in BATCH}
+    plain = direct = paid = with_cache(alone)
+    if tokens.input > tokens.uncached:
+        plain = cost(Tokens(tokens.input, output=tokens.output), alone)
+    if alone != terms and (paid := with_cache(BATCH)) == with_cache({}):
+        paid /= 2  # no batch price is listed
+    return plain, direct, paid
+
+
+def _own_cost(price: Price, tokens: Tokens, terms: Terms) -> float:
+    read = price.input if price.cached_input is None else price.cached_input
+    write = 1.25 * price.input if price.cache_write is None else price.cache_write
+    rates = price.input, read, write, price.output
+    return sum(rate * count for rate, count in zip(rates, tokens, strict=True)) / 1e6
 
 
 def _key(model: str, settings: Settings) -> _Key:

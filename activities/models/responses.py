@@ -95,9 +95,8 @@ class Responses(ModelApi):
         usage = body.get("usage") or {}
         self.input_tokens = count(usage, "input_tokens")
         self.output_tokens = count(usage, "output_tokens")
-        details = usage.get("input_tokens_details")
-        self.cache_read_tokens = count(details, "cached_tokens") or 0
-        self.cache_write_tokens = count(details, "cache_write_tokens") or 0
+        self.read_charges(usage, usage.get("input_tokens_details"))
+        self.read_terms(body)
         status = body.get("status") or "completed"
         if status not in ("completed", "incomplete"):
             raise ServerFault(body.get("error") or f'the response ended as "{status}"')

@@ -13,6 +13,10 @@ class Tokens(NamedTuple):
     input: int
     output: int
     cached: int = 0
+    written: int = 0
+    """To the cache."""
+    written_long: int = 0
+    """Those of them with the longer lifetime."""
 
 
 class Call(NamedTuple):

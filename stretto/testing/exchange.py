@@ -15,6 +15,7 @@ from pydantic_core import from_json, to_json
 from stretto.core.data.plain import Json, as_text
 from stretto.testing.answer import Answer
 from stretto.testing.apis import BY_ENDPOINT, Api
+from stretto.testing.billing import Billing
 from stretto.testing.log import Request
 from stretto.testing.replies import Cut, Fail, Held, Raw, Say, Stall, Use
 from stretto.testing.script import Script
@@ -53,7 +54,7 @@ async def serve(http: web.BaseRequest, script: Script, strict: bool) -> web.Stre
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         return web.json_response(api.error(Fail(400, f"malformed request: {error!r}")), status=400)
     (script.refused if refusal else script.requests).append(request)
-    exchange = Exchange(http, api, request)
+    exchange = Exchange(http, api, request, script.billing)
     try:
         try:
             await exchange.act(refusal or await script.reply_to(request))
@@ -70,8 +71,9 @@ async def serve(http: web.BaseRequest, script: Script, strict: bool) -> web.Stre
 
 
 class Exchange:
-    def __init__(self, http: web.BaseRequest, api: Api, request: Request) -> None:
+    def __init__(self, http: web.BaseRequest, api: Api, request: Request, billing: Billing) -> None:
         self.http = http
+        self.billing = billing
         self.api = api
         self.request = request
         self.response = web.StreamResponse(headers=_STREAM)
@@ -101,6 +103,7 @@ class Exchange:
 
     async def _say(self, say: Say, uses: list[Use]) -> None:
         answer = Answer(self.request.body, say, uses)
+        self.billing.charge(self.request, answer)
         if not self.request.body.get("stream"):
             await asyncio.sleep(say.chunk_delay * len(answer.pieces[1:]))
             return await self._send(to_json(self.api.whole(answer)), 200, _JSON)
@@ -132,7 +135,9 @@ class Exchange:
 
     async def _begin(self, text: str) -> None:
         """An answer up to the end of `text`, without the events that would close it."""
-        events = list(self.api.events(Answer(self.request.body, Say(text))))
+        answer = Answer(self.request.body, Say(text))
+        self.billing.charge(self.request, answer)
+        events = list(self.api.events(answer))
         last = max((n for n, event in enumerate(events) if self.api.is_text(event)), default=0)
         await self.response.prepare(self.http)
         await self.response.write(b"".join(map(_frame, events[: last + 1])))

@@ -42,6 +42,8 @@ class Request:
     """A whole answer was written. An error or a cut stream is none."""
     disconnected: bool = False
     """The client left first."""
+    cost: float | None = 0
+    """In USD, once its answer has begun. None for a model whose price the server doesn't know."""
 
     def __post_init__(self) -> None:
         self.prompt = next((m.text for m in reversed(self.messages) if m.role == "user"), "")
@@ -49,7 +51,7 @@ class Request:
     @cached_property
     def tokens(self) -> int:
         """The request's size as limits count it: a token for four characters of text."""
-        return -(-_characters([self.body.get(name) for name in _READ]) // 4)
+        return -(-characters([self.body.get(name) for name in _READ]) // 4)
 
     @property
     def tool_results(self) -> list[str]:
@@ -63,10 +65,10 @@ class Request:
         return results
 
 
-def _characters(value: Json) -> int:
+def characters(value: Json) -> int:
     if isinstance(value, dict):
         value = [inner for name, inner in value.items() if name not in _NOT_TEXT]
-    return sum(map(_characters, value)) if isinstance(value, list) else len(str(value or ""))
+    return sum(map(characters, value)) if isinstance(value, list) else len(str(value or ""))
 
 
 def text_of(content: Json) -> str:

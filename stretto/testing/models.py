@@ -82,6 +82,22 @@ class Models:
         """The calls that `strict` or a `limit` turned down. They used up no reply."""
         return self._script.refused
 
+    def meter(self) -> Self:
+        """Count tokens and cache prompts as the providers do, whatever a reply's `usage` says."""
+        self._script.billing.metered = True
+        return self
+
+    def age_cache(self, seconds: float) -> None:
+        """As if so much time had passed since each prompt was cached."""
+        self._script.billing.skipped += seconds
+
+    @property
+    def bill(self) -> float:
+        """What the providers would charge for the calls so far, in USD."""
+        if unknown := {request.model for request in self.requests if request.cost is None}:
+            raise LookupError(f"the scripted server has no price or no usage for {min(unknown)}.")
+        return sum(request.cost or 0 for request in self.requests)
+
     def calls(self, name: str | None = None) -> list[Request]:
         """The calls so far that a rule with this name would match, or all of them."""
         return [request for request in self.requests if is_named(name or "*", request)]

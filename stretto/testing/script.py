@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stretto.activities.models.prices import listing
+from stretto.testing.billing import Billing
 from stretto.testing.checks import anthropic, openai
 from stretto.testing.checks.refusals import Refusal
 from stretto.testing.limits import Limit, window_refusal
@@ -50,6 +51,7 @@ def is_named(name: str, request: Request) -> bool:
 class Script:
     def __init__(self) -> None:
         self.requests: list[Request] = []
+        self.billing = Billing()
         self.limits: list[Limit] = []
         self.refused: list[Request] = []
         self.rules: list[Rule] = []

@@ -93,7 +93,10 @@ def read(response: theirs.ModelResponse, api: Bridged) -> None:
     api.input_tokens = usage.input_tokens or None
     api.cache_read_tokens = usage.cache_read_tokens
     api.cache_write_tokens = usage.cache_write_tokens
-    reason = (response.provider_details or {}).get("finish_reason")
+    api.long_write_tokens = usage.cache_write_1h_tokens
+    api.read_terms(details := response.provider_details or {})
+    api.read_cost(details | {"cost_details": details})
+    reason = details.get("finish_reason")
     if response.state in ("incomplete", "interrupted") or not (reason or response.finish_reason):
         return
     api.output_tokens = usage.output_tokens if usage.input_tokens else None

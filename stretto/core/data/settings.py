@@ -36,6 +36,8 @@ class Price(Data):
     input: float = Field(ge=0)
     output: float = Field(ge=0)
     cached_input: float | None = Field(default=None, ge=0)
+    cache_write: float | None = Field(default=None, ge=0)
+    """For tokens that the server reports as written to its cache. Default: 1.25 times `input`."""
     context_window: int | None = Field(default=None, ge=1)
     """The most tokens that the model takes."""
 

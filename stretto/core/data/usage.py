@@ -16,6 +16,9 @@ def _rounded(usd: float) -> float:
     return round(usd, 11)
 
 
+_Usd = Annotated[float, AfterValidator(_rounded)]
+
+
 def _sum(a: _Number | None, b: _Number | None) -> _Number | None:
     return None if a is None or b is None else a + b
 
@@ -24,12 +27,18 @@ class Usage(Data):
     """What was spent. A figure is None when any part of it is unknown, never a false zero.
 
     `estimated` is set when it includes a call that was cut off before it reported its usage.
+    `cached_tokens` are those of the `input_tokens` that were reported as read from a prompt cache.
+    The savings are against the plain price, where that is known. That of the cache is net of what
+    filling it cost, so it can be negative.
     """
 
     input_tokens: int | None = 0
     output_tokens: int | None = 0
-    cost_usd: Annotated[float, AfterValidator(_rounded)] | None = 0.0
+    cost_usd: _Usd | None = 0.0
     estimated: bool = False
+    cached_tokens: int = 0
+    saved_by_cache_usd: _Usd = 0.0
+    saved_by_batch_usd: _Usd = 0.0
 
     def __add__(self, other: Usage) -> Usage:
         return Usage(
@@ -37,6 +46,9 @@ class Usage(Data):
             output_tokens=_sum(self.output_tokens, other.output_tokens),
             cost_usd=_sum(self.cost_usd, other.cost_usd),
             estimated=self.estimated or other.estimated,
+            cached_tokens=self.cached_tokens + other.cached_tokens,
+            saved_by_cache_usd=self.saved_by_cache_usd + other.saved_by_cache_usd,
+            saved_by_batch_usd=self.saved_by_batch_usd + other.saved_by_batch_usd,
         )
 
 

@@ -60,7 +60,7 @@ def events(answer: Answer) -> Iterator[Json]:
         for delta in deltas:
             yield {"type": "content_block_delta", "index": index, "delta": delta}
         yield {"type": "content_block_stop", "index": index}
-    yield {"type": "message_delta", "delta": _stop(answer)} | _usage(answer)
+    yield {"type": "message_delta", "delta": _stop(answer)} | _usage(answer, lifetimes=False)
     yield {"type": "message_stop"}
 
 
@@ -105,13 +105,18 @@ def _stop(answer: Answer) -> Json:
     return {"stop_reason": _STOPS.get(answer.finish, answer.finish), "stop_sequence": None}
 
 
-def _usage(answer: Answer, **so_far: int) -> Json:
+def _usage(answer: Answer, lifetimes: bool = True, **so_far: int) -> Json:
     if not (tokens := answer.tokens):
         return {}
-    usage = {
-        "input_tokens": tokens.input - tokens.cached,  # this API counts cached tokens apart
+    usage: Json = {
+        "input_tokens": tokens.input - tokens.cached - tokens.written,  # it counts those apart
         "output_tokens": tokens.output,
         "cache_read_input_tokens": tokens.cached,
-        "cache_creation_input_tokens": 0,
+        "cache_creation_input_tokens": tokens.written,
     }
+    if lifetimes:
+        usage["cache_creation"] = {
+            "ephemeral_5m_input_tokens": tokens.written - tokens.written_long,
+            "ephemeral_1h_input_tokens": tokens.written_long,
+        }
     return {"usage": usage | so_far}

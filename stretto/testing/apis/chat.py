@@ -86,6 +86,9 @@ def _usage(answer: Answer) -> Json:
         "prompt_tokens": tokens.input,
         "completion_tokens": tokens.output,
         "total_tokens": tokens.input + tokens.output,
-        "prompt_tokens_details": {"cached_tokens": tokens.cached},
+        "prompt_tokens_details": {
+            "cached_tokens": tokens.cached,
+            "cache_write_tokens": tokens.written,
+        },
         "completion_tokens_details": {"reasoning_tokens": 0},
     }

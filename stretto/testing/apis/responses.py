@@ -130,6 +130,13 @@ def _usage(answer: Answer) -> Json:
         "input_tokens": tokens.input,
         "output_tokens": tokens.output,
         "total_tokens": tokens.input + tokens.output,
-        "input_tokens_details": {"cached_tokens": tokens.cached, "cache_write_tokens": 0},
+        "input_tokens_details": {
+            "cached_tokens": tokens.cached,
+            "cache_write_tokens": tokens.written,
+            "cache_write_tokens_details": {
+                "ttl_30m_tokens": tokens.written - tokens.written_long,
+                "ttl_12h_tokens": tokens.written_long,
+            },
+        },
         "output_tokens_details": {"reasoning_tokens": 0},
     }

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from stretto.core.data.plain import Json, digest
+from stretto.testing.billing import blocks_of
 from stretto.testing.checks.refusals import parts_of, require, schema_fault
 
 _FIELDS = """cache_control container diagnostics inference_geo max_tokens messages metadata model
@@ -42,6 +43,12 @@ def check(body: Json, betas: str, foreign_signatures: bool) -> None:
         fault = f"output_config.format.schema: this schema is not supported: {part}"
         require(closed and not part.keys() & _NOT_IN_OUTPUTS, fault)
     _check_turns(body["messages"])
+    ttls = [block.ttl for block in blocks_of(body, "anthropic") if block.ttl]
+    fault = f"A maximum of 4 blocks with cache_control may be provided. Found {len(ttls)}."
+    require(len(ttls) <= 4, fault)
+    require(set(ttls) <= {"1h", "5m"}, "cache_control.ttl: Input should be '5m' or '1h'")
+    fault = "a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block."
+    require(ttls == sorted(ttls), fault)
     drops = (thinking.get("block_binding") or {}).get("prefix_mismatch_behavior") == "drop_block"
     fault = "thinking.block_binding: Extra inputs are not permitted"
     require(not drops or "thinking-binding-controls" in betas, fault)

@@ -3,6 +3,7 @@
 import re
 
 from stretto.core.data.plain import Json
+from stretto.testing.billing import BREAKPOINTS
 from stretto.testing.checks.refusals import parts_of, require, schema_fault
 
 _SHARED = """model metadata moderation parallel_tool_calls prompt_cache_key prompt_cache_options
@@ -97,6 +98,9 @@ def check_responses(body: Json) -> None:
 def _check_fields(body: Json, known: list[str]) -> None:
     for name in body if _OWN.match(body["model"]) else ():
         require(name in known, f"Unknown parameter: '{name}'.", name, "unknown_parameter")
+    if _OWN.match(body["model"]) and not BREAKPOINTS.match(body["model"]):
+        for name in ("prompt_cache_options", "prompt_cache_breakpoint"):
+            require(f"'{name}': " not in str(body), f"{name} is not supported on this model.", name)
 
 
 def _reasons(model: str, effort: str | None) -> bool:
