@@ -31,7 +31,15 @@ from stretto.activities.storage.sealing import Sealing
 from stretto.core.data.errors import DefinitionError, ServerError
 from stretto.core.data.plain import digest
 from stretto.core.data.settings import default_home
-from stretto.core.wire.payloads import FOREIGN, INLINE, MISSING, SEALED, SMALL, missing_key
+from stretto.core.wire.payloads import (
+    FOREIGN,
+    INLINE,
+    MISSING,
+    SEALED,
+    SMALL,
+    encoded_as,
+    missing_key,
+)
 from stretto.workers.home import private_home
 
 NAMESPACES = "namespaces"
@@ -136,21 +144,23 @@ class _Codec(PayloadCodec, WithSerializationContext):
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
         encoded = await self.theirs.encode(payloads) if self.theirs else list(payloads)
         if self._sealing.keys:
-            sealed = (self._sealing.encrypt(each.SerializeToString()) for each in encoded)
-            encoded = [Payload(metadata={"encoding": SEALED}, data=data) for data in sealed]
+            encoded = [self._seal(each) for each in encoded]
         for plain, wrapped in zip(payloads, encoded, strict=False):
-            if INLINE in plain.metadata:  # storage sees only what a codec gives out
-                wrapped.metadata[INLINE] = plain.metadata[INLINE]
+            if inline := plain.metadata.get(INLINE):  # storage sees only what a codec gives out
+                wrapped.metadata[INLINE] = inline
         return encoded
 
     async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
         opened = [self._open(each) if _is_sealed(each) else each for each in payloads]
         return await self.theirs.decode(opened) if self.theirs else opened
 
+    def _seal(self, payload: Payload) -> Payload:
+        return encoded_as(SEALED, self._sealing.encrypt(payload.SerializeToString()))
+
     def _open(self, payload: Payload) -> Payload:
-        if (plain := self._sealing.decrypt(payload.data)) in (None, payload.data):
+        if (plain := self._sealing.decrypt(sealed := payload.data)) is None or plain is sealed:
             raise DefinitionError("an encrypted payload is damaged. Resume an export of its run.")
-        return Payload.FromString(plain or b"")
+        return Payload.FromString(plain)
 
 
 def _is_sealed(payload: Payload) -> bool:

@@ -5,6 +5,7 @@ import base64
 import contextlib
 import hmac
 import os
+import ssl
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -63,8 +64,9 @@ class Sealing:
 
     def encrypt(self, content: bytes) -> bytes:
         for id, key in self.keys.items():
-            head = _SEALED + id.encode() + os.urandom(_NONCE)
-            return head + key.cipher.encrypt(head[-_NONCE:], content, head)
+            nonce = ssl.RAND_bytes(_NONCE)  # `os.urandom` would hand the GIL to another thread
+            head = _SEALED + id.encode() + nonce
+            return head + key.cipher.encrypt(nonce, content, head)
         return content
 
     def decrypt(self, content: bytes) -> bytes | None:

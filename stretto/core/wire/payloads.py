@@ -41,9 +41,15 @@ def pack(model: BaseModel, *, inline: int = SMALL, whole: bool = False) -> RawVa
 
 
 def payload_of(json: bytes, inline: int = SMALL) -> RawValue:
-    return RawValue(
-        Payload(metadata={"encoding": b"json/plain", INLINE: b"%d" % inline}, data=json)
-    )
+    payload = encoded_as(b"json/plain", json)
+    payload.metadata[INLINE] = b"%d" % inline
+    return RawValue(payload)
+
+
+def encoded_as(encoding: bytes, data: bytes) -> Payload:
+    payload = Payload(data=data)
+    payload.metadata["encoding"] = encoding  # the constructor is three times slower at this
+    return payload
 
 
 def is_packed(*arguments: object) -> bool:
