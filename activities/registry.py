@@ -1,5 +1,6 @@
 """Which code carries out which kind of call."""
 
+import gc
 import json
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,7 @@ from stretto.core.data.plain import Json
 from stretto.core.steps import runner
 from stretto.core.wire import calls
 from stretto.core.wire.reuse import Lookup
-from stretto.core.wire.runs import TurnReport
+from stretto.core.wire.runs import Carry, TurnReport
 from stretto.core.wire.turns import Turn
 
 
@@ -48,11 +49,11 @@ async def _load(request: calls.BlobLoad, call: Call) -> Json:
     return json.loads(await call.services.blobs.get(request.blob)) if request.blob else None
 
 
-async def _carry(request: calls.Carry, call: Call) -> Json:
+async def _carry(request: Carry, call: Call) -> Json:
+    # The run's earlier workflows are cycles, and a steady run never sets the collector going.
+    gc.collect()
     id = activity.info().workflow_id or ""
-    return await runner.outside().carry_over(
-        activity.client(), call.services.blobs, id, request.run_id
-    )
+    return await runner.outside().carry_over(activity.client(), call.services.blobs, id, request)
 
 
 async def _report(report: TurnReport, call: Call) -> Json:
@@ -72,7 +73,7 @@ HANDLERS: dict[calls.CallKind, tuple[type[BaseModel], Handler]] = {
     "keep": (Turn, _keep),
     "turn": (TurnReport, _report),
     "load": (calls.BlobLoad, _load),
-    "carry": (calls.Carry, _carry),
+    "carry": (Carry, _carry),
     "today": (Lookup, look_up),
 }
 

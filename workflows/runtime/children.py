@@ -55,7 +55,7 @@ async def in_child(
     key = key or run.key("child", ambient.salt, path.removeprefix(ambient.stem), value.key)
     place = ambient.place.below(label)
     key, passed_over = await scope.reuse.before_child(place, key)
-    if carried := scope.reuse.rollover.carried(key):
+    if carried := scope.reuse.rollover.carried(scope.passing(key)):
         scope.tally.add(Account.model_validate({"total": carried["spent"], "made": 1}))
         if (result := Result.model_validate(carried["result"])).error:
             raise RunFailed(result)

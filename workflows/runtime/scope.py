@@ -83,6 +83,11 @@ class Scope(Caller):
         """This scope, for one of its rows or rounds."""
         return self.but(place=self.ambient.place.below(label))
 
+    def passing(self, key: str) -> str:
+        """Gives `key`, which a fresh history won't need once the agent around here has moved on."""
+        self.reuse.rollover.passing(self.ambient.place, key)
+        return key
+
     def leave_out(self, label: str, *, as_before: bool = False) -> None:
         """This part won't run. Unless that is `as_before`, its effects are passed over."""
         course, effects, place = self.reuse.course, self.reuse.effects, self.ambient.place
@@ -96,6 +101,7 @@ class Scope(Caller):
         run, path, ambient = self.run, self.below(label), self.redoing(label).ambient
         key = run.key(ambient.salt, path.removeprefix(ambient.stem), value.key)
         ambient = ambient.model_copy(update={"place": ambient.place.below(label)})
+        self.passing(key)
         tally = Tally(self.tally, plan.budget, f'"{path}"')
         shared: dict[str, Any] = {
             "run": run,
@@ -177,7 +183,7 @@ class Scope(Caller):
             id = digest(id, expects.accepts)[:10]
             fields |= {"kind": "question", "covers": "", "timeout": plan.timeout}
         # It is kept here too, since a rehearsal can't reach the root.
-        said = run.journal.decisions.get(key := f"answer {id}")
+        said = run.journal.decisions.get(key := self.passing(f"answer {self.passing(id)}"))
         if self.ambient.pinned or self.reuse.rehearsal:  # no call can be made
             return Answer(**said) if said else None
         if choices.about(path)[0] == "redo":  # a yes was for doing it once
@@ -205,21 +211,24 @@ class Scope(Caller):
         key = self.run.key(
             self.ambient.salt, self.path.removeprefix(self.ambient.stem), kind, input
         )
-        return await self.reuse.call(self, kind, request, key, needs, retries)
+        return await self.reuse.call(self, kind, request, self.passing(key), needs, retries)
 
     def recall(self, *topic: Json) -> Json:
         """What an earlier run of this step decided on this topic, or None."""
         decisions = self.run.journal.decisions
-        return decisions.get(digest(self.memory or self.key, topic)) if decisions else None
+        return decisions.get(self._topic(topic)) if decisions else None
 
     def has_decided(self, *topic: Json) -> bool:
         """Whether that decision is this very run's, from before its history was renewed."""
-        return digest(self.memory or self.key, topic) in self.run.journal.carried
+        return self._topic(topic) in self.run.journal.carried
 
     def decide(self, decision: Json, *topic: Json) -> None:
         """Record something that timing decided, for a resumed run to recall."""
-        data = {"key": digest(self.memory or self.key, topic), "value": decision}
+        data = {"key": self._topic(topic), "value": decision}
         self.run.log.add("decision", self.path, self.span, data)
+
+    def _topic(self, topic: Json) -> str:
+        return self.passing(digest(self.memory or self.key, topic))
 
     async def recall_about(self, plan: Plan, *topic: Json) -> Json:
         """Like `recall`, unless anything that could change that step's answer has changed."""
@@ -283,7 +292,7 @@ class Scope(Caller):
             await self.require_prices(plan)
         inherited: dict[str, Any] = {}
         if plan.budget:
-            name = digest(self.key, plan.outline)[:10]
+            name = self.passing(digest(self.key, plan.outline)[:10])
             self.tally.earlier = self.run.journal.charged.get(name, self.tally.earlier)
             inherited["budgets"] = [*self.ambient.budgets, name]
         if plan.kind == "agent":

@@ -9,7 +9,7 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
 
 from stretto.activities.storage.blobs import Blobs, receipt_key
-from stretto.client.history.family import walk, workflow_of
+from stretto.client.history.family import walk
 from stretto.client.history.histories import Histories, LiveHistories
 from stretto.client.history.records import CallEnded, CallStarted, Closed, Record, Started
 from stretto.core.data.plain import Json, blob_id, digest
@@ -17,10 +17,11 @@ from stretto.core.data.results import Result
 from stretto.core.data.usage import NOTHING, Spend
 from stretto.core.wire.calls import FREE_KINDS, Answer, CallNote, LogEntry, Outcome, UserMessage
 from stretto.core.wire.reuse import Place
-from stretto.core.wire.runs import FORMAT, PLAN_ACTIVITY, Journal, RunRequest
+from stretto.core.wire.runs import FORMAT, PLAN_ACTIVITY, Carry, Journal, RunRequest
 from stretto.workflows.runtime.resume.effects import standing
 
 _CHILD = re.compile(r"/.*-[0-9a-f]{10}$")
+_BY_KEY = ("calls", "acted", "wasted", "decisions", "answers", "children", "charged", "carried")
 
 
 async def write_journal(
@@ -30,7 +31,7 @@ async def write_journal(
     run_ids: list[str],
     drafts: dict[str, bytes] | None,
     *,
-    carry: bool = False,
+    carry: Carry | None = None,
 ) -> str:
     """The journal's blob. Whatever of these runs is still open is stopped first.
 
@@ -45,12 +46,16 @@ async def write_journal(
             if isinstance(record, Started):
                 start = record.request.journal
                 earlier = await blobs.get(start) if start else b"" if open else content
-                open.append(_Draft(record.request, earlier, carry and not open))
+                goes_on = bool(carry and not open)
+                journal = _parsed(earlier) if goes_on else await whole(blobs, earlier)
+                open.append(_Draft(record.request, journal, goes_on))
             elif record:
                 open[-1].take_in(record)
             else:
                 draft = open.pop()
                 await draft.read_receipts(blobs)
+                if carry and not open:
+                    draft.journal = await _slimmed(blobs, draft.journal, carry)
                 content = draft.encoded()
                 blob = await blobs.put(content) if drafts is None else blob_id(content)
                 if drafts is not None:
@@ -60,17 +65,48 @@ async def write_journal(
     return blob
 
 
-async def carry_over(temporal: Client, blobs: Blobs, id: str, run_id: str) -> Json:
+async def whole(blobs: Blobs, content: bytes) -> Journal:
+    """A stored journal, with all that was left out of it."""
+    parts = [journal := _parsed(content)]
+    while blob := parts[-1].prior:
+        parts.append(_parsed(await blobs.get(blob)))
+    tables = {
+        name: {key: each for part in reversed(parts) for key, each in getattr(part, name).items()}
+        for name in _BY_KEY
+    }
+    return journal.model_copy(update={**tables, "prior": None})
+
+
+def _parsed(content: bytes) -> Journal:
+    return Journal.model_validate_json(content) if content else Journal(version=FORMAT)
+
+
+async def _slimmed(blobs: Blobs, journal: Journal, carry: Carry) -> Journal:
+    """What lies behind agents' checkpoints goes into a blob of its own, which no worker loads."""
+    behind, tables = set(carry.behind), dict[str, Any]()
+    for name in _BY_KEY:
+        table = getattr(journal, name)
+        tables[name] = {k: table.pop(k) for k in list(table) if k.partition("/")[0] in behind}
+    journal.carried.update(carry.checkpoints)
+    if not behind:
+        return journal
+    left = Journal(version=FORMAT, prior=journal.prior, **tables | {"carried": {}})
+    blob = await blobs.put(left.model_dump_json(exclude_defaults=True).encode())
+    return journal.model_copy(update={"prior": blob})
+
+
+async def carry_over(temporal: Client, blobs: Blobs, id: str, carry: Carry) -> Json:
     """An open workflow's journal, and how many events it covers at least.
 
     None if a flow has used Temporal itself, since a fresh history would repeat that.
     """
-    source = LiveHistories(temporal)
-    workflow = await workflow_of(source, id, run_id)
-    if workflow is None or any(map(_is_foreign, workflow.events)):
-        return None
-    journal = await write_journal(source, blobs, id, [run_id], None, carry=True)
-    return {"journal": journal, "events": len(workflow.events)}
+    source, events = LiveHistories(temporal), 0
+    async for event in source.events(id, carry.run_id):
+        if _is_foreign(event):
+            return None
+        events += 1
+    journal = await write_journal(source, blobs, id, [carry.run_id], None, carry=carry)
+    return {"journal": journal, "events": events}
 
 
 def _is_foreign(event: HistoryEvent) -> bool:
@@ -91,13 +127,13 @@ def _is_foreign(event: HistoryEvent) -> bool:
 
 
 class _Draft:
-    def __init__(self, request: RunRequest, earlier: bytes, carry: bool) -> None:
+    def __init__(self, request: RunRequest, journal: Journal, carry: bool) -> None:
         self.result: Result[Any] | None = None
         self._carry = carry
         self.request = request
         self.spent: dict[str, Spend] = {}
         """In this run: by each step's budget, and under the empty name in all."""
-        self.journal = Journal.model_validate_json(earlier) if earlier else Journal(version=FORMAT)
+        self.journal = journal
         self._unanswered: dict[str, CallStarted] = {}
         if request.old_keys and self.journal.context not in (None, digest(request.values)):
             self.journal.answers.clear()

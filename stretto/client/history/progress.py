@@ -8,6 +8,7 @@ from stretto.activities.storage.blobs import Blobs
 from stretto.client.connection import Connection
 from stretto.client.history.family import walk
 from stretto.client.history.histories import LiveHistories
+from stretto.client.history.journal import whole
 from stretto.client.history.records import CallEnded, ChildLost, Reset, Started
 from stretto.core.data.errors import RunNotFound
 from stretto.core.data.files import File
@@ -59,7 +60,7 @@ async def progress(connection: Connection, id: str, run_id: str | None) -> Progr
 
 
 async def _journals(blobs: Blobs, blob: str, is_root: bool) -> AsyncIterator[tuple[Journal, bool]]:
-    journal = Journal.model_validate_json(await blobs.get(blob))
+    journal = await whole(blobs, await blobs.get(blob))
     yield journal, is_root
     for child in journal.children.values():
         async for each in _journals(blobs, child, False):

@@ -34,7 +34,7 @@ class Outside(Protocol):
 
     def run_sync(self, step: Any, input: Any, options: dict[str, Any]) -> Result[Any]: ...
 
-    async def carry_over(self, temporal: Any, blobs: Any, id: str, run_id: str) -> Any:
+    async def carry_over(self, temporal: Any, blobs: Any, id: str, carry: Any) -> Any:
         """The journal of a workflow that is to go on in a fresh history."""
 
     async def report_turn(self, temporal: Any, blobs: Any, id: str, report: Any) -> Any:

@@ -130,6 +130,15 @@ class TurnReport(Data):
     result: Result[Any] | None = None
 
 
+class Carry(Data):
+    """Asks for the journal with which this open workflow can go on in a fresh history."""
+
+    run_id: str
+    checkpoints: dict[str, Json] = {}
+    behind: list[str] = []
+    """The keys of all that lies before those checkpoints, which only a resume will ask for."""
+
+
 class Continuation(Data):
     """What a run takes into a fresh history, beside its journal."""
 
@@ -258,6 +267,8 @@ class Journal(Data):
     """The part of that under each step that has a budget."""
     context: str | None = None
     """A digest of the `context=` under which the answers were given."""
+    prior: str | None = None
+    """Only for a fresh history: the blob of a journal with what was left out of this one."""
 
 
 class Closing(Data):

@@ -26,6 +26,11 @@ class Motion:
     def is_idle(self) -> bool:
         return not (self.answering() or self.is_held())
 
+    async def settles(self) -> bool:
+        """Like `comes_to_rest`, once no branch is left that rest itself would set going."""
+        await workflow.wait_condition(lambda: not self.undecided)
+        return await self.comes_to_rest() and not self.undecided
+
     async def comes_to_rest(self, unless: Callable[[], bool] = lambda: False) -> bool:
         """Waits until nothing is answered or open. False if other code was woken at that moment."""
         await workflow.wait_condition(lambda: self.is_idle() and (not self._open_work or unless()))

@@ -59,7 +59,7 @@ class Reuse:
         self.rehearsal = Forecast(rehearser) if (rehearser := host().rehearsal) else None
         self.motion = Motion(OpenWork() if rehearser else run.open_work)  # no signal arrives there
         self.motion.holds.append(lambda: bool(self.today.waiting))
-        self.rollover = Rollover(run, calls, self.motion.comes_to_rest)
+        self.rollover = Rollover(run, calls, self.motion.settles)
         self.main: asyncio.Task[Any] | None = None
 
     async def load(self) -> None:
@@ -335,10 +335,8 @@ class Reuse:
 
     async def rehearse(self, forecast: Forecast, run: asyncio.Task[Result[Any]]) -> None:
         """Reports once the run has gone as far as it can."""
-        while not run.done():
-            await workflow.wait_condition(lambda: not self.motion.undecided)
-            if await self.motion.comes_to_rest() and not self.motion.undecided:
-                break
+        while not (run.done() or await self.motion.settles()):
+            pass
         if run.done():
             return forecast.report(run.result(), [], [])
         later = [change async for change in self._changed_later()]

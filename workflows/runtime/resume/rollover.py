@@ -2,18 +2,20 @@
 
 The next workflow runs the same code from the start, and the journal answers all that has happened:
 finished calls and children, and also failures and deadlines, which a resume would begin anew.
+An agent goes on from its last checkpoint, so its earlier turns cost no later history anything.
 """
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
+from pydantic import BaseModel
 from temporalio import workflow
 
 from stretto.core.data.plain import Json
-from stretto.core.wire.calls import Carry
 from stretto.core.wire.plans import Plan
-from stretto.core.wire.runs import Continuation, RunRequest
+from stretto.core.wire.reuse import Place
+from stretto.core.wire.runs import Carry, Continuation, RunRequest
 from stretto.workflows.runtime.calls import MAX_EVENTS, MAX_HISTORY_BYTES, Calls
 from stretto.workflows.runtime.run import Run
 
@@ -33,6 +35,10 @@ class Rollover:
         self._open, self._draining = 0, False
         self.overdue = 0
         """Open steps that are past their deadline. Rolling over would put off their timers."""
+        self._trails: dict[str, list[str]] = {}
+        """By agent: the keys that it has used since its last checkpoint."""
+        self._behind: list[str] = []
+        self._checkpoints: dict[str, BaseModel] = {}
 
     def begin(self, plan: Plan) -> None:
         run = self._run
@@ -47,6 +53,17 @@ class Rollover:
     def carry(self, key: str, value: Json) -> None:
         if self._plan and not self.carried(key):
             self._run.log.add("carry", "", "", {"key": key, "value": value})
+
+    def passing(self, place: Place, key: str) -> None:
+        """Names an entry of the journal that the agent around `place` needs only in this turn."""
+        if self._plan and place.actor:
+            self._trails.setdefault(place.actor, []).append(key)
+
+    def checkpoint(self, place: Place, key: str, state: BaseModel) -> None:
+        """`state` is carried under `key`, in place of all that this agent has passed so far."""
+        if self._plan and place.actor:
+            self._behind += self._trails.pop(place.actor, ())
+            self._checkpoints[key] = state
 
     @asynccontextmanager
     async def admitted(self) -> AsyncIterator[None]:
@@ -87,7 +104,12 @@ class Rollover:
                     continue
                 run.log.flush()
                 entries = run.log.count
-                written = await self._calls.free_call("carry", Carry(run_id=info.run_id))
+                states = {
+                    key: state.model_dump(mode="json", exclude_defaults=True)
+                    for key, state in self._checkpoints.items()
+                }
+                carry = Carry(run_id=info.run_id, checkpoints=states, behind=self._behind)
+                written = await self._calls.free_call("carry", carry)
                 if written is None:
                     return
                 # Otherwise a signal or a timer has come since, which the journal may lack.

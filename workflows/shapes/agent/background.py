@@ -13,7 +13,6 @@ from stretto.workflows.runtime.scope import Scope
 class Background:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._turn = 0
         self.pending: dict[str, asyncio.Task[dict[str, Json]]] = {}
 
     def start(self, task_id: str, work: Coroutine[Any, Any, dict[str, Json]]) -> str:
@@ -25,12 +24,11 @@ class Background:
     async def wait(self, message: asyncio.Future[None]) -> None:
         await until_done(*self.pending.values(), message)
 
-    async def news(self) -> list[Message]:
-        """The results for the next turn: those that are in, or those it got in an earlier run."""
-        self._turn += 1
+    async def news(self, turn: int) -> list[Message]:
+        """The results for this turn: those that are in, or those it got in an earlier run."""
         if not self.pending:
             return []
-        topic = "news", self._turn, list(self.pending)
+        topic = "news", turn, list(self.pending)
         due = self._scope.recall(*topic)
         if due is None:
             due = [task_id for task_id, task in self.pending.items() if task.done()]

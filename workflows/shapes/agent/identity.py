@@ -109,9 +109,8 @@ class Identity:
             input = [turn.prior, setup, said, turn.keep]
             return await scope.call("model", turn, input, retries, self._needs({}, setup={}))
         needs = self._needs({"its input": short(said, turn.keep)})
-        return await scope.reuse.call(
-            scope, "model", turn, self._turn_key(turn.prior), needs, retries
-        )
+        key = scope.passing(self._turn_key(turn.prior))
+        return await scope.reuse.call(scope, "model", turn, key, needs, retries)
 
     def _turn_key(self, prior: str | None) -> str:
         return digest(self._key, "turn", prior)

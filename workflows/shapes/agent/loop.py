@@ -4,7 +4,9 @@ from typing import Any
 
 from stretto.core.data.errors import StepError
 from stretto.core.data.files import File
-from stretto.core.data.results import Result
+from stretto.core.data.plain import Data
+from stretto.core.data.results import Result, ToolCall
+from stretto.core.data.usage import NOTHING, Account
 from stretto.core.data.values import Value
 from stretto.core.wire.plans import AgentPlan
 from stretto.core.wire.runs import SAID
@@ -17,19 +19,40 @@ from stretto.workflows.shapes.agent.toolbox import Toolbox
 RETRIES = 4
 
 
+class _Checkpoint(Data):
+    """An agent that has just asked for tools. A fresh history takes it up from here."""
+
+    reply: Reply
+    turns: int
+    """Those that count towards `max_turns`."""
+    rounds: int
+    repairs: int
+    files: dict[str, File]
+    tool_calls: list[ToolCall]
+    used: list[str]
+    account: Account
+    context: int
+
+
 async def agent(plan: AgentPlan, value: Value, scope: Scope) -> Result[Any]:
     model = scope.ambient.model_for(plan.model)
     instructions = plan.instructions
     if not isinstance(instructions, str):
         instructions = (await scope(instructions, Value(), "instructions")).text
+        scope = scope.apart()  # a checkpoint counts only the turns
+        scope.tally.model = model
     async with Toolbox(plan, value, scope, model) as tools:
         talk = _Conversation(plan, scope, model, instructions, tools)
         await talk.identity.settle(tools.steps)
         with Steering(plan, scope) as steering:
             messages = [Message(role="user", text=value.prompt, files=value.files, is_task=True)]
             turns = 0
+            if checkpoint := talk.restore():
+                turns = checkpoint.turns
+                steering.skip_to(checkpoint.rounds)
+                messages = await tools.use(checkpoint.reply, talk.identity)
             while True:
-                messages += await tools.background.news()
+                messages += await tools.background.news(steering.turn + 1)
                 messages += steering.news(live=talk.is_live)
                 with tools.telling():
                     reply = await talk.say(messages)
@@ -47,6 +70,7 @@ async def agent(plan: AgentPlan, value: Value, scope: Scope) -> Result[Any]:
                             "Raise max_turns, then resume.",
                             "max_turns",
                         )
+                    talk.checkpoint(reply, turns, steering.turn)
                     messages = await tools.use(reply, talk.identity)
                     if not messages:
                         await tools.background.wait(steering.arrival(live=talk.is_live))
@@ -117,15 +141,46 @@ class _Conversation:
         reply = Reply.model_validate(await self.identity.ask(turn, retries))
         if not self.identity.scope_after(self._prior).ambient.pinned:  # or it had another setup
             self._setup = None
-        self._prior = reply.transcript
         self.files.update((file.path, file) for file in reply.files)
         scope.result.tool_calls += reply.tool_calls
+        self._go_on_from(reply)
+        return reply
+
+    def checkpoint(self, reply: Reply, turns: int, rounds: int) -> None:
+        scope = self._scope
+        if not self._tools.background.pending:  # which only its own turn can start again
+            state = _Checkpoint(
+                reply=reply,
+                turns=turns,
+                rounds=rounds,
+                repairs=self._repairs,
+                files=self.files,
+                tool_calls=scope.result.tool_calls,
+                used=sorted(self._tools.used),
+                account=scope.tally.account,
+                context=scope.tally.context,
+            )
+            scope.reuse.rollover.checkpoint(scope.ambient.place, f"{scope.key}/turn", state)
+
+    def restore(self) -> _Checkpoint | None:
+        scope = self._scope
+        if not (carried := scope.reuse.rollover.carried(f"{scope.key}/turn")):
+            return None
+        state = _Checkpoint.model_validate(carried)
+        self._repairs, self.files, self._tools.used = state.repairs, state.files, set(state.used)
+        scope.result.tool_calls = state.tool_calls
+        scope.tally.add(state.account.model_copy(update={"fresh": NOTHING}))
+        scope.tally.context = state.context
+        self._go_on_from(state.reply)
+        return state
+
+    def _go_on_from(self, reply: Reply) -> None:
+        scope, self._prior = self._scope, reply.transcript
         if self._tools.is_followed and scope.run.format == 1:
             scope.run.transcript = reply.transcript
         elif self._tools.is_followed:
             scope.run.log.drop(SAID)
             scope.run.log.add(SAID, scope.path, scope.span, {"transcript": reply.transcript})
-        return reply
 
     def complaint(self, reply: Reply) -> str | None:
         """What the model must mend in this answer. Raises once it has had its chances."""

@@ -19,7 +19,7 @@ class Steering:
         self._unread: dict[int, tuple[UserMessage, int | None]] = {}
         """By their place in its record, each with the turn at which an earlier run read it."""
         self._fresh: list[UserMessage] = []
-        self._turn, self._owed, self._arrival = 0, False, asyncio.Future[None]()
+        self.turn, self._owed, self._arrival = 0, False, asyncio.Future[None]()
         while told := scope.run.journal.decisions.get(f"{self._key}/{len(self._unread)}"):
             self._unread[len(self._unread)] = UserMessage(**told[0]), told[1]
         self._known = [message.number for message, _ in self._unread.values()]
@@ -47,24 +47,30 @@ class Steering:
         """Done once the next turn has a message."""
         self._arrival = asyncio.Future()
         self._collect(live)
-        if self._due(self._turn + 1) and not self._arrival.done():
+        if self._due(self.turn + 1) and not self._arrival.done():
             self._arrival.set_result(None)
         return self._arrival
 
     def news(self, *, live: bool) -> list[Message]:
         """For the next turn. One that isn't `live` is recorded, and gets only what it had then."""
-        self._turn += 1
+        self.turn += 1
         self._collect(live)
-        due = self._due(self._turn) or list(self._unread if self._owed else ())
+        due = self._due(self.turn) or list(self._unread if self._owed else ())
         messages, self._owed = [], False
         for place in due:
             message, turn = self._unread.pop(place)
-            if turn != self._turn:
-                self._record(place, message, self._turn)
+            if turn != self.turn:
+                self._record(place, message, self.turn)
             meant = message.to and not is_for(self, message.to)
             text = f'For "{message.to}", which is not at work: ' * bool(meant) + message.text
             messages.append(Message(role="user", text=text, from_person=True))
         return messages
+
+    def skip_to(self, turn: int) -> None:
+        """The transcript has all that was read up to this turn."""
+        self.turn = turn
+        for place in self._due(turn):
+            del self._unread[place]
 
     def holds_up_the_end(self) -> bool:
         self._inbox.collect(self, last=None if self._scope.ambient.place.repeats else self._plan)

@@ -1,12 +1,15 @@
 """A run that nears Temporal's limit carries on in a fresh history, which is no resume."""
 
 import asyncio
+import json
 from collections import Counter
 
 import pytest
 from temporalio import workflow
 
 from stretto import Agent, Budget, RunFailed, ask, compose, flow, race, step
+from stretto.client.history.histories import LiveHistories, start_of
+from stretto.client.history.progress import progress
 from stretto.client.replay import replay_export
 from stretto.testing import Fail, Stall, Use
 from stretto.workflows.runtime.resume import rollover
@@ -66,6 +69,26 @@ async def test_an_agent_goes_on_with_nothing_repeated_or_told_twice(client, mode
     assert ((await client.run(job, "x", id=id)).text, len(models.requests)) == ("done", 27)
 
 
+async def test_a_fresh_history_loads_only_the_last_turn_and_a_resume_still_has_them_all(
+    client, models, failure, id
+):
+    def told(_):
+        return "Count."
+
+    counter = counting(models, 30).using(instructions=told, max_turns=25)
+    handle = await client.start(counter, "x", id=id)
+    partial = await failure(handle.result())
+    assert (partial.error.kind, partial.usage.input_tokens) == ("max_turns", 250)
+    last = await start_of(LiveHistories(client.temporal), id, None)
+    loaded = json.loads(await client.connection.blobs.get(last.request.journal))
+    assert last.request.continued and len(loaded["calls"]) <= 3
+    assert (await progress(client.connection, id, None)).calls == 1 + 25 + 24
+
+    result = await client.resume(id, counter.using(max_turns=100, temperature=0.5))
+    assert (result.text, result.usage.input_tokens, len(models.requests)) == ("done", 310, 31)
+    assert [each.result for each in result.tool_calls] == done == [str(n) for n in range(30)]
+
+
 async def test_a_delegate_goes_on_under_its_parents_budget(client, models, failure, id):
     models.on("boss", Use("counter", {"input": "go"}), "over")
     boss = Agent("boss", model="openai:boss", tools=[counting(models, 20)])
@@ -106,6 +129,20 @@ async def test_failures_winners_children_and_open_requests_are_kept(
     assert (len(done), len({each.split()[0] for each in done})) == (notes + 1, 2)
     assert [len(models.calls(name)) for name in ("a", "down")] == [52, 1]
     assert len(models.calls("slow")) <= 1
+
+
+async def test_a_flow_whose_agent_comes_before_its_effects_tells_nothing_twice(client, id):
+    @flow
+    async def ordered(x):
+        await a.run(x)
+        for number in range(15):
+            await note.run(str(number))
+
+    handle = await client.start(ordered, "x", id=id)
+    await handle.result()
+    await histories(client, id, 2)
+    told = Counter([event.type async for event in client.handle(id).events()])
+    assert told["step_started"] == told["step_finished"] == 17
 
 
 async def test_a_deadline_is_kept(client, failure, id):
