@@ -29,6 +29,7 @@ _NOT_IN_IDS = re.compile(r"[^a-zA-Z0-9_-]")
 class Messages(ModelApi):
     optional = {
         "long_answers": ("max_tokens",),
+        "cache": ("cache_control", "prompt caching"),
         "schema": ("output_config", "output format", "structured output", "schema", "grammar"),
     }
 
@@ -81,6 +82,7 @@ class Messages(ModelApi):
             case "content_block_start":
                 self._start(event.get("index", 0), event["content_block"])
             case "message_start":
+                self.request.on_begin()
                 self._read_input((event.get("message") or {}).get("usage"))
             case "message_delta":
                 self._read_end(event["delta"].get("stop_reason"), event.get("usage"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from stretto.core.data.plain import Json, Schema, digest
-from stretto.core.wire.turns import Message, ToolSpec
+from stretto.core.wire.turns import Caching, Message, ToolSpec
 
 Ending = Literal["complete", "truncated", "refused", "context_length", "broken", "unknown"]
 """A `broken` answer is tried again. An `unknown` one is not."""
@@ -34,6 +34,9 @@ class ModelRequest:
     """The `optional` features that this server has refused."""
     one_model: bool = True
     """Whether this model made all the earlier answers."""
+    cache: Caching = "once"
+    on_begin: Callable[[], None] = lambda: None
+    """Called once the model has read the request, and so has put it in its cache."""
 
 
 @dataclass
@@ -149,7 +152,10 @@ class ModelApi(ABC):
 class Bridged(ModelApi):
     """A request to a model of pydantic-ai, and its answer. `Bridge` writes and reads them."""
 
-    optional = {"schema": ("schema", "response_format", "mime type", "output_config", "grammar")}
+    optional = {
+        "schema": ("schema", "response_format", "mime type", "output_config", "grammar"),
+        "cache": ("cache", "caching"),
+    }
     parts: Json = None
     """The answer in the library's form, if it has thinking or signatures."""
 

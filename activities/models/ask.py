@@ -12,6 +12,13 @@ import pydantic_core
 from stretto.activities.models.answer import Answer
 from stretto.activities.models.api import Bridged, ModelApi, ModelRequest
 from stretto.activities.models.attachments import with_contents
+from stretto.activities.models.caching import (
+    Prefixes,
+    cacheable_prefix,
+    is_sent_again,
+    marked,
+    once_cached,
+)
 from stretto.activities.models.chat import ChatCompletions
 from stretto.activities.models.failures import Failure, classify
 from stretto.activities.models.prices import loading_price
@@ -27,7 +34,7 @@ from stretto.activities.runtime.services import Services
 from stretto.activities.runtime.throttles import Throttles
 from stretto.core.data.errors import StepError
 from stretto.core.data.plain import Json
-from stretto.core.wire.turns import CLAUDE_CODE, Message, Setup
+from stretto.core.wire.turns import CLAUDE_CODE, Caching, Message, Setup
 
 if TYPE_CHECKING:
     from stretto.activities.models.bridge.exchange import Bridge
@@ -122,7 +129,12 @@ def _carrier_class(bridged: bool) -> "type[Connections | Bridge]":
 
 
 async def ask(
-    model: str, setup: Setup, messages: list[Message], max_tokens: int | None, call: Call
+    model: str,
+    setup: Setup,
+    messages: list[Message],
+    max_tokens: int | None,
+    call: Call,
+    cache: Caching = "once",
 ) -> Message:
     """The model's next message, if it is a whole one. `call.meter` holds its cost either way."""
     services = call.services
@@ -141,11 +153,17 @@ async def ask(
         if any(message.files for message in messages):  # only now, or a queue would hold them all
             whole = await asyncio.to_thread(lambda: [with_contents(m) for m in messages])
         request = _request(model, endpoint, setup, whole, max_tokens)
+        request = dataclasses.replace(request, cache=cache, on_begin=on_begin)
         async with loading_price(model, services.settings), call.timed():
             return await servers.send(model, endpoint, request, options, call)
 
     account = endpoint.base, model.partition(":")[2], endpoint.credentials
-    answer = await services.get(Throttles).of(model, account).send(call, room, send)
+    fixed = cache != "off" and cacheable_prefix(model, setup)
+    prefix = services.get(Prefixes).of((account, fixed)) if fixed else None
+    if prefix and cache == "once" and len(messages) == 1 and is_sent_again(prefix, call.note):
+        cache = "shared"
+    async with once_cached(None if cache == "once" else prefix, call.note) as on_begin:
+        answer = await services.get(Throttles).of(model, account).send(call, room, send)
     return answer.message()
 
 
@@ -192,5 +210,5 @@ def _without(request: ModelRequest, features: Set[str]) -> ModelRequest:
 
 
 def _body(api: ModelApi, options: dict[str, Json]) -> bytes:
-    body = api.with_options(options)
+    body = marked(api, api.with_options(options))
     return pydantic_core.to_json({name: value for name, value in body.items() if value is not None})

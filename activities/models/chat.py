@@ -36,6 +36,7 @@ class ChatCompletions(ModelApi):
         "stream_options": ("stream_options",),
         "max_tokens": ("max_completion_tokens",),
         "schema": ("response_format", "json_schema"),
+        "cache": ("prompt_cache",),
         "this_api": ("/responses", "responses api"),
     }
 
@@ -79,6 +80,7 @@ class ChatCompletions(ModelApi):
         for choice in event.get("choices") or ():  # Azure's first chunk has none
             if choice.get("index"):
                 continue
+            self.request.on_begin()
             reason = choice.get("finish_reason")
             if choice.get("error") or reason in _BROKEN_OFF:
                 raise ServerFault(choice.get("error") or f'the answer ended with "{reason}"')

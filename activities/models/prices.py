@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import re
 from collections.abc import AsyncIterator
 
 from stretto.activities.models.listings import BATCH, Listing, Terms, Tokens
@@ -128,12 +129,13 @@ def _costs(
     def with_cache(terms: Terms) -> float:
         if not long:
             return cost(tokens, terms)
-        # Anthropic's hour and OpenAI's 12 hours both cost twice the price of input.
+        # The library has no rate for OpenAI's 12 hours. Each is a multiple of the price of input.
+        times = 2.5 if re.search(r"gpt-(5|6-|6\.1)", model) else 2
         short = tokens._replace(
             uncached=tokens.uncached + long, cache_write=tokens.cache_write - long
         )
         rate = (cost(Tokens(tokens.input), terms) - cost(Tokens(), terms)) / tokens.input
-        return cost(short, terms) + long * rate
+        return cost(short, terms) + long * (times - 1) * rate
 
     alone = {name: value for name, value in terms.items() if name not in BATCH}
     plain = direct = paid = with_cache(alone)

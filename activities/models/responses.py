@@ -30,6 +30,7 @@ class Responses(ModelApi):
     optional = {
         "encrypted_reasoning": ("encrypted content", "encrypted_content"),
         "schema": ("text.format", "response_format", "json_schema"),
+        "cache": ("prompt_cache",),
         "this_api": ("not supported with the responses api", "only supported in v1/chat"),
     }
 
@@ -81,6 +82,7 @@ class Responses(ModelApi):
     def read_event(self, event: dict[str, Json]) -> None:
         match event.get("type"):
             case "response.output_item.added":
+                self.request.on_begin()
                 self._phases[event.get("output_index")] = event["item"].get("phase")
             case "response.output_text.delta":
                 if self._phases.get(event.get("output_index")) in (None, "final_answer"):

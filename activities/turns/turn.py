@@ -70,7 +70,9 @@ async def _model_api(model: str, window: Window, call: Call) -> tuple[Message, R
     setup, turn = window.setup, window.turn
     if setup.outputs:
         setup = setup.model_copy(update={"tools": [*setup.tools, write_file_tool(setup.outputs)]})
-    said = await ask(model, setup, window.messages, turn.max_tokens, call)
+    goes_on = setup.tools or turn.keep or any(message.is_task for message in window.messages[1:])
+    cache = "conversation" if goes_on and turn.cache != "off" else turn.cache
+    said = await ask(model, setup, window.messages, turn.max_tokens, call, cache)
     requests = [await window.answering(request) for request in said.tool_requests]
     if requests and setup.outputs:
         requests, files = await save_files(requests, setup.outputs, call)

@@ -3,6 +3,7 @@
 from itertools import accumulate, pairwise, takewhile
 
 from stretto.activities.models.attachments import IMAGES, is_pdf
+from stretto.activities.models.caching import cacheable_prefix
 from stretto.activities.models.prices import context_window
 from stretto.activities.runtime.call import Call
 from stretto.activities.turns.large_results import EARLIER, answered, reading_tool, shortened
@@ -28,11 +29,13 @@ class Window:
         self._compact = Compact() if turn.compact is True else turn.compact
         self._known: int | None = None
         self.messages, self.turn = messages, turn
+        # Tools come first in a request, so one that is added later would spoil all the cache.
+        self._cached = setup.tools and turn.cache != "off" and cacheable_prefix(model, setup)
 
     @property
     def setup(self) -> Setup:
         tools = self._setup.tools
-        if tools and any(m.whole or m.effects is not None for m in self.messages):
+        if self._cached or (tools and any(m.whole or m.effects is not None for m in self.messages)):
             return self._setup.model_copy(update={"tools": [*tools, self._tool]})
         return self._setup
 

@@ -58,7 +58,8 @@ class Billing:
             answer.tokens = self._read(request)._replace(output=_tokens(said))
         if (tokens := answer.tokens) and request.model in _PRICES:
             fresh, cached, output = _PRICES[request.model]
-            premium = 0.25 * (tokens.written - tokens.written_long) + tokens.written_long
+            long = 1.5 if request.model == "gpt-6-luna" else 1
+            premium = 0.25 * (tokens.written - tokens.written_long) + long * tokens.written_long
             usd = (tokens.input - tokens.cached + premium) * fresh + tokens.cached * cached
             request.cost = (usd + tokens.output * output) / 1e6 * (0.5 if batch else 1)
         else:

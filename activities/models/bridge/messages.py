@@ -80,6 +80,7 @@ def _response(message: Message) -> theirs.ModelResponse:
 
 
 def hear(event: theirs.ModelResponseStreamEvent, api: Bridged) -> None:
+    api.request.on_begin()
     match event:
         case theirs.PartStartEvent(part=theirs.TextPart(content=text)):
             api.say(text)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Self, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 from pydantic import BaseModel
 from typing_extensions import TypeVar
@@ -51,6 +51,8 @@ class AgentOptions(Limits, total=False):
     """Whether older turns are summarised when the context fills. On by default."""
     max_tool_result: int | None
     """Characters above which a result is stored, and shown in part. Default: 1/4 of the window."""
+    cache: bool | Literal["always"]
+    """Prompt caching. By default, of what the run will send again; "always" is for many runs."""
 
 
 class Agent(Step[Any, Out]):

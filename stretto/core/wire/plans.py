@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -45,6 +46,11 @@ class Options(Data):
     def outline(self) -> str:
         """The same without its functions' source, of which their dependencies tell more."""
         return digest(_substance(self, outline=True))
+
+    @cached_property
+    def prefixes(self) -> Counter[str]:
+        """How often it sends each agent's tools and instructions, leaving aside a map's rows."""
+        return _prefixes(self)
 
 
 class FunctionPlan(Options):
@@ -112,6 +118,7 @@ class AgentPlan(Options):
     parallelism: int | None = Field(default=None, ge=1)
     compact: Compact | bool = True
     max_tool_result: int | None = Field(default=None, ge=1)
+    cache: bool | Literal["always"] = True
 
 
 class Feed(Data):
@@ -245,6 +252,20 @@ def walk(plan: Plan, gated: bool = False) -> Iterator[tuple[Plan, bool]]:
         yield from walk(part, gated)
 
 
+def _prefixes(part: Any) -> Counter[str]:
+    if isinstance(part, AgentPlan):
+        fixed = [part.model, part.instructions, part.output, [tool.name for tool in part.tools]]
+        return Counter([digest(_substance(fixed))])
+    found = Counter[str]()
+    for inner in part.stages if isinstance(part, PipelinePlan) else parts(part):
+        sent = inner.prefixes if isinstance(inner, Options) else _prefixes(inner)
+        if isinstance(part, BranchStage | ContestPlan | PoolPlan):  # one of them may be all it runs
+            found |= sent
+        else:
+            found.update(sent)
+    return found + found if isinstance(part, LoopPlan) and part.max_iterations > 1 else found
+
+
 class Labels:
     """Names the parts of one shape in turn. A name that comes again is numbered: `editor#2`."""
 
@@ -275,7 +296,7 @@ def grown(plan: Any, field: str, part: Data) -> Any:
 
 
 _LIMITS = {"timeout", "retries", "budget", "approval", "max_tokens", "max_turns", "output_type"}
-_LIMITS |= {"compact", "max_tool_result"}
+_LIMITS |= {"cache", "compact", "max_tool_result"}
 
 
 def _substance(part: Any, outline: bool = False) -> Json:

@@ -22,6 +22,9 @@ CLAUDE_CODE = "claude_code"
 Effects = dict[str, tuple[int, list[str]]]
 """By tool: how often it was called, and a line for each of its latest calls."""
 
+Caching = Literal["off", "once", "shared", "conversation"]
+"""What of a request will be sent again: nothing known, its instructions, or all of it."""
+
 
 class Compact(Data):
     """When an agent's older turns are summarised, and by which model."""
@@ -113,6 +116,7 @@ class Turn(Data):
     """For a coding agent, whose answer is mended within the turn."""
     compact: Compact | bool = True
     max_tool_result: int | None = None
+    cache: Caching = "once"
     values: dict[str, Json] = {}
     """The run's `context=`, for a key that depends on it."""
 
