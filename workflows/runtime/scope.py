@@ -53,6 +53,8 @@ class Scope(Caller):
     """The key that its decisions go by, where that is not its own."""
     pool: PoolRoom | None = None
     """Set for an agent that a pool runs."""
+    repeated: frozenset[str] = frozenset()
+    """The agents' `prefixes` that the shapes around it will send more than once."""
 
     async def __call__(self, plan: Plan, value: Value, label: str | None = None) -> Result[Any]:
         """Run a step under this one. Raises `RunFailed`."""
@@ -108,6 +110,7 @@ class Scope(Caller):
             "calls": self.calls,
             "reuse": self.reuse,
             "shapes": self.shapes,
+            "repeated": self.repeated | {each for each, n in plan.prefixes.items() if n > 1},
         }
         scope = Scope(
             path, ambient, tally, key, result=Result(id=key), level=self.level + 1, **shared

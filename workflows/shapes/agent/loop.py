@@ -10,7 +10,7 @@ from stretto.core.data.usage import NOTHING, Account
 from stretto.core.data.values import Value
 from stretto.core.wire.plans import AgentPlan
 from stretto.core.wire.runs import SAID
-from stretto.core.wire.turns import MISFIT, WRITE_FILE, Message, Reply, Setup, Turn
+from stretto.core.wire.turns import MISFIT, WRITE_FILE, Caching, Message, Reply, Setup, Turn
 from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.agent.identity import Identity
 from stretto.workflows.shapes.agent.steering import Steering
@@ -111,6 +111,13 @@ class _Conversation:
     def is_live(self) -> bool:
         return self.identity.is_live(self._prior)
 
+    @property
+    def _cache(self) -> Caching:
+        """That a conversation goes on, the worker sees for itself."""
+        plan = self._plan
+        shared = plan.cache == "always" or plan.prefixes.keys() & self._scope.repeated
+        return "off" if not plan.cache else "shared" if shared else "once"
+
     async def reopen(self, reply: Reply) -> list[Message]:
         """To go on after a final answer, whose transcript is stored only when it is needed."""
         if reply.transcript is None:
@@ -132,6 +139,7 @@ class _Conversation:
             repairs=plan.repairs,
             compact=plan.compact,
             max_tool_result=plan.max_tool_result,
+            cache=self._cache,
             values=scope.run.request.values,
         )
         for message in messages:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from temporalio import workflow
 
@@ -46,6 +47,8 @@ class Rows:
     def __init__(
         self, plan: MapPlan, scope: Scope, common: Value, salt: str, shard: Shard, *, keep: bool
     ) -> None:
+        if shard.size > 1:
+            scope = replace(scope, repeated=scope.repeated.union(plan.step.prefixes))
         self._plan, self._scope, self._common, self._salt = plan, scope, common, salt
         self._shard, self._keep = shard, keep
         self._waiting = deque(shard.jobs)
