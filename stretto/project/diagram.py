@@ -98,12 +98,11 @@ class _Chart:
         return _Ends(choice.first, last)
 
     def _contest(self, plan: plans.ContestPlan) -> _Ends:
-        tries = [
-            self._chain([self.draw(c.step), self._node(_CHOICE, c.accept.name)])
-            if c.accept
-            else self.draw(c.step)
-            for c in plan.candidates
-        ]
+        tries = []
+        for each in plan.candidates:
+            tests = [getattr(test, "name", test) for test in (each.score, each.accept) if test]
+            drawn = self.draw(each.step)
+            tries.append(self._chain([drawn, *(self._node(_CHOICE, str(test)) for test in tests)]))
         if plan.kind == "race":
             start = self._fan(f"every {plan.stagger:g} s" if plan.stagger else "at once", tries)
         else:

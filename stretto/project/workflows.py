@@ -10,7 +10,7 @@ from stretto.core.steps import contests
 from stretto.core.steps.graph import graph
 from stretto.core.steps.pipeline import Pipeline, pipeline
 from stretto.core.steps.step import Step
-from stretto.core.wire.plans import AgentPlan, ContestPlan, Feed, Options
+from stretto.core.wire.plans import AgentPlan, Candidate, ContestPlan, Feed, Options
 from stretto.project.entries import FEED, OPTIONS, Entry, step_fields
 from stretto.project.fields import Fields, names_in
 from stretto.project.markdown import Document
@@ -124,7 +124,8 @@ class _Builder:
     def _branch(self, row: Row, stage: Entry, limits: dict[str, Any]) -> Row:
         select = stage.need("select")
         if isinstance(select, str) and select not in self._names:
-            self._check_field(select, row, stage.place.at(select, "select"))
+            before = row.plan.stages and getattr(row.plan.stages[-1], "step", None)  # type: ignore[union-attr]
+            self._check_field(select, before, stage.place.at(select, "select"))
         else:
             select = self.part(select, stage.place, "select")
         cases = {
@@ -134,10 +135,9 @@ class _Builder:
         default = (other := self._optional(stage, "default")) and other.using(**limits)
         return row.branch(select, cases, default, name=stage.text("name"), **_feed(stage))
 
-    def _check_field(self, field: str, row: Any, place: Place) -> None:
+    def _check_field(self, field: str, before: Any, place: Place) -> None:
         """After an agent, a misspelt step needn't pass for a field until the run is half paid."""
         self._names.taken_as_fields[field] = place
-        before = row.plan.stages and getattr(row.plan.stages[-1], "step", None)
         if not isinstance(before, AgentPlan):
             return
         known = {} if before.output is None else before.output.get("properties")
@@ -150,8 +150,10 @@ class _Builder:
     def _contest(self, entry: Entry) -> AnyStep:
         name = self._name(entry)
         candidates = [
-            contests.Stage(self.fed(candidate), self._optional(candidate.slot, "accept"))
-            for candidate in self._entries(entry, "steps", "candidate", "accept")
+            self._candidate(candidate)
+            for candidate in self._entries(
+                entry, "steps", "candidate", *names_in(Candidate, "step")
+            )
         ]
         if entry.kind == "race":
             accept = self._optional(entry, "accept")
@@ -159,6 +161,17 @@ class _Builder:
             return contests.race(name, candidates, accept=accept, **stagger)
         build = contests.failover if entry.kind == "failover" else contests.cascade
         return build(name, candidates)
+
+    def _candidate(self, entry: Entry) -> contests.Stage[Any, Any]:
+        slot, step = entry.slot, self.fed(entry)
+        accept, score = self._optional(slot, "accept"), slot.get("score")
+        if isinstance(score, str) and score not in self._names:
+            self._check_field(score := str(score), step.plan, entry.place.at(slot.get("score")))
+        else:
+            score = self._optional(slot, "score")
+        stage = contests.Stage(step, accept, score=score, **slot.values(Candidate, ["threshold"]))
+        stage.place = str(entry.place.at(slot.get("threshold") or slot.get("score")))
+        return stage
 
     def _from_plan(self, entry: Entry) -> AnyStep:
         """Reads each field as the plan declares it, and gives it to the builder."""

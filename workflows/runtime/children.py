@@ -11,6 +11,7 @@ from temporalio.exceptions import ApplicationError, ChildWorkflowError
 
 from stretto.core.data.errors import StepError
 from stretto.core.data.failures import RunFailed
+from stretto.core.data.plain import digest
 from stretto.core.data.results import Result
 from stretto.core.data.usage import Account
 from stretto.core.data.values import Value
@@ -36,12 +37,14 @@ async def in_child(
     elsewhere: str | None = None,
     delegated: bool = True,
     journal: str | None = None,
+    like: dict[str, Any] | None = None,
     on_start: Callable[[str], None] | None = None,
 ) -> Result[Any]:
     """Like `scope(plan, value)`. `key` names the child across resumes, if its input doesn't.
 
     On the task queue `elsewhere`, the worker runs its own step of that name. A child that is not
     `delegated` work adds no depth. `journal` stands in if it has none. `on_start` gets its id.
+    `like` replaces fields of its request.
     """
     run, label, ambient = scope.run, label or plan.name, scope.ambient
     path = scope.below(label)
@@ -67,7 +70,8 @@ async def in_child(
             await run.budgets.afford(scope.tally)
         if run.open_work.closing:
             raise asyncio.CancelledError
-        id = f"{run.id}/{label[:100]}-{key[:10]}"
+        own = digest(key, run.lineage) if ambient.trial else key  # recorded runs may share keys
+        id = f"{run.id}/{label[:100]}-{own[:10]}"
         request = RunRequest(
             stretto=run.format,
             name=plan.name,
@@ -93,6 +97,8 @@ async def in_child(
                 **run.budgets.lend(id, scope.tally),
             ),
         )
+        if like:
+            request = request.model_copy(update=like | {"journal": journal})
         if scope.reuse.rehearsal:
             return await scope.reuse.rehearsal.child(path, request, here=not elsewhere)
         child = _Child(scope, plan, request, id, elsewhere, background, on_start)
@@ -139,11 +145,12 @@ class _Child:
     async def result(self) -> tuple[Result[Any], list[Change]]:
         run = self._scope.run
         run.children[self._id] = self._scope.tally
-        closing = Closing()
+        closing, began = Closing(), self._scope.tally.clock
         try:
             result, closing = await self._end()
         finally:
             self._scope.tally.add(closing.account)
+            self._scope.tally.waited_until(began + closing.elapsed)
             run.budgets.ended(self._id, closing)
             del run.children[self._id]
             run.inbox.children.pop(self._id, None)

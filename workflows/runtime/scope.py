@@ -235,6 +235,7 @@ class Scope(Caller):
 
     async def recall_about(self, plan: Plan, *topic: Json) -> Json:
         """Like `recall`, unless anything that could change that step's answer has changed."""
+        topic += self._variant
         if self.run.old_keys:
             return self.recall(*topic, plan.fingerprint)
         decision, stamp = self.recall(*topic) or (None, None)
@@ -243,10 +244,17 @@ class Scope(Caller):
         return decision if stamp == await self.reuse.today.stamp(plan, self.ambient) else None
 
     def decide_about(self, plan: Plan, decision: Json, *topic: Json) -> None:
+        topic += self._variant
         if self.run.old_keys:
             self.decide(decision, *topic, plan.fingerprint)
         else:
             self.decide([decision, self.reuse.today.stamp_to_record(plan, self.ambient)], *topic)
+
+    @property
+    def _variant(self) -> tuple[Json, ...]:
+        """In an evaluation, each model and sample keeps its own winners and failures."""
+        trial, model = self.ambient.trial, self.ambient.run_model
+        return (model, trial.draw) if trial and (model or trial.draw) else ()
 
     def emit(self, type: str, **data: Json) -> None:
         """Add an event to the run's stream."""

@@ -5,13 +5,12 @@ from typing import Any, Self
 
 from stretto.core.data.errors import ErrorInfo, StepError
 from stretto.core.data.failures import RunFailed
-from stretto.core.data.plain import digest
 from stretto.core.data.results import Attempt, Result
-from stretto.core.data.round_trip import written
-from stretto.core.data.values import Value, essence
+from stretto.core.data.values import Value
+from stretto.core.steps.prompts import pick
 from stretto.core.wire.plans import ContestPlan, Labels
 from stretto.workflows.runtime.scope import Scope
-from stretto.workflows.shapes.verdict import holds
+from stretto.workflows.shapes.verdict import as_number, for_judge, holds, rating
 
 _OUT_OF_MEANS = ("budget", "limit")
 
@@ -77,14 +76,29 @@ class Contest:
         if result.origin == {"blank": True} and not scope.run.old_keys:
             attempt.outcome, attempt.text = "rejected", result.text
             return self._scored(attempt)
-        if candidate.accept:
-            judging = self._scope.but(salt=f"{self._scope.key}/{index}")
-            if not await holds(candidate.accept, self._for_judge(result), judging):
-                attempt.outcome, attempt.text = "rejected", result.text
-                return self._scored(attempt)
-        if self._draft.winner is None:
+        if not await self._accepts(attempt, result):
+            attempt.outcome, attempt.text = "rejected", result.text
+        elif self._draft.winner is None:
             attempt.outcome, self._draft.winner = "won", label
         return self._scored(attempt)
+
+    async def _accepts(self, attempt: Attempt, result: Result[Any]) -> bool:
+        """Until a score has a threshold, it is enough only where no candidate follows."""
+        candidate = self._plan.candidates[attempt.index]
+        if candidate.score is None and candidate.accept is None:
+            return True
+        value = for_judge(self._value, result)
+        judging = self._scope.but(salt=f"{self._scope.key}/{attempt.index}")
+        if (by := candidate.score) is not None:
+            attempt.score = score = (
+                as_number(by, pick(result, by, "score").data)
+                if isinstance(by, str)
+                else await rating(by, value, judging)
+            )
+            bar, is_last = candidate.threshold, attempt.index == len(self.labels) - 1
+            if not (is_last if bar is None else score >= bar):
+                return False
+        return candidate.accept is None or await holds(candidate.accept, value, judging)
 
     def note(self, attempt: Attempt) -> Attempt:
         self._draft.attempts.append(attempt)
@@ -115,14 +129,3 @@ class Contest:
             kept = [a.model_dump() for a in self._draft.attempts if self._racing or a.error]
             self._scope.decide_about(self._plan, kept)
         return attempt
-
-    def _for_judge(self, result: Result[Any]) -> Value:
-        data, origin = written(result)
-        return Value(
-            data=data,
-            origin=origin,
-            text=f"Task:\n{self._value.prompt}\n\nAnswer:\n{result.text}",
-            files=result.files,
-            form="results",
-            identity=digest(self._value.key, essence(result)),
-        )

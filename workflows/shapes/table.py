@@ -19,6 +19,7 @@ from stretto.workflows.shapes.map.layout import map
 from stretto.workflows.shapes.pipeline import pipeline
 from stretto.workflows.shapes.pool import pool
 from stretto.workflows.shapes.race import race
+from stretto.workflows.shapes.trial import trial
 
 BUILT: dict[str, tuple[type[Options], Callable[..., steps.Step[Any, Any]], Shape]] = {
     "ask": (AskPlan, asks.ask, ask),
@@ -39,4 +40,5 @@ SHAPES: dict[str, Shape] = {
     "pipeline": pipeline,
     "pool": pool,
     "race": race,
+    "trial": trial,
 }

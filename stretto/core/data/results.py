@@ -39,6 +39,7 @@ class Attempt(BaseModel):
     """Passed over after a transient error."""
     text: str | None = None
     """The answer that was rejected."""
+    score: float | None = Field(default=None, exclude_if=lambda score: score is None)
     usage: Usage = Usage()
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Unpack
 
@@ -13,7 +15,7 @@ from stretto.core.steps.functions import as_step, in_role
 from stretto.core.steps.output_types import any_of, winner_of
 from stretto.core.steps.prompts import result_type
 from stretto.core.steps.step import In, Limits, Out, Step, Variant
-from stretto.core.wire.plans import Candidate, ContestPlan
+from stretto.core.wire.plans import ContestPlan
 
 Accept = Step[Any, Any] | Callable[[Result[Any]], object]
 
@@ -22,14 +24,24 @@ class Stage(Generic[In, Out]):
     """A candidate with options of its own, and the test that its result must pass.
 
     `accept` is a sync or async function of the `Result`, or any step, such as a judging agent.
+    `score` is one that gives a number, or a field of the output. It must reach `threshold`.
     """
 
     def __init__(
-        self, step: Step[In, Out] | str, accept: Accept | None = None, **options: Unpack[Variant]
+        self,
+        step: Step[In, Out] | str,
+        accept: Accept | None = None,
+        *,
+        score: Accept | str | None = None,
+        threshold: float | None = None,
+        **options: Unpack[Variant],
     ) -> None:
         self.step = step
         self.accept = accept
+        self.score = score
+        self.threshold = threshold
         self.options = options
+        self.place = f"{(caller := sys._getframe(1)).f_code.co_filename}:{caller.f_lineno}"
 
 
 Candidates = Sequence[Step[In, Out] | Stage[In, Out] | str]
@@ -46,7 +58,7 @@ class Contest(Step[In, Out]):
             raise DefinitionError(
                 f'{fields["kind"]} "{name}" has no candidates. Give it a list of at least one step.'
             )
-        self._stages: list[tuple[Step[Any, Any], Any]] = []
+        self._stages: list[tuple[Step[Any, Any], Any, Stage[Any, Any]]] = []
         plans, judges = [], []
         for index, given in enumerate(candidates):
             stage = given if isinstance(given, Stage) else Stage(given)
@@ -54,10 +66,21 @@ class Contest(Step[In, Out]):
             test = stage.accept or accept
             takes = result_type(step.output_type)
             judge = test and in_role(test, f"{name}/{index}/accept", takes, Predicate)
-            plans.append(Candidate(step=step.plan, accept=judge.plan if judge else None))
+            score: Any = stage.score
+            if score is None and stage.threshold is not None:
+                raise DefinitionError(f'"{step.name}" has a `threshold`, but no `score`. Add one.')
+            if score is not None and stage.threshold is None and fields["kind"] != "cascade":
+                raise DefinitionError(f'"{step.name}" has a `score`, but no `threshold`. Add one.')
+            if not isinstance(score, str | None):
+                judges.append(scorer := in_role(score, f"{name}/{index}/score", takes))
+                score = scorer.plan
+            tests = {"accept": judge and judge.plan, "score": score, "threshold": stage.threshold}
+            plans.append({"step": step.plan, **tests})
             judges.append(judge)
-            self._stages.append((step, test))
-        steps = [step for step, _ in self._stages]
+            self._stages.append((step, test, stage))
+        steps = [step for step, *_ in self._stages]
+        self.places = [stage.place for *_, stage in self._stages]
+        """The file and line of each stage, for `stretto tune` to point at."""
         with defining(name):
             plan = ContestPlan.model_validate({**fields, "candidates": plans})
         super().__init__(
@@ -65,10 +88,12 @@ class Contest(Step[In, Out]):
         )
 
     def _type_given(self, result: Result[Any] | StageResult) -> Any:
-        return winner_of([step for step, _ in self._stages], result)
+        return winner_of([step for step, *_ in self._stages], result)
 
     def _answering(self, output: Any) -> Step[In, Any]:
-        stages = [Stage(step.using(output=output), test) for step, test in self._stages]
+        stages = [copy.copy(stage) for *_, stage in self._stages]
+        for stage, (step, test, _) in zip(stages, self._stages, strict=True):
+            stage.step, stage.accept, stage.options = step.using(output=output), test, {}
         return Contest(self._plan.model_dump(exclude={"candidates"}), stages, None)
 
 
@@ -93,7 +118,7 @@ def race(
 
 
 def cascade(name: str, stages: Candidates[In, Out], **limits: Unpack[Limits]) -> Step[In, Out]:
-    """Try each stage in order until one's result is accepted. One without `accept` always is."""
+    """Try each stage in order until one's result is accepted. One without a test always is."""
     return Contest({"kind": "cascade", "name": name, **limits}, stages, None)
 
 

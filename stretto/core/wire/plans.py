@@ -192,6 +192,9 @@ class MapPlan(Options):
 class Candidate(Data):
     step: Plan
     accept: Plan | None = None
+    score: str | Plan | None = None
+    """A step, or a field of the output."""
+    threshold: float | None = Field(default=None, allow_inf_nan=False)
 
 
 class ContestPlan(Options):
@@ -215,6 +218,22 @@ class AskPlan(Options):
     """It has a `default`, which may be None."""
 
 
+class TrialPlan(Options):
+    """One sample of one variant, for each case of an evaluation."""
+
+    kind: Literal["trial"]
+    step: Plan
+    variant: str | None = None
+    judge: Plan | None = None
+    takes: list[str] = []
+    """The judge's parameters, if it takes the input, the output or what is expected by name."""
+    allow: list[str] = []
+    sample: int = 0
+    fresh: str = ""
+    terms: dict[str, Json] = {}
+    """What the whole evaluation was asked, for a resume of it."""
+
+
 Plan = Annotated[
     AgentPlan
     | AskPlan
@@ -226,7 +245,8 @@ Plan = Annotated[
     | LoopPlan
     | MapPlan
     | ContestPlan
-    | PoolPlan,
+    | PoolPlan
+    | TrialPlan,
     Field(discriminator="kind"),
 ]
 

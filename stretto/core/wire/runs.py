@@ -18,6 +18,7 @@ from stretto.core.wire.budgets import Answers, Grant
 from stretto.core.wire.calls import Answer, LogEntry, Outcome, UserMessage
 from stretto.core.wire.plans import Plan
 from stretto.core.wire.reuse import Change, Choices, Place
+from stretto.core.wire.trials import Trial
 
 FORMAT: Final = 2
 RUN_WORKFLOW = "stretto.run"
@@ -77,6 +78,7 @@ class Ambient(Data):
     """An agent has acted on these calls' results, so they are reused whatever has changed."""
     prior: str | None = None
     """The conversation so far, which all agents see but delegates."""
+    trial: Trial | None = None
 
     def model_for(self, own: str | None) -> str | None:
         return self.run_model or self.forced_model or own or self.model
@@ -281,3 +283,4 @@ class Closing(Data):
     transcript: str | None = None
     """Format 1's, for a conversation's next turn."""
     changes: list[Change] = []
+    elapsed: float = 0.0

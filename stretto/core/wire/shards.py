@@ -36,6 +36,8 @@ class Shard(Data):
     files: dict[int, list[File]] = {}
     """Those that a row refers to, by its index."""
     origins: dict[int, Origin] = {}
+    like: dict[str, Json] = {}
+    """In an evaluation of a recorded run: the fields that its request takes from that run's."""
 
 
 class Batch(Data):

@@ -274,3 +274,26 @@ async def test_a_resume_starts_from_the_top_where_nobody_won(client, models, fai
     sturdy = failover("f", [a, b], retries=0)
     await failure(client.run(sturdy, "x", id=id))
     assert (await client.resume(id, sturdy)).winner == "a"
+
+
+@pytest.mark.parametrize(
+    ("threshold", "winner"), [(0.7, "a"), (0.71, "last"), (None, "last")], ids=str
+)
+@pytest.mark.parametrize("score", ["sure", lambda result: result.output["sure"], b], ids="fla")
+async def test_a_stage_wins_once_its_score_reaches_the_threshold(
+    client, models, score, threshold, winner
+):
+    models.on("a", {"sure": 0.7}).on("b", "0.7").on("last", "L")
+    first = Stage(a.using(output=dict[str, float]), score=score, threshold=threshold)
+    result = await client.run(cascade("tiers", [first, last]), "x")
+    assert (result.winner, result.attempts[0].score) == (winner, 0.7)
+
+
+async def test_a_score_that_is_no_number_fails_the_run(client, models, failure):
+    models.on("a", "A")
+    tiers = cascade("tiers", [Stage(a, score=lambda result: None, threshold=0), last])
+    assert "is no score" in (await failure(client.run(tiers, "x"))).error.message
+    with pytest.raises(ValueError, match="no `score`"):
+        cascade("tiers", [Stage(a, threshold=0.5), last])
+    with pytest.raises(ValueError, match="no `threshold`"):
+        race("quick", [Stage(a, score="sure"), last])

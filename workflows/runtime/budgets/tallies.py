@@ -34,6 +34,17 @@ class Tally:
         self.owner = owner
         self.account = _EMPTY
         self.on_change: Callable[[], None] | None = None
+        self.clock: float = outer.clock if outer else 0.0
+        """In an evaluation: the seconds so far, with each reused call as long as it once was."""
+        self._began = self.clock
+
+    @property
+    def elapsed(self) -> float:
+        return round(self.clock - self._began, 3)
+
+    def waited_until(self, clock: float) -> None:
+        for tally in self.chain():
+            tally.clock = max(tally.clock, clock)
 
     @property
     def spent(self) -> Spend:

@@ -26,6 +26,7 @@ from stretto.core.wire.reuse import (
     Place,
 )
 from stretto.core.wire.runs import Journal
+from stretto.core.wire.trials import Trial
 from stretto.workflows.runtime.calls import Caller, Calls
 from stretto.workflows.runtime.host import host
 from stretto.workflows.runtime.open_work import OpenWork
@@ -36,6 +37,7 @@ from stretto.workflows.runtime.resume.motion import Motion
 from stretto.workflows.runtime.resume.recall import Recall
 from stretto.workflows.runtime.resume.rollover import Rollover
 from stretto.workflows.runtime.resume.today import Today
+from stretto.workflows.runtime.resume.versions import as_seen_by, version_key
 from stretto.workflows.runtime.run import Run
 
 _CHOICES = "choices"
@@ -66,7 +68,7 @@ class Reuse:
         run = self._run
         if blob := run.request.journal:
             loaded = await self._calls.free_call("load", BlobLoad(blob=blob))
-            run.journal = Journal.model_validate(loaded)
+            run.journal = as_seen_by(run.request, Journal.model_validate(loaded))
             self._recall = Recall(run.journal, self._calls.pause, self.motion.is_held)
             self.motion.answering = lambda: self._recall.busy
             run.keep_running(self._recall.keep_answering())
@@ -116,6 +118,8 @@ class Reuse:
         needs: Needs,
         retries: int,
     ) -> Json:
+        if trial := caller.ambient.trial:
+            own = await self._in_trial(caller, trial, kind, own, needs)
         journal, key, outcome, reason = self._run.journal, own, None, "it has not run"
         if self._run.request.journal or self.effects or caller.ambient.pinned:
             key, outcome, reason = await self._recorded(caller, own, needs)
@@ -127,7 +131,7 @@ class Reuse:
             caller.tally.add(Account(total=outcome.spend, reused=not own_call, made=own_call))
             if self.rehearsal and kind != "seat":
                 self.rehearsal.note(caller.path, "reuse", reason)
-            return outcome.value
+            return _value(caller, outcome)
         if self.changes and not self.rehearsal:
             await self.stop()
         if self.rehearsal:
@@ -139,7 +143,18 @@ class Reuse:
             reason = f"has acted, and {has_changed(today.differences(made.depends))}"
             if (again := await self.choose(caller, own, today, reason)) != key:
                 made = await self._calls.make(caller, kind, request, again, needs, retries)
-        return made.value
+        return _value(caller, made)
+
+    async def _in_trial(
+        self, caller: Caller, trial: Trial, kind: CallKind, own: str, needs: Needs
+    ) -> str:
+        """The key of today's version. Stops before an effect that has neither record nor leave."""
+        today, journal = await self.today.basis(needs), self._run.journal
+        key = version_key(self._used(own), kind, today, trial, journal)
+        if today.effect and key not in journal.calls and not trial.allows(caller.path):
+            reason = "would act, and this evaluation doesn't allow it"
+            await self.stop(Change(path=caller.path, reason=reason, can_keep=False))
+        return key
 
     async def _recorded(
         self, caller: Caller, own: str, needs: Needs
@@ -355,6 +370,12 @@ class Reuse:
 
     def _decide(self, key: str, decision: Json) -> None:
         self._run.log.add("decision", "", "", {"key": key, "value": decision})
+
+
+def _value(caller: Caller, outcome: Outcome) -> Json:
+    if caller.ambient.trial:
+        caller.tally.waited_until(caller.tally.clock)
+    return outcome.value
 
 
 def has_changed(names: list[str]) -> str:

@@ -133,7 +133,8 @@ class Shards:
                 self._common.model_copy(update=fields),
                 label,
                 key=run.key("shard", self._salt, number),
-                journal=run.journal.children.get(name, self._journal),
+                journal=run.journal.children.get(name, shard.like.get("journal", self._journal)),
+                like=shard.like,
                 delegated=False,
                 on_start=started,
             )

@@ -1,0 +1,40 @@
+"""What an evaluation hands to a trial of one case, and what it gets back."""
+
+from stretto.core.data.errors import ErrorInfo
+from stretto.core.data.plain import Data, Json
+from stretto.core.data.values import Value
+
+
+class Trial(Data):
+    """What the steps under a trial inherit."""
+
+    allow: list[str] = []
+    """The steps, by name or path, whose effects may be made."""
+    draw: str = ""
+    """Keeps this sample's answers apart from those of other samples."""
+
+    def allows(self, path: str) -> bool:
+        return any(f"/{step}/" in f"/{path}/" for step in self.allow)
+
+
+class Case(Data):
+    """With the `salt`, `path` and `prior` of a recorded run, its calls have that run's keys."""
+
+    name: str
+    input: Value
+    expected: Json = None
+    salt: str = ""
+    path: str = ""
+    prior: str | None = None
+
+
+class Sample(Data):
+    """One try of one case. Cost and time count reused calls too, and leave out the judge."""
+
+    output: Json = None
+    error: ErrorInfo | None = None
+    score: float | None = None
+    cost_usd: float | None = 0.0
+    seconds: float = 0.0
+    paid_usd: float | None = 0.0
+    """For the calls that were made just now, the judge's included."""

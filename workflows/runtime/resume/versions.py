@@ -1,0 +1,29 @@
+"""In an evaluation, each version of a call has a key of its own, so none replaces another.
+
+Nothing counts as passed over there. Instead, no effect at all is made without leave.
+"""
+
+from stretto.core.data.plain import digest
+from stretto.core.wire.calls import CallKind
+from stretto.core.wire.plans import MapPlan
+from stretto.core.wire.reuse import Basis
+from stretto.core.wire.runs import Journal, RunRequest
+from stretto.core.wire.trials import Trial
+
+
+def as_seen_by(request: RunRequest, journal: Journal) -> Journal:
+    """A trial has no use for what other variants have done or wasted."""
+    of_trials = isinstance(request.plan, MapPlan) and request.plan.step.kind == "trial"
+    if request.continued or not (request.parent and (of_trials or request.parent.ambient.trial)):
+        return journal
+    return journal.model_copy(
+        update={name: {} for name in ("effects", "acted", "wasted", "charged")}
+    )
+
+
+def version_key(key: str, kind: CallKind, today: Basis, trial: Trial, journal: Journal) -> str:
+    """The first version has the key that the call would have in any run."""
+    if trial.draw and (kind == "model" or not today.effect):
+        key = digest(key, trial.draw)
+    first, own = journal.calls.get(key), digest(key, today.depends)
+    return own if own in journal.calls or (first and today.differences(first.depends)) else key

@@ -1,0 +1,75 @@
+"""Try a step on one case of an evaluation, and have its answer judged."""
+
+from dataclasses import replace
+from typing import Any
+
+from stretto.core.data.errors import StepError
+from stretto.core.data.failures import RunFailed, describe
+from stretto.core.data.plain import digest
+from stretto.core.data.results import Result
+from stretto.core.data.values import Value
+from stretto.core.wire.plans import TrialPlan
+from stretto.core.wire.trials import Case, Sample, Trial
+from stretto.workflows.runtime.scope import Scope
+from stretto.workflows.shapes.verdict import for_judge, rating
+
+_NO_FAULT_OF_THE_CASE = ("auth", "quota", "connection", "config", "cancelled", "blob_store")
+_BAD_ANSWERS = (
+    "invalid_output",
+    "missing_output",
+    "truncated",
+    "refused",
+    "max_turns",
+    "exhausted",
+)
+"""These stand. Asking again at each evaluation would let a score creep up."""
+
+
+async def trial(plan: TrialPlan, value: Value, scope: Scope) -> Result[Any]:
+    case = Case.model_validate(value.data)
+    scope = replace(scope, path=case.path, memory=digest("trial", case.salt))
+    if plan.fresh:
+        scope.decide(plan.fresh, "draw", plan.variant, plan.sample)
+    fresh = plan.fresh or scope.recall("draw", plan.variant, plan.sample)
+    draw = digest(fresh, plan.sample) if fresh or plan.sample else ""
+    scope = scope.but(trial=Trial(allow=plan.allow, draw=draw))
+    own = scope.but(salt=case.salt, run_model=plan.variant, prior=case.prior).apart()
+    definition = digest(plan.step.model_dump())  # with its limits, which a failure may be due to
+    if failed := await own.recall_about(plan.step, definition):
+        return Result(output=failed | {"paid_usd": 0.0})
+    found: dict[str, Any] = {}
+    try:
+        result = await own(plan.step, case.input)
+        found["output"] = result.output
+        if plan.judge:
+            found["score"] = await _judged(plan, case, result, scope)
+        elif result.attempts:
+            found["score"] = result.attempts[-1].score
+    except (RunFailed, StepError) as failure:
+        found["error"] = error = describe(failure, scope.path)
+        if error.kind in _NO_FAULT_OF_THE_CASE:
+            raise
+        if error.kind == "budget":  # the step's own, or else the evaluation's
+            await scope.run.budgets.afford(scope.tally)
+    sample = Sample(
+        cost_usd=own.tally.spent.usage.cost_usd,
+        seconds=own.tally.elapsed,
+        paid_usd=scope.tally.account.fresh.usage.cost_usd,
+        **found,
+    ).model_dump()
+    if "output" not in found and error.kind in _BAD_ANSWERS and not error.transient:
+        own.decide_about(plan.step, sample, definition)
+    return Result(output=sample)
+
+
+async def _judged(plan: TrialPlan, case: Case, result: Result[Any], scope: Scope) -> float:
+    assert plan.judge
+    value = for_judge(case.input, result, case.expected)
+    if plan.takes:
+        known = {"input": case.input.data, "output": result.output, "expected": case.expected}
+        origin = {"in": {"output": result.origin}} if result.origin else None
+        value = Value(data={n: known[n] for n in plan.takes}, form="arguments", origin=origin)
+    score = await rating(plan.judge, value, scope.but(salt=digest(case.salt, "judge")))
+    if not 0 <= score <= 1:
+        raise StepError(f'"{plan.judge.name}" gave {score:g}. Have it give 0 to 1.', "config")
+    return score
