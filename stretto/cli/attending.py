@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stretto.cli.asking import Pause, asker
+from stretto.cli.asking import Pause, asker, keep_steering
 from stretto.cli.failures import FAILED, INTERRUPTED
 from stretto.cli.output import command, counted, emit, emit_json, note
 from stretto.cli.views import words
@@ -60,13 +60,17 @@ async def attend(
 
 
 async def ending_of(handle: Handle[Any], paused: Pause, *, piped: bool = False) -> Result[Any]:
-    """The result, also that of a failure. Approvals are asked for on the way."""
+    """The result, also that of a failure. Approvals and messages are taken on the way."""
     while handle.taken_over:
         await ending_of(handle.taken_over.pop(0), paused, piped=piped)
+    steering = asyncio.create_task(keep_steering(handle, paused))
     try:
         return await handle.result(on_approval=asker(handle, paused, piped=piped))
     except RunFailed as failure:
         return failure.result
+    finally:
+        steering.cancel()
+        await asyncio.gather(steering, return_exceptions=True)
 
 
 async def leave(handle: Handle[Any], *, json: bool) -> int:

@@ -64,6 +64,41 @@ def test_a_terminal_asks_and_shows_a_model_s_escapes_as_text(spawn, write, model
     assert published == ["published b", "published c"]
 
 
+def test_enter_opens_a_prompt_for_a_message_and_other_lines_are_left_for_the_shell(
+    spawn, write, models, id
+):
+    gate = Gate()
+    models.on("boss", Say("first", until=gate), Use("publish", {"text": "a"}), "all done")
+    ours, theirs = pty.openpty()
+    process = spawn(
+        *("run", "boss", "go", "--id", id),
+        cwd=write(GATED),
+        start_new_session=True,
+        env={"TERM": "xterm"},
+        **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+    )
+    screen = b""
+
+    def after(prompt, typed=b""):
+        nonlocal screen
+        while prompt not in screen:
+            screen += os.read(ours, 4096)
+        os.write(ours, typed)
+
+    after(b"Press Enter", b"\n")
+    after(b"Message (", "Publish é.\n".encode())
+    after(b"Sent.")
+    gate.open()
+    after(b"Approve?", b"y\nls\n")
+    after(f"run {id} completed".encode())
+    assert process.wait() == 0
+    assert os.read(theirs, 100) == b"ls\n"
+    os.close(ours)
+    os.close(theirs)
+    said = [text for role, text in models.requests[-1].messages if role == "user"]
+    assert said == ["go", "Publish é."]
+
+
 def test_messages_start_below_an_open_question(spawn, write):
     ours, theirs = pty.openpty()
     process = spawn(

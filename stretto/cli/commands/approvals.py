@@ -77,6 +77,7 @@ async def send(id: RunId, text: str, /, *, to: str | None = None) -> None:
         text: The message.
         to: The agent's name or path. Otherwise it goes to all that are at work.
     """
+    from stretto.cli.asking import tell
+
     async with open_client() as client:
-        taken = await client.handle(id).send(text, to=to)
-    note("Sent." if taken else "Sent. No agent has it yet, so the run keeps it for the next one.")
+        await tell(client.handle(id), text, to)

@@ -87,6 +87,8 @@ class Log:
                 return f"refused an answer: {event.problem}"
             case events.MessageDelivered():
                 return f"is told: {event.text}"
+            case events.MessageUnread():
+                return f"no agent came to read: {event.text}"
             case events.ApprovalWithdrawn():
                 return "no longer needs an approval"
         return None

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from stretto.cli.output import note, one_line
 from stretto.cli.views import words
-from stretto.cli.views.tree import Tree
+from stretto.cli.views.tree import Node, Tree
 from stretto.client.events.rate_limits import watch_rate_limits
 from stretto.client.handle import Handle
 from stretto.core.wire.events import CallFinished, Event, StepFinished
@@ -116,6 +116,8 @@ class _TreeView(View):
         drawing = frame(self.tree, datetime.now(UTC), width - 2, lines)
         if self._waiting and not self.tree.result:
             drawing.append(f"\n{self._waiting}", "yellow")
+        elif os.isatty(0) and any(map(_listens, self.tree.nodes.values())):
+            drawing.append("\nPress Enter to send a message.", "dim")
         self._live.update(drawing, refresh=True)
 
     def close(self) -> None:
@@ -130,6 +132,10 @@ class _TreeView(View):
         if self._live:
             self._live.stop()
             self._live = None
+
+
+def _listens(node: Node) -> bool:
+    return node.kind == "agent" and node.status == "running"
 
 
 @contextlib.asynccontextmanager
