@@ -15,6 +15,7 @@ _COMMANDS = {
         ("run", "run:run", "Run a step of the project."),
         ("chat", "chat:chat", "Talk with a step of the project."),
         ("resume", "resume:resume", "Carry on a run, reusing every finished call."),
+        ("fork", "resume:fork", "Try an edit or another model on a copy of a run."),
         ("cancel", "cancel:cancel", "Cancel a run, or a race in it."),
         ("approvals", "approvals:approvals", "List the requests that a run waits on."),
         ("approve", "approvals:approve", "Approve a request."),

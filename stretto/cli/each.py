@@ -20,7 +20,7 @@ from stretto.cli.views.each_progress import showing
 from stretto.client.client import Client
 from stretto.client.handle import Handle
 from stretto.client.history.histories import LiveHistories, start_of
-from stretto.client.ids import id_taken, new_id
+from stretto.client.ids import chosen_id, id_taken, new_id
 from stretto.core.code import registry
 from stretto.core.code.dependencies import dependencies
 from stretto.core.data.errors import RunNotFound, StepError, UsageError
@@ -116,6 +116,26 @@ async def resume_each(
             del overlap
             handle = await client.start_resume(id, rows=as_input(batch), **options)
             return await job.deliver(handle, batch, results, detach=detach, json=json)
+
+
+async def fork_each(
+    client: Client,
+    id: str,
+    request: RunRequest,
+    fork: str | None,
+    out: Path,
+    detach: bool,
+    json: bool,
+    **options: Any,
+) -> int:
+    """Fork a batch, on the rows that it had, and return the exit status."""
+    fork, batch = chosen_id(fork, id), Batch.model_validate(request.value.data)
+    if await _request(client, fork):
+        raise id_taken(fork)
+    job = _Job(client, request.name, Claim(id=fork, out=out.resolve(), each=None), None)
+    with job.holding(), closing(Results(job.claim.out, batch.rows, {})) as results:
+        handle = await client.start_fork(id, fork, **options)
+        return await job.deliver(handle, batch, results, detach=detach, json=json)
 
 
 async def rows_today(client: Client, id: str, request: RunRequest) -> Value | None:

@@ -19,7 +19,8 @@ from stretto.client.connection import Connection
 from stretto.client.conversations import Conversation, Conversations, History, seeded
 from stretto.client.handle import Handle
 from stretto.client.history.histories import LiveHistories, start_of
-from stretto.client.ids import checked_id, id_taken, new_id
+from stretto.client.ids import checked_id, chosen_id, id_taken, new_id
+from stretto.client.inspecting.forking import Fork
 from stretto.client.launcher import Launcher
 from stretto.client.listing import RunInfo, list_runs
 from stretto.client.liveness import has_worker
@@ -125,7 +126,7 @@ class Client:
             return await self.conversation(conversation)._send(request, step, seed)
         if seed:
             request = request.model_copy(update={"conversation": SoFar(prior=seed, named=False)})
-        id = checked_id(id) if id is not None else new_id(name)
+        id = chosen_id(id, name)
         try:
             return await self.launcher.launch(id, request, step, self.task_queue)
         except WorkflowAlreadyStartedError:
@@ -192,6 +193,41 @@ class Client:
         changes = Changes(options, from_stage, rows)
         resume = await Resume.of(self, await self._source.describe(id), id, step, changes)
         return await resume.plan()
+
+    async def fork(
+        self,
+        id: str,
+        new_id: str | None = None,
+        step: Step[Any, Any] | None = None,
+        *,
+        from_stage: str | int | None = None,
+        on_approval: OnApproval | None = None,
+        **options: Unpack[ResumeOptions],
+    ) -> Result[Any]:
+        """Like `resume`, but as a new run. The original stays as it is, and may be deleted.
+
+        The fork's usage and its budget count only what it pays for itself.
+        """
+        handle = await self.start_fork(id, new_id, step, from_stage=from_stage, **options)
+        return await handle.result(on_approval=on_approval)
+
+    async def start_fork(
+        self,
+        id: str,
+        new_id: str | None = None,
+        step: Step[Any, Any] | None = None,
+        *,
+        from_stage: str | int | None = None,
+        rows: Value | None = None,
+        **options: Unpack[ResumeOptions],
+    ) -> Handle[Any]:
+        """Like `fork`, but returns at once."""
+        name, latest = chosen_id(new_id, id), await self._source.describe(id)
+        await self.launcher.ownership.check_resume(latest)
+        if await self._goes_on(latest):  # both would go on to make the same effects
+            raise UsageError(f'run "{id}" is still running. Wait, or: stretto cancel {id}')
+        fork = await Fork.of(self, latest, name, step, Changes(options, from_stage, rows))
+        return await fork.start()
 
     def handle(self, id: str) -> Handle[Any]:
         """The latest run under this id, whoever started it."""

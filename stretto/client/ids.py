@@ -19,5 +19,9 @@ def checked_id(id: str) -> str:
     return id
 
 
+def chosen_id(id: str | None, stem: str) -> str:
+    return new_id(stem) if id is None else checked_id(id)
+
+
 def id_taken(id: str) -> UsageError:
     return UsageError(f'run "{id}" exists, with another step or input. Choose a new id.')

@@ -99,8 +99,9 @@ class Resume:
     changes: Changes
     task_queue: str | None = None
 
-    @staticmethod
+    @classmethod
     async def of(
+        cls,
         client: Starter,
         latest: WorkflowExecutionDescription | Export,
         id: str,
@@ -114,7 +115,7 @@ class Resume:
             source, was, run_ids = latest, latest.manifest.id, latest.manifest.run_ids
             last = await start_of(source, was, run_ids[-1])
         else:
-            was, last = id, await start_of(source, id, latest.run_id)
+            was, last = latest.id, await start_of(source, latest.id, latest.run_id)
             # A plain client's runs don't carry a journal, so those before them are read too.
             run_ids = [latest.run_id] if last.request.journal else await live.runs_up_to(latest)
             standing = None if is_private(latest.task_queue) else latest.task_queue
@@ -124,7 +125,7 @@ class Resume:
         if step and step.name != earlier.name:
             raise UsageError(f'run "{was}" is of "{earlier.name}", not of "{step.name}".')
         if task_queue is None and earlier.ad_hoc is None:
-            own = host.own_runs.get(id)
+            own = host.own_runs.get(id if source is not live else was)
             own = own if own and own.name == earlier.name else None
             step = step or host.catalog.steps.get(earlier.name) or own
         if task_queue is None and step is None:
@@ -133,7 +134,7 @@ class Resume:
                 host.catalog.admit(
                     earlier.plan or host.catalog.plan_for(earlier.name, earlier.ad_hoc)
                 )
-        return Resume(client, source, was, run_ids, id, last, step, changes, task_queue)
+        return cls(client, source, was, run_ids, id, last, step, changes, task_queue)
 
     async def start(self) -> Handle[Any]:
         request = await self._request(None)
@@ -192,8 +193,7 @@ class Resume:
             alike = [
                 run for run in self.run_ids[:-1] if await _same_job(source, id, run, self.last)
             ]
-            blobs = self.client.connection.blobs
-            journal = await write_journal(source, blobs, id, [*alike, run_id], drafts)
+            journal = await self._journal([*alike, run_id], drafts)
         except StepError as error:
             raise UsageError(f'run "{id}" can\'t be resumed: {error}') from None
         return request.model_copy(
@@ -209,6 +209,10 @@ class Resume:
                 "choices": choices,
             }
         )
+
+    async def _journal(self, run_ids: list[str], drafts: dict[str, bytes] | None) -> str:
+        blobs = self.client.connection.blobs
+        return await write_journal(self.source, blobs, self.was, run_ids, drafts)
 
 
 async def _check_names(

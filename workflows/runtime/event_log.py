@@ -10,7 +10,7 @@ from pydantic import RootModel
 from temporalio import workflow
 
 from stretto.core.data.plain import Json
-from stretto.core.wire.calls import LogEntry
+from stretto.core.wire.calls import REUSED, LogEntry
 from stretto.core.wire.payloads import pack
 from stretto.core.wire.runs import EVENT_LOG, WAITING
 from stretto.core.wire.search import BY_STATE, BY_STEP
@@ -23,12 +23,17 @@ class EventLog:
         self.now = asyncio.get_running_loop().time
         """Workflow time. It works even while a stopped worker's runs are being collected."""
         self._waiting: list[LogEntry] = []
+        self._along: list[LogEntry] = []
         self._memo: dict[str, Json] = {}
         self._taken_at, self.count = self.now(), 0
 
     def add(self, type: str, path: str, span: str, data: dict[str, Json]) -> None:
         self.count += 1
         self._waiting.append(LogEntry(type=type, path=path, span=span, at=self.now(), data=data))
+
+    def reused(self, path: str, span: str, data: dict[str, Json]) -> None:
+        """Such an entry waits for others, so it changes no command of a replay."""
+        self._along.append(LogEntry(type=REUSED, path=path, span=span, at=self.now(), data=data))
 
     def drop(self, type: str) -> None:
         """Those entries that haven't left yet, since a new one makes them needless."""
@@ -39,11 +44,13 @@ class EventLog:
         self._memo[field] = value
 
     def take(self) -> list[LogEntry]:
-        taken, self._waiting, self._taken_at = self._waiting, [], self.now()
+        taken = self._along + self._waiting
+        self._along, self._waiting, self._taken_at = [], [], self.now()
         return taken
 
     def put_back(self, entries: list[LogEntry]) -> None:
-        self._waiting[:0] = entries
+        self._along[:0] = (entry for entry in entries if entry.type == REUSED)
+        self._waiting[:0] = (entry for entry in entries if entry.type != REUSED)
 
     def flush(self) -> None:
         """Does nothing if there is nothing to record."""

@@ -13,6 +13,7 @@ from temporalio import workflow
 from stretto.core.data.plain import Json, digest
 from stretto.core.data.results import Result
 from stretto.core.data.usage import Account
+from stretto.core.wire.calls import origin_of
 from stretto.core.wire.runs import Journal, RunRequest
 from stretto.workflows.runtime.approvals import Approvals
 from stretto.workflows.runtime.budgets.allowances import Allowances
@@ -35,6 +36,7 @@ class Run:
         """That of the release that began this workflow, whose commands a replay must repeat."""
         self.id = parent.root if parent else info.workflow_id
         self.lineage = request.lineage or info.original_execution_run_id
+        self.origin = origin_of(self.lineage)
         self.journal = Journal(version=1)
         self.log = EventLog()
         self.open_work = OpenWork()

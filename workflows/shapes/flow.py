@@ -61,7 +61,7 @@ def _context(scope: Scope) -> Context:
     return Context(
         run_id=scope.run.id,
         path=scope.path,
-        idempotency_key=digest(scope.run.lineage, scope.key),
+        idempotency_key=digest(scope.run.origin, scope.key),
         deadline=scope.ambient.deadline,
         values=dict(scope.run.request.values),
     )

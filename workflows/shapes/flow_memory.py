@@ -171,7 +171,7 @@ class _Task:
     @cached_property
     def seed(self) -> int:
         scope = self.memory.scope
-        return int(digest(scope.run.lineage, scope.memory or scope.key, self._name), 16)
+        return int(digest(scope.run.origin, scope.memory or scope.key, self._name), 16)
 
     @cached_property
     def random(self) -> Random:

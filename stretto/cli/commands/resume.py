@@ -1,4 +1,4 @@
-"""`stretto resume`."""
+"""`stretto resume` and `stretto fork`."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ from temporalio.client import WorkflowExecution
 from stretto.cli.attending import attend, leave
 from stretto.cli.connecting import folder_of, load, open_client, step_named
 from stretto.cli.inputs import Terms, read_terms
-from stretto.cli.options import Detach, JsonFlag, ProjectFolder, TaskQueue
+from stretto.cli.options import Detach, JsonFlag, ProjectFolder, RunId, TaskQueue
 from stretto.cli.output import command, emit, emit_json
 from stretto.client.archive.export_file import reading
 from stretto.client.client import Client
@@ -72,6 +72,46 @@ async def resume(
             )
         if latest:
             handle = await client.start_resume(id, **options)
+        if detach:
+            return await leave(handle, json=json)
+        return await attend(handle, json=json, project=project)
+
+
+async def fork(
+    id: RunId,
+    /,
+    *,
+    new_id: Annotated[str | None, Parameter(name="--as", metavar="ID")] = None,
+    from_stage: Annotated[str | None, Parameter(name="--from", metavar="STAGE")] = None,
+    terms: Terms | None = None,
+    out: Path | None = None,
+    detach: Detach = False,
+    task_queue: TaskQueue = None,
+    project: ProjectFolder = None,
+    json: JsonFlag = False,
+) -> int:
+    """Resume a run under a new id, with today's definitions. The original stays as it is.
+
+    Args:
+        new_id: The fork's id.
+        from_stage: Run afresh from this stage: its name, or its number from 1.
+        out: For a run with --each: the file for the fork's results.
+    """
+    options: dict[str, Any] = read_terms(terms) | {"from_stage": from_stage}
+    latest, request = await _earlier(id)
+    if latest is None:
+        raise UsageError(f"{id} is a file. To go on from it: {command('resume', id, '--as', 'ID')}")
+    if (request.value.form == "batch") != (out is not None):
+        raise UsageError(
+            "the fork of a run with --each needs its own --out, and no other takes it."
+        )
+    loaded, queue = (None, task_queue) if task_queue else await _place(latest, request, project)
+    async with open_client(loaded, queue, named=project, detach=detach) as client:
+        if out:
+            from stretto.cli.each import fork_each
+
+            return await fork_each(client, id, request, new_id, out, detach, json, **options)
+        handle = await client.start_fork(id, new_id, **options)
         if detach:
             return await leave(handle, json=json)
         return await attend(handle, json=json, project=project)

@@ -51,6 +51,9 @@ class Planned:
 class CallStarted:
     kind: CallKind
     note: CallNote
+    at: float = 0
+    request: Payload | None = None
+    """As history has it, since few readers need it. `decoded` opens it."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class CallEnded:
     kind: CallKind
     note: CallNote
     outcome: Outcome
+    at: float = 0
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,16 @@ Record = (
 )
 
 
+async def decoded(converter: DataConverter, payload: Payload) -> RawValue:
+    if not converter.payload_codec and payload.metadata.get("encoding") == b"json/plain":
+        return RawValue(payload)  # it is no reference to a blob, so decoding would only copy it
+    return cast(RawValue, (await converter.decode([payload], [RawValue]))[0])
+
+
+def _time(event: HistoryEvent) -> float:
+    return event.event_time.seconds + event.event_time.nanos / 1e9
+
+
 class Reader:
     """Give it the events of one workflow, in order."""
 
@@ -128,11 +142,11 @@ class Reader:
                     raw = await self._raw(about.details["result"].payloads[0])
                     return [Planned(unpack(RunRequest, raw))]
             case EventType.EVENT_TYPE_ACTIVITY_TASK_SCHEDULED:
-                return await self._scheduled(event.event_id, about)
+                return await self._scheduled(event, about)
             case EventType.EVENT_TYPE_ACTIVITY_TASK_COMPLETED:
                 if call := self._calls.pop(about.scheduled_event_id, None):
                     outcome = unpack(Outcome, await self._raw(about.result.payloads[0]))
-                    return [CallEnded(call.kind, call.note, outcome)]
+                    return [CallEnded(call.kind, call.note, outcome, _time(event))]
             case (
                 EventType.EVENT_TYPE_ACTIVITY_TASK_FAILED
                 | EventType.EVENT_TYPE_ACTIVITY_TASK_TIMED_OUT
@@ -140,7 +154,7 @@ class Reader:
             ):
                 if call := self._calls.pop(about.scheduled_event_id, None):
                     outcome = await self._call_failure(getattr(about, "failure", None))
-                    return [CallEnded(call.kind, call.note, outcome)]
+                    return [CallEnded(call.kind, call.note, outcome, _time(event))]
             case EventType.EVENT_TYPE_WORKFLOW_PROPERTIES_MODIFIED:
                 if EVENT_LOG in about.upserted_memo.fields:
                     raw = await self._raw(about.upserted_memo.fields[EVENT_LOG])
@@ -175,9 +189,7 @@ class Reader:
         return []
 
     async def _raw(self, payload: Payload) -> RawValue:
-        if not self._converter.payload_codec and payload.metadata.get("encoding") == b"json/plain":
-            return RawValue(payload)  # it is no reference to a blob, so decoding would only copy it
-        return cast(RawValue, (await self._converter.decode([payload], [RawValue]))[0])
+        return await decoded(self._converter, payload)
 
     async def _answer(self, signal: str, arguments: Sequence[Payload]) -> list[Record]:
         try:
@@ -205,12 +217,13 @@ class Reader:
         lineage = request.lineage or about.original_execution_run_id
         return Started(request, lineage, about.task_queue.name)
 
-    async def _scheduled(self, event_id: int, about: Any) -> list[Record]:
+    async def _scheduled(self, event: HistoryEvent, about: Any) -> list[Record]:
         prefix, _, kind = about.activity_type.name.partition(".")
         if prefix != "stretto":  # a flow may run activities of the user's own
             return []
         note = unpack(CallNote, await self._raw(about.input.payloads[1]))
-        call = self._calls[event_id] = CallStarted(kind, note)
+        call = CallStarted(kind, note, _time(event), about.input.payloads[0])
+        self._calls[event.event_id] = call
         return [*self._shown(note.marks), call]
 
     def _shown(self, entries: list[LogEntry]) -> list[Record]:

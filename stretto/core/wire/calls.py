@@ -34,6 +34,17 @@ FREE_KINDS = ("prices", "load", "today", "check", "keep", "turn")
 ELSEWHERE = "elsewhere"
 """The origin of a failure that says only that another worker must make the call."""
 
+REUSED = "reused"
+"""The log entry for a call that the journal has answered."""
+
+FORKED = "+"
+"""A fork's lineage is its first original's, then this, then a name of its own."""
+
+
+def origin_of(lineage: str) -> str:
+    """What a run shares with its forks: functions' idempotency keys, and flows' random numbers."""
+    return lineage.partition(FORKED)[0]
+
 
 class LogEntry(Data):
     """Something that happened in workflow code. Entries ride into history on other events."""
@@ -91,7 +102,8 @@ class CallNote(Data):
     @property
     def idempotency_key(self) -> str:
         """A function's is its identity alone. A model that is asked something else gets another."""
-        return digest(self.name, *self.needs.depends.values())
+        asked = self.needs.depends.values()
+        return digest(self.name if asked else f"{origin_of(self.lineage)}/{self.key}", *asked)
 
 
 class Outcome(Data):
@@ -159,12 +171,6 @@ class MemberRequest(Data):
 
     pool: str
     members: int
-
-
-class Carry(Data):
-    """Asks for the journal with which this open workflow can go on in a fresh history."""
-
-    run_id: str
 
 
 class BlobLoad(Data):
