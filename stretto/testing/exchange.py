@@ -6,6 +6,7 @@ import asyncio
 import dataclasses
 import time
 from collections.abc import Iterable
+from functools import partial
 from http.client import responses as status_names
 from typing import Any
 
@@ -15,6 +16,7 @@ from pydantic_core import from_json, to_json
 from stretto.core.data.plain import Json, as_text
 from stretto.testing.answer import Answer
 from stretto.testing.apis import BY_ENDPOINT, Api
+from stretto.testing.batches import ROUTE
 from stretto.testing.billing import Billing
 from stretto.testing.log import Request
 from stretto.testing.replies import Cut, Fail, Held, Raw, Say, Stall, Use
@@ -22,6 +24,7 @@ from stretto.testing.script import Script
 
 _STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _JSON = {"Content-Type": "application/json"}
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError)
 
 
 async def serve(http: web.BaseRequest, script: Script, strict: bool) -> web.StreamResponse:
@@ -31,29 +34,16 @@ async def serve(http: web.BaseRequest, script: Script, strict: bool) -> web.Stre
         return web.json_response({"input_tokens": 10})
     if endpoint == "models":
         return web.json_response({"object": "list", "data": [], "models": []})
+    if ROUTE.search(http.path):
+        return await script.batches.serve(http, partial(_in_batch, script, strict))
     api = BY_ENDPOINT.get(endpoint)
     if api is None or http.method != "POST":
         return web.Response(status=404, text=f"no model API at {http.method} {http.path}")
     try:
-        body = from_json(await http.content.read())
-        instructions, messages = api.read(body)
-        tools = [t.get("function", t).get("name") or t["type"] for t in body.get("tools") or ()]
-        request = Request(
-            body["model"],
-            api.NAME,
-            instructions,
-            messages,
-            tools,
-            body,
-            http.headers,
-            http.path,
-            started_at,
-        )
-        request.step = script.steps.get(http.headers.get("Idempotency-Key", ""), "")
-        refusal = script.refusal(request, strict)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        request = _request(http, api, from_json(await http.content.read()), started_at)
+        refusal = _admit(request, script, http.headers.get("Idempotency-Key", ""), strict)
+    except _MALFORMED as error:
         return web.json_response(api.error(Fail(400, f"malformed request: {error!r}")), status=400)
-    (script.refused if refusal else script.requests).append(request)
     exchange = Exchange(http, api, request, script.billing)
     try:
         try:
@@ -70,6 +60,58 @@ async def serve(http: web.BaseRequest, script: Script, strict: bool) -> web.Stre
     return exchange.response
 
 
+def _request(http: web.BaseRequest, api: Api, body: Json, started_at: float) -> Request:
+    tools = [t.get("function", t).get("name") or t["type"] for t in body.get("tools") or ()]
+    sent = body, http.headers, http.path, started_at
+    return Request(body["model"], api.NAME, *api.read(body), tools, *sent)
+
+
+def _admit(request: Request, script: Script, key: str, strict: bool) -> Fail | None:
+    request.step = script.steps.get(key, "")
+    refusal = script.refusal(request, strict)
+    (script.refused if refusal else script.requests).append(request)
+    return refusal
+
+
+async def _in_batch(
+    script: Script, strict: bool, http: web.BaseRequest, url: str, body: Json, id: str
+) -> tuple[int, Json]:
+    """The status and body of one request in a batch. `Stall` is never answered."""
+    api = BY_ENDPOINT[url.rpartition("/")[2]]
+    try:
+        (request := _request(http, api, body, time.time())).batched = True
+        refusal = _admit(request, script, id.partition("-")[0], strict)
+    except _MALFORMED as error:
+        return 400, api.error(Fail(400, f"malformed request: {error!r}"))
+    reply, uses = _parts(refusal or await script.reply_to(request))
+    await _held(reply)
+    match reply:
+        case Say():
+            script.billing.charge(request, answer := Answer(body, reply, uses), batch=True)
+            status, said = 200, api.whole(answer)
+        case Raw():
+            status, said = reply.status, reply.content
+        case Stall():
+            await asyncio.Future()
+        case _:
+            fail = reply if isinstance(reply, Fail) else Fail()
+            status, said = fail.status, _error(api, fail)
+    request.status, request.finished, request.ended_at = status, status < 400, time.time()
+    return status, said
+
+
+async def _held(reply: Held) -> None:
+    if reply.until:
+        await reply.until.wait()
+    if reply.delay:
+        await asyncio.sleep(reply.delay)
+
+
+def _error(api: Api, fail: Fail) -> Json:
+    message = fail.message or status_names.get(fail.status, "Overloaded")
+    return api.error(dataclasses.replace(fail, message=message))
+
+
 class Exchange:
     def __init__(self, http: web.BaseRequest, api: Api, request: Request, billing: Billing) -> None:
         self.http = http
@@ -80,10 +122,7 @@ class Exchange:
 
     async def act(self, reply: Any) -> None:
         reply, uses = _parts(reply)
-        if reply.until:
-            await reply.until.wait()
-        if reply.delay:
-            await asyncio.sleep(reply.delay)
+        await _held(reply)
         match reply:
             case Say():
                 await self._say(reply, uses)
@@ -117,10 +156,8 @@ class Exchange:
         return await self._stream(bursts, say.chunk_delay)
 
     async def _fail(self, fail: Fail) -> None:
-        message = fail.message or status_names.get(fail.status, "Overloaded")
         wait = {} if fail.retry_after is None else {"Retry-After": str(fail.retry_after)}
-        body = to_json(self.api.error(dataclasses.replace(fail, message=message)))
-        await self._send(body, fail.status, _JSON | wait)
+        await self._send(to_json(_error(self.api, fail)), fail.status, _JSON | wait)
 
     async def _raw(self, raw: Raw) -> None:
         if isinstance(raw.content, list):

@@ -37,6 +37,8 @@ class Request:
     ended_at: float | None = field(default=None, repr=False)
     step: str = ""
     """The path of the agent that called, such as `review/tone`. Only a `Sandbox` knows it."""
+    batched: bool = False
+    """It came in a batch."""
     status: int | None = None
     finished: bool = False
     """A whole answer was written. An error or a cut stream is none."""

@@ -13,6 +13,7 @@ from aiohttp import web
 from pydantic import SecretStr
 
 from stretto.core.data.settings import Provider, Settings
+from stretto.testing.batches import Batches
 from stretto.testing.exchange import serve
 from stretto.testing.limits import Bucket, Limit
 from stretto.testing.log import Request
@@ -40,6 +41,8 @@ class Models:
         """Whether it refuses what the real API would. This can be set at any time."""
         self.requests: list[Request] = self._script.requests
         """Every model call that was not `refused`, in order of arrival."""
+        self.batches: Batches = self._script.batches
+        """Every batch that it has accepted. Their requests get the same replies as others."""
 
     def on(self, match: Match, *replies: Any, instructions: str = "", prompt: str = "") -> Self:
         """Answer the matching calls with `replies` in order, the last of them from then on.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stretto.activities.models.prices import listing
+from stretto.testing.batches import Batches
 from stretto.testing.billing import Billing
 from stretto.testing.checks import anthropic, openai
 from stretto.testing.checks.refusals import Refusal
@@ -52,6 +53,7 @@ class Script:
     def __init__(self) -> None:
         self.requests: list[Request] = []
         self.billing = Billing()
+        self.batches = Batches()
         self.limits: list[Limit] = []
         self.refused: list[Request] = []
         self.rules: list[Rule] = []
@@ -78,7 +80,7 @@ class Script:
         if window and (too_long := window_refusal(request, window)):
             return too_long
         rated = next((limit for limit in limits if limit.requests or limit.tokens), None)
-        return rated.rate_refusal(request) if rated else None
+        return rated.rate_refusal(request) if rated and not request.batched else None
 
     def _check(self, request: Request) -> None:
         if request.api == "anthropic":

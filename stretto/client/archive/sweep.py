@@ -52,7 +52,7 @@ class Sweep:
         if self.unreadable:
             return
         for key, written in (await blobs.patiently(store.list, "receipts")).items():
-            folder = key.rpartition("/")[0]
+            folder = "/".join(key.split("/")[:2])
             stray = among is None and written < self._settled
             going = folder not in self._live_receipts and (folder in ended or stray)
             if (reach := among if going else self._needed) is not None:

@@ -1,10 +1,12 @@
-"""What a run may be given: how large and deep an input, which JSON text, and which budget."""
+"""What a run may be given: how large and deep an input, which JSON text, budget and time."""
 
 import json
-from typing import Any, NoReturn
+import re
+from datetime import timedelta
+from typing import Annotated, Any, NoReturn
 
 import pydantic_core
-from pydantic import ValidationError
+from pydantic import BeforeValidator, ValidationError
 
 from stretto.core.data.errors import DefinitionError, UsageError, problems
 from stretto.core.data.plain import Json
@@ -13,6 +15,7 @@ from stretto.core.data.usage import Budget
 MAX_INPUT_BYTES = 32 * 2**20
 MAX_DEPTH = 100
 """A value is wrapped several times on its way, and pydantic reads JSON only 200 levels deep."""
+_NUMBER, _UNITS = r"[0-9]+(?:\.[0-9]+)?", {"d": 86_400, "h": 3600, "m": 60, "s": 1, "": 1}
 
 
 def check_size(name: str, *parts: Json) -> None:
@@ -28,6 +31,29 @@ def checked_budget(given: object) -> Budget | None:
         return None if given is None else Budget.model_validate(given)
     except ValidationError as error:
         raise UsageError(f"the budget is not valid: {'; '.join(problems(error))}.") from None
+
+
+def _seconds(given: object) -> float:
+    seconds = given.total_seconds() if isinstance(given, timedelta) else 0.0
+    text = str(given).lower().replace(" ", "")[:50]
+    if re.fullmatch(rf"({_NUMBER}[dhms])+|{_NUMBER}", text):
+        seconds = sum(float(n) * _UNITS[u] for n, u in re.findall(rf"({_NUMBER})([dhms]?)", text))
+    if not 0 < seconds <= 366 * _UNITS["d"]:
+        raise ValueError(
+            'must be a time of up to a year, such as "6h", "1h30m", "2d" or 90 (seconds)'
+        )
+    return seconds
+
+
+Span = Annotated[float, BeforeValidator(_seconds)]
+"""Seconds, which may be given as a `timedelta` or as text such as `6h`."""
+
+
+def checked_span(given: object) -> float | None:
+    try:
+        return None if given is None else _seconds(given)
+    except ValueError as error:
+        raise UsageError(f"`within` {error}, not {given!r:.60}.") from None
 
 
 def check_depth(value: Any) -> None:

@@ -9,11 +9,12 @@ from typing import Any, Final, Literal
 from pydantic import AliasChoices, Field, ValidationError
 
 from stretto.core.data.errors import DefinitionError, problems
-from stretto.core.data.limits import MAX_DEPTH, too_deep
+from stretto.core.data.limits import MAX_DEPTH, Span, too_deep
 from stretto.core.data.plain import Data, Json, whole_text
 from stretto.core.data.results import Result
 from stretto.core.data.usage import NOTHING, Account, Budget, Spend
 from stretto.core.data.values import Value
+from stretto.core.wire.batches import Due
 from stretto.core.wire.budgets import Answers, Grant
 from stretto.core.wire.calls import Answer, LogEntry, Outcome, UserMessage
 from stretto.core.wire.plans import Plan
@@ -79,6 +80,8 @@ class Ambient(Data):
     prior: str | None = None
     """The conversation so far, which all agents see but delegates."""
     trial: Trial | None = None
+    due: Due | None = None
+    """Set where model calls may wait for a batch."""
 
     def model_for(self, own: str | None) -> str | None:
         return self.run_model or self.forced_model or own or self.model
@@ -151,6 +154,7 @@ class _Order(Data):
     step: str
     input: Json = None
     budget: Budget | None = None
+    within: Span | None = None
     context: dict[str, Json] = {}
 
 
@@ -166,6 +170,7 @@ class RunRequest(Data):
     model: str | None = None
     """Replaces the plan's models. It stands apart, so that it outlasts a resume's new plan."""
     budget: Budget | None = None
+    within: float | None = None
     values: dict[str, Json] = {}
     conversation: Conversation | None = None
     indexed: bool = False
@@ -197,7 +202,8 @@ class RunRequest(Data):
             return self
         if self.written_for == id:
             return self.model_copy(update={"written_for": None})
-        job = ("name", "value", "plan", "ad_hoc", "model", "budget", "values", "conversation")
+        job = ["name", "value", "plan", "ad_hoc", "model", "budget", "within", "values"]
+        job += ["conversation"]
         return RunRequest(stretto=FORMAT, **{field: getattr(self, field) for field in job})
 
     @staticmethod
@@ -231,6 +237,7 @@ class RunRequest(Data):
             value=Value(data=order.input),
             ad_hoc=ad_hoc,
             budget=order.budget,
+            within=order.within,
             values=order.context,
         )
 
