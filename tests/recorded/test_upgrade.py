@@ -28,3 +28,14 @@ async def test_nothing_is_paid_or_done_again(name, asks, home, models, id, tmp_p
         longer = await client.resume(id, keep=["charge"])  # a real resume, of one of format 2
     assert result.text == again.text == longer.text == "shipped: settled 51"
     assert (asked, log.read_text(), models.requests) == (asks, "ship\n", [])
+
+
+async def test_a_fork_makes_no_effect_unasked(home, models, id, tmp_path, monkeypatch, failure):
+    monkeypatch.setenv("SHOP_LOG", str(log := tmp_path / "log"))
+    models.on("other", {"item": "hat"})
+    async with connect(home=home, project=SHOP, settings=models.settings, blobs=tmp_path) as client:
+        await (await client.resume_export(SHOP / "answered.stretto", id=id)).result()
+        assert (await client.fork(id)).text == "shipped: settled 51"
+        stopped = await failure(client.fork(id, model="openai:other"))
+    assert (stopped.error.kind, stopped.error.step) == ("changed", "shop/charge")
+    assert log.read_text() == "ship\n"

@@ -131,7 +131,11 @@ class Reuse:
             caller.tally.add(Account(total=outcome.spend, reused=not own_call, made=own_call))
             if self.rehearsal and kind != "seat":
                 self.rehearsal.note(caller.path, "reuse", reason)
+            if not (own_call or self.rollover.catching_up or self.rehearsal or kind == "seat"):
+                self._run.log.reused(caller.path, caller.span, {"key": key, "kind": kind})
             return _value(caller, outcome)
+        if self._run.old_keys and self._run.origin != self._run.lineage:
+            await self._before_old_forks_call(caller, needs)
         if self.changes and not self.rehearsal:
             await self.stop()
         if self.rehearsal:
@@ -222,6 +226,12 @@ class Reuse:
                 self._decide(own, {"use": digest(key, "again")})
                 return digest(key, "again")
         return await self.stop(Change(path=caller.path, reason=reason))
+
+    async def _before_old_forks_call(self, caller: Caller, needs: Needs) -> None:
+        """Format 1 recorded no effects, so any new one in a fork may be a repeat."""
+        if self.choices.about(caller.path)[0] != "redo" and (await self.today.basis(needs)).effect:
+            reason = "would act, and the original is too old to say whether it has"
+            await self.stop(Change(path=caller.path, reason=reason, can_keep=False))
 
     async def _before_call(self, caller: Caller, own: str, needs: Needs) -> str | None:
         place = caller.ambient.place
