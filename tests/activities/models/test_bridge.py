@@ -198,6 +198,23 @@ async def test_bedrock_makes_no_tries_of_its_own(client, double, monkeypatch):
     assert (failed.value.error.kind, len(double.requests)) == ("overloaded", 1)
 
 
+async def test_bedrock_gets_cache_points_only_where_a_prefix_comes_again(
+    client, double, monkeypatch
+):
+    env = {"AWS_DEFAULT_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
+    env |= {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    double.replies = [(503, {"message": "Try again later."})]
+    model = "pydantic-ai:bedrock:anthropic.claude-sonnet-4-6"
+    agent = Agent("a", model=model, instructions="Obey" * 4000, retries=0)
+    for step in (agent, agent.map()):
+        with pytest.raises(RunFailed):
+            await client.run(step, ["x", "y"])
+    assert ["cachePoint" in str(each["system"]) for each in double.requests] == [False, True, True]
+    assert "cachePoint" not in str([each["messages"] for each in double.requests])
+
+
 async def test_a_stream_that_is_cut_or_stalls_is_no_answer(client, models):
     agent = Agent("a", model="pydantic-ai:openai-chat:m", retries=0)
     for reply, kind in (
