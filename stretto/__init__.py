@@ -12,6 +12,8 @@ from stretto.core.steps import runner as _runner
 if TYPE_CHECKING:
     from stretto.client.client import Client as Client
     from stretto.client.conversations import Conversation as Conversation
+    from stretto.client.evaluation.scoring import Evaluation as Evaluation
+    from stretto.client.evaluation.tuning import Tuning as Tuning
     from stretto.client.handle import Handle as Handle
     from stretto.client.opening import connect as connect
     from stretto.core.code.context import Context as Context

@@ -216,7 +216,7 @@ async def _close(run: Run, calls: Calls, result: Result[Any], changes: list[Chan
     await end_turn(run, calls, result)
     closing["transcript"], closing["changes"] = run.transcript, changes
     if isinstance(run.tally, Allowance):
-        closing["account"] = run.tally.report()
+        closing["account"], closing["elapsed"] = run.tally.report(), run.tally.elapsed
     else:
         result.id, result.usage = run.id, run.tally.spent.usage
     if result.status == "cancelled" and workflow.cancellation_reason() is not None:

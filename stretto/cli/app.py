@@ -29,6 +29,10 @@ _COMMANDS = {
         ("watch", "show:watch", "Print a run's events as they happen."),
         ("files", "files:files", "List or download a run's files."),
     ],
+    "Improve": [
+        ("eval", "evaluating.commands:evaluate", "Score a step on cases, or compare models."),
+        ("tune", "evaluating.commands:tune", "Find a cascade's cheapest safe thresholds."),
+    ],
     "Project": [
         ("check", "check:check", "Find faults in the project before anything is spent."),
         ("diagram", "check:diagram", "Draw a step as Mermaid."),

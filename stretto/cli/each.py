@@ -8,7 +8,6 @@ from typing import Any
 
 from stretto.batch.claims import Claim, Claims
 from stretto.batch.columns import Columns
-from stretto.batch.following import follow_rows
 from stretto.batch.progress import Progress
 from stretto.batch.reading import exists
 from stretto.batch.results import Results
@@ -19,6 +18,7 @@ from stretto.cli.output import command, counted, dollars, emit_json, note
 from stretto.cli.views.each_progress import showing
 from stretto.client.client import Client
 from stretto.client.handle import Handle
+from stretto.client.history.following import follow_rows
 from stretto.client.history.histories import LiveHistories, start_of
 from stretto.client.ids import chosen_id, id_taken, new_id
 from stretto.core.code import registry

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast, overload
 
 import temporalio.client
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
@@ -36,6 +37,12 @@ from stretto.core.steps.step import Step
 from stretto.core.wire.reuse import PlannedStep
 from stretto.core.wire.runs import FORMAT, Conversation as SoFar, RunRequest
 from stretto.workers.plugin import StrettoPlugin
+
+if TYPE_CHECKING:
+    from stretto.client.evaluation.cases import Given
+    from stretto.client.evaluation.scoring import Evaluation
+    from stretto.client.evaluation.series import SeriesOptions
+    from stretto.client.evaluation.tuning import Tuning
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -228,6 +235,48 @@ class Client:
             raise UsageError(f'run "{id}" is still running. Wait, or: stretto cancel {id}')
         fork = await Fork.of(self, latest, name, step, Changes(options, from_stage, rows))
         return await fork.start()
+
+    async def evaluate(
+        self,
+        step: Step[Any, Any] | str,
+        cases: Given | None = None,
+        *,
+        expect: str | None = None,
+        field: str | None = None,
+        judge: Step[Any, Any] | Callable[..., object] | str | None = None,
+        models: Sequence[str] | None = None,
+        repeat: int = 1,
+        **options: Unpack[SeriesOptions],
+    ) -> Evaluation:
+        """Score the step, or each of `models` in it, on a file or a list of cases, or on `runs`.
+
+        It pays for no call that an earlier evaluation of the step, or a recorded run, has made.
+        """
+        from stretto.client.evaluation import scoring, series
+
+        batch = series.Series(self, self._named(step), options)
+        return await scoring.evaluate(
+            batch, cases, expect, field, self._named(judge), models, repeat
+        )
+
+    async def tune(
+        self,
+        step: Step[Any, Any] | str,
+        cases: Given | None = None,
+        *,
+        field: str | None = None,
+        agreement: float = 0.95,
+        confidence: float = 0.95,
+        **options: Unpack[SeriesOptions],
+    ) -> Tuning:
+        """The cheapest thresholds that keep a cascade in `agreement` with its last stage."""
+        from stretto.client.evaluation import series, tuning
+
+        batch = series.Series(self, self._named(step), options)
+        return await tuning.tune(batch, cases, field, agreement, confidence)
+
+    def _named(self, step: Any) -> Any:
+        return self.plugin.host.catalog[step] if isinstance(step, str) else step
 
     def handle(self, id: str) -> Handle[Any]:
         """The latest run under this id, whoever started it."""

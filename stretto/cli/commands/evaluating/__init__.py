@@ -1,0 +1,1 @@
+"""`stretto eval` and `stretto tune`, and how their findings are shown."""

@@ -1,0 +1,82 @@
+"""An evaluation as one HTML page, which loads nothing and runs nothing."""
+
+import html
+from collections.abc import Iterable
+from importlib.resources import files
+from string import Template
+
+from stretto.cli.commands.evaluating.report import HEADER, figures, said, sections, verdicts
+from stretto.cli.output import counted, dollars, printable
+from stretto.client.evaluation.scoring import Evaluation, ScoredCase
+from stretto.core.data.plain import as_text
+
+_LEFT, _WIDE, _TOP, _HIGH = 60, 620, 20, 240
+
+
+def page(found: Evaluation) -> str:
+    header = ["case", "expected", *(each.name for each in found.variants)]
+    cases = [
+        f"<details{' open' * (min(some[0].scores) < 1)}><summary>{heading}</summary>"
+        f"{_table(header, (_cells(case, found.field) for case in some))}</details>"
+        for heading, some in sections(found).items()
+    ]
+    return Template((files("stretto.bundled") / "evaluation.html").read_text("utf-8")).substitute(
+        title=_text(f"{found.step} on {counted(len(found.cases), 'case')}"),
+        variants=_table(HEADER, (map(_text, row) for row in figures(found))),
+        verdicts="".join(f"<p>{_text(each)}</p>" for each in verdicts(found)),
+        plot=_plot(found),
+        cases="\n".join(cases),
+    )
+
+
+def _cells(case: ScoredCase, field: str | None) -> Iterable[str]:
+    yield f"<small>{_text(case.name)}</small><div>{_text(case.input)}</div>"
+    yield "" if case.expected is None else f"<div>{_text(as_text(case.expected))}</div>"
+    for samples in case.samples.values():
+        marks = [{1.0: "right", 0.0: "wrong"}.get(s.score or 0, f"{s.score:.2f}") for s in samples]
+        yield "".join(
+            f'<div data-mark="{mark}">{_text(said(sample, field))}</div>'
+            for mark, sample in zip(marks, samples, strict=True)
+        )
+
+
+def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    body = "\n".join(f"<tr><td>{'<td>'.join(row)}" for row in rows)
+    return f"<table><thead><tr><th>{'<th>'.join(map(_text, header))}<tbody>{body}</table>"
+
+
+def _plot(found: Evaluation) -> str:
+    """A variant without a price stands at nought, and says so."""
+    most = 1.1 * max(each.cost_usd or 0 for each in found.variants)
+    floor = min(0.8, int(5 * min(each.low for each in found.variants)) / 5)
+
+    def y(score: float) -> float:
+        return round(_TOP + _HIGH * (1 - score) / (1 - floor), 1)
+
+    drawn = []
+    for share in (0, 0.25, 0.5, 0.75, 1):
+        score, x = floor + share * (1 - floor), _LEFT + share * _WIDE
+        drawn.append(
+            f'<path d="M{_LEFT} {y(score)}h{_WIDE}"/>'
+            f'<text x="{_LEFT - 8}" y="{y(score)}" text-anchor="end">{score:.0%}</text>'
+            + f'<text x="{x}" y="{_TOP + _HIGH + 18}">${share * most:.3g}</text>'
+            * bool(most)
+        )
+    taken = -99.0
+    for each in sorted(found.variants, key=lambda each: -each.score):
+        x, taken = (
+            _LEFT + _WIDE * (each.cost_usd or 0) / (most or 1),
+            max(y(each.score), taken + 15),
+        )
+        side, anchor = (-10, "end") if x > _LEFT + _WIDE / 2 else (10, "start")
+        drawn.append(
+            f'<g><path d="M{x} {y(each.low)}V{y(each.high)}"/>'
+            f'<circle cx="{x}" cy="{y(each.score)}" r="5"/>'
+            f'<text x="{x + side}" y="{taken}" text-anchor="{anchor}">'
+            f"{_text(f'{each.name} (cost {dollars(each.cost_usd)})')}</text></g>"
+        )
+    return "\n".join(drawn)
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text))

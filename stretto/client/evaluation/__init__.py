@@ -1,0 +1,1 @@
+"""Scoring a step on cases, and tuning a cascade's thresholds."""

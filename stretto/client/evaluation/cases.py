@@ -1,0 +1,127 @@
+"""An evaluation's cases, from a file, a list or recorded runs."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import date, datetime
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stretto.batch.cells import Column
+from stretto.batch.columns import Columns, bare
+from stretto.batch.reading import read_rows, unit_of
+from stretto.client.connection import Connection
+from stretto.client.history.following import follow_rows
+from stretto.client.history.histories import LiveHistories, end_of, start_of
+from stretto.client.history.journal import write_journal
+from stretto.core.data.errors import UsageError, suggest
+from stretto.core.data.plain import Json, digest
+from stretto.core.data.values import Value, to_json
+from stretto.core.steps.step import Step
+from stretto.core.wire.runs import Journal
+from stretto.core.wire.shards import MAX_ROWS, Batch, Names, Shard
+from stretto.core.wire.trials import Case
+
+Given = str | os.PathLike[str] | Iterable[Any]
+MAX_RUNS = 500
+
+
+class Group(NamedTuple):
+    """Cases by their ids. Recorded ones run in a workflow that starts `like` the recorded one."""
+
+    cases: dict[str, Case]
+    like: dict[str, Json]
+
+
+async def given_cases(
+    connection: Connection, given: Given, step: Step[Any, Any], expect: str | None, kind: Any = Any
+) -> list[Group]:
+    """`kind` is the type of what is expected. Raises `UsageError`."""
+    columns, names, cases = Columns(step.input_type), Names(), {}
+    if expect and any(bare(expect) == bare(keys[0]) for keys in columns.needed):
+        raise UsageError(f'"{step.name}" needs "{expect}" as input, so that can\'t be expected.')
+    rows, column = list(_rows(given, expect, columns)), Column(kind)
+    if not 0 < len(rows) <= MAX_ROWS:
+        raise UsageError(f"there are {len(rows):,} cases. Give 1 to {MAX_ROWS:,}.")
+    for _, expected, _ in rows:
+        column.see(expected)
+    for name, expected, row in rows:
+        if expect:
+            if expected == "":
+                raise UsageError(f'{name} has nothing in "{expect}". Fill it in, or drop the case.')
+            if kind in (int, float, Decimal, date, datetime):
+                try:
+                    expected = column.read(expected, decimal_point=columns.decimal_point)
+                except ValueError as error:
+                    raise UsageError(f'{name}, column "{expect}": {error}.') from None
+            hidden = (bare(expect), bare(columns.name(expect)))
+            row = {key: cell for key, cell in row.items() if bare(key) not in hidden}
+        if step.input_type in (str, int, float) and isinstance(row, dict) and len(row) == 1:
+            [row] = row.values()
+        value = await connection.blobs.put_value(row)
+        id = names.unkeyed(value.key)
+        cases[id] = Case(name=name, input=value, expected=to_json(expected), salt=id)
+    return [Group(cases, {})]
+
+
+def _rows(given: Given, expect: str | None, columns: Columns) -> Iterator[tuple[str, Json, Any]]:
+    if isinstance(given, str | os.PathLike):
+        unit = unit_of(path := Path(given))
+        for number, cell, row in read_rows(path, expect, columns):
+            yield (
+                (cell if unit == "file" and not expect else f"{unit} {number}"),
+                expect and cell,
+                row,
+            )
+        return
+    for number, row in enumerate(given, 1):
+        cells = row if isinstance(row, dict) else {}
+        if expect and expect not in cells:
+            hint = suggest(expect, cells) or " Make it a dict."
+            raise UsageError(f'case {number} has no "{expect}".{hint}')
+        yield f"case {number}", expect and cells[expect], row
+
+
+async def recorded_cases(connection: Connection, ids: Sequence[str], step: str) -> list[Group]:
+    """What a run gave is what is expected. Each completed row of a batch is a case."""
+    source, blobs, groups = LiveHistories(connection.temporal), connection.blobs, []
+    if not 0 < len(ids) <= MAX_RUNS:
+        raise UsageError(f'there are {len(ids)} runs of "{step}" to take. Name 1 to {MAX_RUNS}.')
+    for id in dict.fromkeys(ids):
+        run_id = (await source.describe(id)).run_id
+        started, ended = await start_of(source, id, run_id), await end_of(source, id, run_id)
+        request, is_batch = started.request, started.request.value.form == "batch"
+        if request.name != step or request.parent:
+            raise UsageError(f'run "{id}" is not a run of "{step}". Leave it out.')
+        if ended is None or (ended.result.error and not is_batch):
+            raise UsageError(f'run "{id}" has not completed. Resume it, or leave it out.')
+        journal = await write_journal(source, blobs, id, [run_id], None)
+        like = request.model_dump(include={"values", "redo", "old_keys"}, exclude_defaults=True)
+        like["lineage"] = started.lineage
+        if not is_batch:
+            prior = request.conversation and request.conversation.prior
+            case = Case(name=id, input=request.value, expected=ended.result.output, prior=prior)
+            groups.append(Group({digest(run_id): case}, like | {"journal": journal}))
+            continue
+        rows: list[Json] = []
+        await follow_rows(source, id, run_id, step, rows.append)
+        outputs = {row["index"]: row["output"] for row in rows if not row["error"]}
+        children = Journal.model_validate_json(await blobs.get(journal)).children
+        for number, shard in enumerate(Batch.model_validate(request.value.data).shards):
+            shard = Shard.model_validate_json(await blobs.get(shard.blob or ""))
+            cases = {
+                digest(run_id, row): Case(
+                    name=f"{id}, row {key}",
+                    input=Value.of_row(data, shard.origins.get(index)),
+                    expected=outputs[index],
+                    salt=digest("", row),
+                    path=step,
+                )
+                for index, key, row, data in shard.jobs
+                if index in outputs
+            }
+            own = {"journal": children.get(digest("shard", "", number))}
+            groups += [Group(cases, like | own)] if cases else []
+    if not groups:
+        raise UsageError("no row of these runs has completed. Resume them, or name others.")
+    return groups

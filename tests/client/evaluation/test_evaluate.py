@@ -1,0 +1,321 @@
+import asyncio
+import sys
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from stretto import (
+    Agent,
+    Context,
+    McpServer,
+    Price,
+    UsageError,
+    compose,
+    connect,
+    flow,
+    race,
+    step,
+)
+from stretto.testing import Fail, Gate, Say, Use
+
+CASES = [{"n": n, "label": "even" if n % 2 == 0 else "odd"} for n in range(4)]
+parity = Agent("parity", model="openai:good", instructions="Even or odd?")
+
+
+def right(request):
+    return "Odd " if any(digit in request.prompt for digit in "13579") else "even"
+
+
+@pytest.fixture
+async def client(home, models, tmp_path):
+    """A project of its own, in which a call costs a cent."""
+    models.on("good", right).on("poor", "even")
+    prices = {f"openai:{name}": Price(input=1000, output=0) for name in ("good", "poor", "judge")}
+    server = Path(__file__).parents[2] / "activities/mcp/mcp_server.py"
+    own = {"folder": tmp_path, "prices": prices}
+    own["mcp"] = {"tools": McpServer(command=[sys.executable, str(server)])}
+    async with connect(home=home, settings=models.settings.model_copy(update=own)) as opened:
+        yield opened
+
+
+@pytest.fixture
+def sent():
+    return []
+
+
+@pytest.fixture
+def send(sent):
+    @step
+    def send(text):
+        sent.append(text)
+        return text
+
+    return send
+
+
+def scores(evaluation):
+    return [(each.name, each.score) for each in evaluation.variants]
+
+
+async def test_an_edit_to_the_last_of_five_stages_costs_one_call_a_case(client, models):
+    def chain(last):
+        stages = [Agent(f"s{n}", model="openai:echo") for n in range(4)]
+        return compose("chain", *stages, parity.using(instructions=last))
+
+    models.on("echo", lambda request: request.prompt)
+    cases, made = [{"n": n, "label": "odd"} for n in range(1, 40, 2)], []
+    for last in ("First.", "Second.", "Second.", "First."):
+        before = len(models.calls())
+        assert scores(await client.evaluate(chain(last), cases, expect="label")) == [("chain", 1)]
+        made.append(len(models.calls()) - before)
+    assert made == [100, 20, 0, 0]
+    assert not any("label" in call.prompt for call in models.calls())
+
+
+async def test_variants_are_compared_and_each_is_paid_for_once(client, models, history):
+    await client.evaluate(parity, CASES[:2], expect="label")
+    both = ["openai:good", "openai:poor"]
+    found = await client.evaluate(parity, CASES, expect="label", models=both)
+    good, poor = found.variants
+    assert scores(found) == [("openai:good", 1), ("openai:poor", 0.5)]
+    assert (good.cost_usd, good.paid_usd, poor.cost_usd, poor.paid_usd) == (0.04, 0.02, 0.04, 0.04)
+    assert poor.low < 0.5 < poor.high and (good.p_value, poor.p_value) == (None, pytest.approx(0.5))
+    assert [case.scores for case in found.cases] == [[1, 1], [1, 0], [1, 1], [1, 0]]
+
+    relabelled = [case | {"label": "even"} for case in reversed(CASES)]
+    again = await client.evaluate(parity, relabelled, expect="label", models=both[::-1])
+    assert scores(again) == [("openai:poor", 1), ("openai:good", 0.5)]
+    assert [each.seconds for each in again.variants] == [poor.seconds, good.seconds]
+    assert len(models.calls()) == 8
+    await history(found.id)
+
+
+async def test_equal_cases_repeats_and_fresh_draws_are_separate_samples(client, models):
+    models.on("good", lambda request: str(len(models.calls())))
+
+    async def outputs(**options):
+        found = await client.evaluate(
+            parity, [CASES[0]] * 2, expect="label", concurrency=1, **options
+        )
+        return sorted(each.output for case in found.cases for each in case.samples["parity"])
+
+    assert await outputs() == ["1", "2"]
+    assert await outputs(repeat=2) == ["1", "2", "3", "4"]
+    assert await outputs(fresh=True) == ["5", "6"]
+    assert await outputs(repeat=2) == ["3", "4", "5", "6"]
+
+
+async def test_a_failed_case_is_wrong_and_a_bad_answer_is_not_asked_for_again(client, models):
+    models.on("good", Say("ev", finish="length"), prompt="2").on("good", Fail(400), prompt="3")
+    for _ in range(2):
+        found = await client.evaluate(parity, CASES, expect="label")
+        assert (found.variants[0].score, found.variants[0].failed) == (0.5, 2)
+    errors = [case.samples["parity"][0].error for case in found.cases]
+    assert [each and each.kind for each in errors] == [None, None, "truncated", "bad_request"]
+    assert sum("2" in call.prompt for call in models.calls()) == 1
+
+    models.on("good", right)
+    found = await client.evaluate(parity.using(max_tokens=99), CASES, expect="label")
+    assert (found.variants[0].score, found.variants[0].paid_usd) == (1, 0.02)
+
+
+async def test_a_refused_key_is_no_wrong_answer(client, models, failure):
+    models.on("good", Fail(401))
+    assert (await failure(client.evaluate(parity, CASES, expect="label"))).error.kind == "auth"
+
+
+async def test_the_budget_covers_all_variants_of_one_evaluation(client, models, failure):
+    options = {"expect": "label", "models": ["openai:good", "openai:poor"], "concurrency": 1}
+    stopped = await failure(client.evaluate(parity, CASES, budget=0.055, **options))
+    assert (stopped.error.kind, len(models.calls())) == ("budget", 6)
+    found = await client.evaluate(parity, CASES, budget=0.025, **options)
+    assert [each.paid_usd for each in found.variants] == [0, 0.02]
+
+
+async def test_a_steps_own_budget_is_not_used_up_by_other_variants(client):
+    both = ["openai:poor", "openai:good"]
+    found = await client.evaluate(parity.using(budget=0.01), CASES, expect="label", models=both)
+    assert [each.failed for each in found.variants] == [0, 0]
+
+
+async def test_a_judge_keeps_its_own_model_and_is_not_part_of_the_cost(client, models):
+    models.on("judge", lambda request: "Yes." if request.prompt.endswith("even") else "No.")
+    judge = Agent("judge", model="openai:judge")
+    found = await client.evaluate(
+        parity, CASES, expect="label", judge=judge, models=["openai:poor"]
+    )
+    [poor] = found.variants
+    assert (poor.score, poor.cost_usd, poor.paid_usd) == (0.5, 0.04, 0.08)
+
+    def near(output, expected):
+        return 1 if output == expected else 0.5
+
+    assert scores(await client.evaluate(parity, CASES, expect="label", judge=near))[0][1] == 0.75
+    assert scores(await client.evaluate(parity, ["1"], judge=lambda r: "O" in r.text))[0][1] == 1
+
+
+class Bill(BaseModel):
+    total: float
+    paid: bool
+
+
+async def test_a_cell_is_read_as_the_field_that_it_is_compared_with(client, models, tmp_path):
+    models.on("good", {"total": 1234.5, "paid": True})
+    bill, file = parity.using(output=Bill), tmp_path / "cases.csv"
+    file.write_text("March\n\nText;Total;Done\na;1.234,50;yes\n\nb;7;TRUE\n", "utf-8-sig")
+    assert scores(await client.evaluate(bill, file, expect="total"))[0][1] == 0.5
+    assert scores(await client.evaluate(bill, file, expect="done", field="paid"))[0][1] == 1
+
+    models.requests.clear()
+    file.write_text("text,total,done\na,1,yes\nb,,no\n")
+    for options, cause in [
+        ({"expect": "total"}, 'line 3 has nothing in "total"'),
+        ({"expect": "totl"}, 'Did you mean "total"'),
+        ({"expect": "done"}, "Pick one with --field: total, paid"),
+        ({"expect": "done", "field": "pad"}, 'Did you mean "paid"'),
+        ({}, "--expect COLUMN, or --judge STEP"),
+    ]:
+        with pytest.raises(UsageError, match=cause):
+            await client.evaluate(bill, file, **options)
+    assert not models.calls()
+
+
+async def test_an_effect_is_named_before_spending_and_then_gives_its_result(
+    client, models, send, sent
+):
+    job = compose("job", send, parity)
+    with pytest.raises(UsageError, match=r"(?s)Nothing was spent.*--allow job/send"):
+        await client.evaluate(job, CASES, expect="label")
+    assert not (sent or models.calls())
+
+    await client.evaluate(job, CASES, expect="label", allow=["send"])
+    options = {"expect": "label", "models": ["openai:poor"], "repeat": 2, "fresh": True}
+    assert scores(await client.evaluate(job, CASES, **options))[0][1] == 0.5
+    with pytest.raises(UsageError, match="--allow job/send"):
+        await client.evaluate(job, [*CASES, {"n": 5, "label": "odd"}], expect="label")
+    assert (len(sent), len(models.calls())) == (4, 12)
+
+
+@pytest.mark.parametrize("shape", ["pipeline", "flow", "tool", "delegate"])
+async def test_an_effect_behind_a_new_answer_needs_leave(client, models, send, sent, shape):
+    @flow
+    async def job(case):
+        return (await send.run((await parity.run(case)).text)).output
+
+    def acts(request):
+        return "even" if request.tool_results else Use(request.tools[0], {"input": "x"})
+
+    @step(name="send")
+    def tool(input: str):
+        sent.append(input)
+
+    models.on(lambda request: request.tools, acts)
+    acting = Agent("acting", model="openai:good", tools=[tool])
+    job = {
+        "pipeline": compose("job", parity, send),
+        "flow": job,
+        "tool": acting,
+        "delegate": Agent("job", model="openai:good", tools=[acting]),
+    }[shape]
+    options = {"expect": "label", "models": ["openai:good", "openai:poor"]}
+    await client.evaluate(job, CASES[1:2], expect="label", allow=["send"])
+    paid = len(models.calls())
+    with pytest.raises(UsageError, match=r'/send" may act.*Nothing was spent'):
+        await client.evaluate(job, CASES[1:2], **options)
+    assert (len(sent), len(models.calls())) == (1, paid)
+
+    await client.evaluate(job, CASES[1:2], allow=["send"], **options)
+    await client.evaluate(job, CASES[1:2], **options)
+    assert (len(sent), len(models.calls())) == (2, 2 * paid)
+
+
+async def test_an_effect_that_no_definition_shows_stops_the_run(client, send, sent):
+    hidden = {"last": send}
+
+    @flow
+    async def job(case):
+        return (await hidden["last"].run(case)).output
+
+    with pytest.raises(UsageError, match="--allow job/send"):
+        await client.evaluate(job, CASES, judge=lambda result: True)
+    assert not sent
+
+
+async def test_an_edited_effect_acts_again_only_when_allowed(client, sent):
+    def job(mark):
+        @step
+        def send(case):
+            sent.append(mark)
+            return mark
+
+        return send
+
+    cases = [{"n": 1, "label": "b"}]
+    await client.evaluate(job("a"), cases, expect="label", allow=["send"])
+    with pytest.raises(UsageError, match="--allow send"):
+        await client.evaluate(job("b"), cases, expect="label")
+    assert scores(await client.evaluate(job("b"), cases, expect="label", allow=["send"]))[0][1] == 1
+    assert scores(await client.evaluate(job("a"), cases, expect="label"))[0][1] == 0
+    assert sent == ["a", "b"]
+
+
+@pytest.mark.slow
+async def test_an_mcp_tool_that_may_act_is_named_before_spending(client, models):
+    with pytest.raises(UsageError, match=r'"agent/.*Nothing was spent'):
+        agent = Agent("agent", model="openai:good", tools=["mcp:tools"])
+        await client.evaluate(agent, CASES, expect="label")
+    assert not models.calls()
+
+
+async def test_recorded_runs_are_cases_whose_calls_are_free(client, models, send, sent, id):
+    @step(read_only=True)
+    def greet(text: str, ctx: Context):
+        return text + ctx.values["n"]
+
+    job, ids = compose("job", greet, send, parity), [f"{id}-{n}" for n in range(3)]
+    for each, n in zip(ids, "112", strict=True):
+        await client.run(job, "n=", id=each, context={"n": n})
+
+    assert scores(await client.evaluate(job, runs=ids)) == [("job", 1)]
+    for _ in range(2):
+        found = await client.evaluate(job, runs=ids, models=["openai:poor"])
+        assert [(case.name, case.scores) for case in found.cases] == [
+            (each, [score]) for each, score in zip(ids, (0, 0, 1), strict=True)
+        ]
+    assert (len(sent), len(models.calls("good")), len(models.calls("poor"))) == (3, 3, 3)
+    with pytest.raises(UsageError, match='is not a run of "parity"'):
+        await client.evaluate(parity, runs=ids)
+
+
+async def test_each_variant_of_a_race_keeps_its_winner(client, models):
+    models.on("*", Say("odd", until=Gate()), instructions="Slow.")
+    quick = race("quick", [parity.using(name="slow", instructions="Slow."), parity])
+    options = {"expect": "label", "models": ["openai:good", "openai:poor"]}
+    first = await client.evaluate(quick, CASES[1:2], **options)
+    again = await client.evaluate(quick, CASES[1:2], **options)
+    assert scores(first) == scores(again) == [("openai:good", 1), ("openai:poor", 0)]
+    assert [each.paid_usd for each in again.variants] == [0, 0]
+
+
+async def test_two_evaluations_of_a_step_never_run_at_once(client, models):
+    models.on("good", Say("even", until=(gate := Gate())))
+    first = asyncio.create_task(client.evaluate(parity, CASES, expect="label"))
+    await models.wait_for(models.calls, 60)
+    with pytest.raises(UsageError, match=r"another evaluation .* is running"):
+        await client.evaluate(parity, CASES, expect="label")
+    gate.open()
+    assert scores(await first) == [("parity", 0.5)]
+
+
+async def test_it_runs_on_a_standing_worker(home, models, standing_worker, send, sent, id):
+    job, options = compose("job", send, parity), {"expect": "label", "id": id}
+    async with (
+        standing_worker([job]) as queue,
+        connect(home=home, settings=models.settings, task_queue=queue) as remote,
+    ):
+        with pytest.raises(UsageError, match="--allow job/send"):
+            await remote.evaluate(job, CASES, **options)
+        await remote.evaluate(job, CASES, allow=["send"], **options)
+        assert scores(await remote.evaluate(job, CASES, **options)) == [("job", 1)]
+    assert (len(sent), len(models.calls())) == (4, 4)
