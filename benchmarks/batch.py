@@ -7,13 +7,16 @@ import argparse
 import json
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
 from lab import HERE, STRETTO, Lab
+from targets import Target
 
 WARM_UP = 50
+BOTH = ("bare", "stretto")
 
 
 class Figures(NamedTuple):
@@ -32,29 +35,50 @@ def main() -> None:
     parser.add_argument("--only", choices=["stretto", "bare"])
     given = parser.parse_args()
     with Lab() as lab:
-        models = lab.converse([sys.executable, HERE / "batch_models.py"])
-        lab.env |= models.read()
-        print(f"{os.cpu_count()} cores, {given.workers} worker(s), {given.concurrency} at a time\n")
-        print("| Rows | Through | Seconds | Calls a second | Worker's peak MB | Worker's CPU s "
-              "| Command's CPU s | Time against bare |\n" + "|---" * 8 + "|")  # fmt: skip
-        names = [given.only] if given.only else ["bare", "stretto"]
-        for rows in given.rows:
-            rounds: dict[str, list[Figures]] = {name: [] for name in names}
-            for name in names * given.rounds:
-                entrant = (Bare if name == "bare" else Stretto)(lab, given.concurrency)
-                rounds[name].append(measure(lab, entrant, rows, given.workers))
-                if (calls := models.ask()[0] - WARM_UP) != rows:
-                    raise SystemExit(f"{name} made {calls:,} calls for {rows:,} rows.")
-            for name in names:
-                print(line(rows, name, rounds[name], rounds.get("bare")), flush=True)
+        names = [given.only] if given.only else BOTH
+        batches(lab, given.rows, given.rounds, given.concurrency, given.workers, names)
 
 
-def line(rows: int, name: str, rounds: list[Figures], bare: list[Figures] | None) -> str:
-    """Medians. Each round's time is set against that of bare Temporal just before it."""
+def batches(
+    lab: Lab,
+    sizes: Sequence[int] = (10_000,),
+    turns: int = 3,
+    concurrency: int = 500,
+    workers: int = 1,
+    names: Sequence[str] = BOTH,
+) -> list[Target]:
+    """From here on, the lab's processes call another model server."""
+    models = lab.converse([sys.executable, HERE / "batch_models.py"])
+    lab.env |= models.read()
+    print(
+        f"\n### Batches\n\n{os.cpu_count()} cores, {workers} worker(s), {concurrency} at a time\n"
+    )
+    print("| Rows | Through | Seconds | Calls a second | Worker's peak MB | Worker's CPU s "
+          "| Command's CPU s | Time against bare |\n" + "|---" * 8 + "|")  # fmt: skip
+    targets = []
+    for rows in sizes:
+        rounds: dict[str, list[Figures]] = {name: [] for name in names}
+        for name in [*names] * turns:
+            entrant = (Bare if name == "bare" else Stretto)(lab, concurrency)
+            rounds[name].append(measure(lab, entrant, rows, workers))
+            if (calls := models.ask()[0] - WARM_UP) != rows:
+                raise SystemExit(f"{name} made {calls:,} calls for {rows:,} rows.")
+        # Each round's time is set against that of bare Temporal just before it.
+        pairs = zip(rounds.get("stretto", ()), rounds.get("bare", ()), strict=False)
+        ratios = [ours.seconds / floor.seconds for ours, floor in pairs]
+        for name in names:
+            print(line(rows, name, rounds[name], ratios * (name == "stretto")), flush=True)
+        if ratios:
+            title = f"A batch of {rows:,} rows: time against bare Temporal"
+            targets.append(Target(title, median(ratios), most=1.2))
+    return targets
+
+
+def line(rows: int, name: str, rounds: list[Figures], ratios: list[float]) -> str:
+    """Medians."""
     seconds, worker_cpu, command_cpu, megabytes = map(median, zip(*rounds, strict=True))
     against = ""
-    if bare and bare is not rounds:
-        ratios = [ours.seconds / floor.seconds for ours, floor in zip(rounds, bare, strict=True)]
+    if ratios:
         against = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
     return (
         f"| {rows:,} | {name} | {seconds:.1f} | {rows / seconds:,.0f} | {megabytes:.0f} "

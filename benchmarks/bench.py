@@ -8,6 +8,7 @@ import subprocess
 from importlib.metadata import version
 
 from actions import actions
+from batch import batches
 from budgets import budgets
 from compare import ENTRANTS, TUNED_PEERS, WORKLOADS, compare
 from dependencies import dependencies
@@ -22,8 +23,8 @@ from waits import waits
 
 from stretto.workers.local_server.binary import temporal_binary
 
-USUAL = ["wait", *WORKLOADS, "actions", "startup", "dependencies", "race", "budget"]
-BRIEF = ["wait", "throughput", "fan-out", "actions", "startup"]
+USUAL = ["wait", *WORKLOADS, "actions", "startup", "dependencies", "race", "budget", "batch"]
+BRIEF = ["wait", "throughput", "fan-out", "actions", "startup", "batch"]
 PEERS = ("pydantic-ai-slim", "temporalio-openai-agents", "openai-agents", "langgraph")
 
 
@@ -43,9 +44,9 @@ def main() -> None:
         if workloads:
             targets += compare(lab, workloads, entrants, *how)
         if "actions" in parts:
-            targets += actions(lab, entrants)
+            targets += actions(lab, entrants, given.rounds or 3, given.brief)
         if "startup" in parts:
-            targets += startup(lab, given.rounds)
+            targets += startup(lab, given.rounds or (5 if given.brief else None))
         if "dependencies" in parts:
             targets += dependencies(lab, given.rounds)
         os.environ.clear()  # the rest runs in this process
@@ -56,6 +57,8 @@ def main() -> None:
             targets += asyncio.run(budgets(lab, given.rounds))
         if "features" in parts:
             asyncio.run(sweep(lab, given.feature, given.rounds))
+        if "batch" in parts:
+            targets += batches(lab, turns=given.rounds or 3)
     if targets:
         show_targets(targets)
 
@@ -67,7 +70,7 @@ def _arguments() -> argparse.Namespace:
     add("--entrant", "-e", action="append", choices=ENTRANTS, help="only these; can be repeated")
     add("--feature", "-f", action="append", choices=FEATURES, help="only these; can be repeated")
     add("--rounds", type=int, help="instead of each part's own number")
-    add("--brief", action="store_true", help="only what the targets against the peers need")
+    add("--brief", action="store_true", help="only what the speed targets need")
     add("--eager-peers", action="store_true", help="give the peers eager start on our server")
     add("--gate", action="store_true", help="time Stretto with and without its server's gate")
     add("--encryption", action="store_true", help="time Stretto with and without a key")

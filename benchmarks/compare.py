@@ -56,7 +56,7 @@ TUNED_PEERS = ("pydantic-ai", "openai-agents")
 STOCK_PEERS = ("pydantic-ai-stock", "openai-agents-stock")
 CPU = "cpu"
 _NO_TRACES = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}
-_BEHIND = 1.2
+_BEHIND = 1.1
 """With `brief`, a peer that takes this much longer than the other sits out the later rounds."""
 _SETTLING = 0.2
 """Seconds for a server to finish what the last entrant left it to do."""

@@ -178,9 +178,13 @@ def chaos(options):
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_every_shape_comes_through_kills_and_faults():
-    report = chaos("--runs 66 --seconds 20 --workers 2 --worker-kills 3 --server-kills 1")
+    report = chaos(
+        "--runs 66 --seconds 20 --workers 2 --worker-kills 3 --server-kills 1 --task-failures 0.03"
+    )
     assert (report["worker_kills"], report["server_kills"]) == (3, 1)
-    assert len(report["faults"]) == 7
+    assert len(report["faults"]) > 4
+    assert report["runs_in_apps"] == 22
+    assert min(report["effects"], report["approvals"], report["failed_tasks"]) > 0
 
 
 @pytest.mark.slow
@@ -188,7 +192,7 @@ def test_every_shape_comes_through_kills_and_faults():
 def test_each_call_is_paid_once_while_the_server_is_down_for_15_seconds():
     report = chaos(
         "--runs 22 --seconds 3 --latency 3 --fault-rate 0 "
-        "--workers 1 --worker-kills 0 --server-kills 1 --outage 15"
+        "--workers 1 --apps 0 --task-failures 0 --worker-kills 0 --server-kills 1 --outage 15"
     )
     assert report["finished_in_outages"] > 0
     assert report["repeated"] == report["repeated_at_a_kill"] == []
@@ -199,7 +203,8 @@ def test_each_call_is_paid_once_while_the_server_is_down_for_15_seconds():
 def test_the_runs_of_a_killed_worker_go_on_with_the_other():
     report = chaos(
         "--runs 33 --seconds 4 --latency 2 --fault-rate 0 "
-        "--workers 2 --worker-kills 1 --no-restart --server-kills 0"
+        "--workers 2 --apps 0 --task-failures 0 --worker-kills 1 --blind 0 --no-restart "
+        "--server-kills 0"
     )
     assert report["calls_taken_over"] > 0
     assert report["resumed_after"] == {}

@@ -9,6 +9,7 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 from temporalio.workflow import NondeterminismError
 
+from stretto.workers.early_results import ClosingRunner, give_results_early
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import is_private
 from stretto.workers.workflow_threads import WorkflowThreads
@@ -33,4 +34,9 @@ def make_worker(client: Client, plugin: StrettoPlugin, task_queue: str, **option
         "sticky_queue_schedule_to_start_timeout": timedelta(seconds=1),
         "max_heartbeat_throttle_interval": timedelta(milliseconds=200),
     }
-    return Worker(client, task_queue=task_queue, plugins=[plugin], **tuned | options)
+    if is_private(task_queue):
+        tuned["unsandboxed_workflow_runner"] = ClosingRunner()
+    worker = Worker(client, task_queue=task_queue, plugins=[plugin], **tuned | options)
+    if is_private(task_queue):
+        give_results_early(worker)
+    return worker

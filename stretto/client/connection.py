@@ -21,6 +21,7 @@ from temporalio.runtime import (
 
 from stretto.activities.runtime.services import Services
 from stretto.activities.storage.blobs import Blobs
+from stretto.client.in_order import InOrder
 from stretto.core.data.errors import DefinitionError, ServerError, UsageError
 from stretto.core.data.settings import default_home
 from stretto.workers.local_server.server import ensure_server, server_status
@@ -78,6 +79,7 @@ async def open_connection(
     config["plugins"] = [plugin for plugin in config["plugins"] if plugin not in theirs]
     store = theirs[0].services.blobs if theirs and not blobs else open_blobs(blobs, home)
     config["data_converter"] = with_blobs(config["data_converter"], store)
+    config["service_client"] = InOrder(config["service_client"])
     return Connection(Client(**config), store, home, ui)
 
 

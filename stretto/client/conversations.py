@@ -16,7 +16,7 @@ from stretto.activities.storage.blobs import Blobs
 from stretto.activities.turns.transcripts import everything
 from stretto.client.archive.deleting import GRACE, Deleted, delete_conversation
 from stretto.client.handle import Handle
-from stretto.client.history.heads import Turns
+from stretto.client.history.heads import Seen, Turns
 from stretto.client.history.turns import extended
 from stretto.client.liveness import has_worker, latest_state
 from stretto.client.projects import Owner
@@ -84,10 +84,10 @@ class Conversation:
         self, step: Step[Any, Any] | None, *, standing: bool = True
     ) -> tuple[list[tuple[Handle[Any], bool]], int, runs.Conversation]:
         """The open turns and whether each was taken over, and the next one's number and start."""
-        client, turns, found = self._client, self._turns, []
-        head, first_open = await turns.advance()
+        client, turns, found, seen = self._client, self._turns, [], Seen()
+        head, first_open = await turns.advance(seen=seen)
         ownership, served, last = client.launcher.ownership, dict[str, bool](), None
-        async for last in turns.since(head.turn):
+        async for last in turns.since(head.turn, seen):
             await ownership.check_id(last, client.task_queue, conversation=self.name)
             asked = last.raw_description.workflow_extended_info.cancel_requested
             run = await latest_state(self._connection, last.id) if asked else last

@@ -53,6 +53,7 @@ class Handle(Generic[Out]):
         run_id: str | None = None,
         step: Step[Any, Out] | None = None,
         on_end: Callable[[], object] = lambda: None,
+        own: waiting.OwnRun | None = None,
     ) -> None:
         self.id = id
         self.run_id = run_id
@@ -63,7 +64,7 @@ class Handle(Generic[Out]):
         """A resume found nothing to run again, and gives the run that had completed."""
         self.taken_over: list[Handle[Any]] = []
         """The earlier turns that starting this one resumed. `on_approval` answers them too."""
-        self._on_end = on_end
+        self._on_end, self._own = on_end, own
         self._source = LiveHistories(connection.temporal)
         self._workflow = connection.temporal.get_workflow_handle(id)
 
@@ -83,7 +84,9 @@ class Handle(Generic[Out]):
                 await waits.wait()
             await answer_each(self._source, self.id, self.run_id, on_approval, self._offer)
 
-        end = asyncio.create_task(waiting.closed(self.connection, self.id, self.run_id, waits))
+        end = asyncio.create_task(
+            waiting.closed(self.connection, self.id, self.run_id, waits, self._own)
+        )
         answering = asyncio.create_task(attend())
         try:
             await asyncio.wait([end, answering], return_when=asyncio.FIRST_COMPLETED)
@@ -168,7 +171,7 @@ class Handle(Generic[Out]):
             raise UsageError("a message is text, and not empty.")
         run_id, patience = await self._latest()
         await self._signal(MESSAGE, fields)
-        return await delivered(self._source, self.id, run_id, message, patience)
+        return await delivered(self.connection, self.id, run_id, message, patience)
 
     async def _answer(self, request: str | Approval, **fields: Any) -> None:
         id = request if isinstance(request, str) else request.id

@@ -7,13 +7,15 @@ from contextlib import AsyncExitStack
 from datetime import timedelta
 from typing import Any
 
-from temporalio.common import TypedSearchAttributes, WorkflowIDReusePolicy
+from temporalio.common import WorkflowIDReusePolicy
 from temporalio.worker import Worker
 
 from stretto.client.connection import Connection
 from stretto.client.handle import Handle
+from stretto.client.in_order import recorded
 from stretto.client.liveness import pollers
 from stretto.client.projects import Ownership
+from stretto.client.waiting import OwnRun
 from stretto.core.steps.step import Step
 from stretto.core.wire.payloads import LARGE, pack
 from stretto.core.wire.runs import OWNER, PROJECT, RUN_WORKFLOW, STEP, TASK_TIMEOUT, RunRequest
@@ -45,7 +47,10 @@ class Launcher:
         again: bool = False,
     ) -> Handle[Any]:
         """Raises `WorkflowAlreadyStartedError` if the id is taken or, with `again`, running."""
-        await enrol(self._connection.blobs, self._connection.temporal)
+        blobs, temporal = self._connection.blobs, self._connection.temporal
+        if self._indexed is None:
+            asked = has_search_attributes(temporal), enrol(blobs, temporal)
+            self._indexed, _ = await asyncio.gather(*asked)
         own_runs = self._plugin.host.own_runs
         memo: dict[str, object] = {STEP: request.name}
         if owner := await self.ownership.of_new_run(id, task_queue, again):
@@ -56,8 +61,8 @@ class Launcher:
         if request.lineage:
             request = request.model_copy(update={"written_for": id})
         named = task_queue is None or await self._knows_names(task_queue)
-        policies = WorkflowIDReusePolicy
-        started = await self._connection.temporal.start_workflow(
+        policies, project = WorkflowIDReusePolicy, task_queue or self.ownership.owner.queue
+        started = await temporal.start_workflow(
             request.name if named else RUN_WORKFLOW,
             pack(request, inline=LARGE),
             id=id,
@@ -65,28 +70,19 @@ class Launcher:
             id_reuse_policy=policies.ALLOW_DUPLICATE if again else policies.REJECT_DUPLICATE,
             task_timeout=timedelta(seconds=TASK_TIMEOUT),
             memo=memo,
-            search_attributes=await self._search_attributes(request.name, task_queue),
+            search_attributes=searchable(project, request.name) if self._indexed else None,
             static_summary=None if named else request.name,
             static_details=None if task_queue else _served_by_one_process(id),
             request_eager_start=task_queue is None,
         )
+        own, run_id = None, started.result_run_id or ""
         if task_queue is None:
-            own_runs[id] = step
+            own_runs[id], own = step, OwnRun(request.lineage or run_id, step)
         typed = None if request.value.form == "batch" else step  # a batch's output is its counts
-        return Handle(
-            self._connection, id, started.result_run_id, typed, lambda: own_runs.pop(id, None)
-        )
+        return Handle(self._connection, id, run_id, typed, lambda: own_runs.pop(id, None), own)
 
     async def aclose(self) -> None:
         await self._stack.aclose()
-
-    async def _search_attributes(
-        self, step: str, queue: str | None
-    ) -> TypedSearchAttributes | None:
-        if self._indexed is None:
-            self._indexed = await has_search_attributes(self._connection.temporal)
-        project = queue or self.ownership.owner.queue
-        return searchable(project, step) if self._indexed else None
 
     async def _knows_names(self, task_queue: str) -> bool:
         if task_queue not in self._takes_names:
@@ -118,5 +114,6 @@ def _served_by_one_process(id: str) -> str:
 
 
 async def _stop(worker: Worker, serving: asyncio.Task[None]) -> None:
+    await recorded(lambda close: close.queue == worker.task_queue)
     await worker.shutdown()
     await serving

@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import logging
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
@@ -10,12 +13,15 @@ from temporalio.client import WorkflowExecutionStatus, WorkflowHistoryEventFilte
 from temporalio.service import RPCError
 
 from stretto.client.connection import Connection
-from stretto.client.history.histories import LiveHistories, end_of, known
+from stretto.client.history.histories import LiveHistories, end_of, final_key, known
 from stretto.client.history.records import Closed, Reader
 from stretto.client.liveness import has_worker, latest_state
 from stretto.core.data.errors import ErrorInfo, RunNotFound, ServerError, UsageError
+from stretto.core.data.results import Result
 from stretto.core.wire.outages import MAX_OUTAGE, Outage
+from stretto.core.wire.payloads import unpack
 from stretto.core.wire.runs import WAITING
+from stretto.workers.early_results import Close, closes
 from stretto.workers.private_queue import is_private, served_here
 
 _CHECK_EVERY = 3
@@ -25,8 +31,24 @@ _CHILDREN = 4
 log = logging.getLogger("stretto")
 
 
+@dataclass(frozen=True)
+class OwnRun:
+    """One that this process's worker runs, and that can therefore give its result early."""
+
+    lineage: str
+    step: object
+    """Keeps its code registered, since a close that Temporal refuses takes a replay."""
+
+    def note(self, connection: Connection, run_id: str) -> bool:
+        return connection.blobs.note_now(final_key(self.lineage, run_id), b"{}")
+
+
 async def closed(
-    connection: Connection, id: str, run_id: str | None, waits: asyncio.Event | None = None
+    connection: Connection,
+    id: str,
+    run_id: str | None,
+    waits: asyncio.Event | None = None,
+    own: OwnRun | None = None,
 ) -> Closed:
     """If a reset or a resume takes over from this run, that one's end is the answer.
 
@@ -35,16 +57,25 @@ async def closed(
     source = LiveHistories(connection.temporal)
     watch = _Watch(connection, id, run_id)
     poll = asyncio.create_task(_close_event(connection, id, run_id))
+    watching = asyncio.create_task(watch.keep_checking(waits))
+    close = Close(id, poll, lambda: bool(own and run_id and own.note(connection, run_id)))
+    if own and run_id and closes.setdefault(run_id, close) is close:
+        poll.add_done_callback(partial(_recorded, run_id))
+    ends: list[asyncio.Future[Any]] = [poll, watching, close.given]
     try:
-        while not (await asyncio.wait([poll], timeout=_CHECK_EVERY))[0]:
-            await watch.check()
-            if waits and watch.waits:
-                waits.set()
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        poll.cancel()
+        watching.cancel()
+        if not close.given.done():
+            close.note = lambda: False
+            poll.cancel()
+    if close.given.done():
+        return Closed(unpack(Result, close.commands[-1].complete_workflow_execution.result))
+    if not poll.done():
+        watching.result()
     event = poll.result()
     if later := event.workflow_execution_continued_as_new_event_attributes.new_execution_run_id:
-        return await closed(connection, id, later)
+        return await closed(connection, id, later, own=own)
     if event.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_TERMINATED:
         await asyncio.sleep(0 if watch.stuck else 1)  # a resume needs a moment to start
         latest = await source.describe(id)
@@ -58,6 +89,16 @@ async def closed(
     if watch.stuck:
         end.result.status, end.result.error = "failed", ErrorInfo(kind="error", message=watch.stuck)
     return end
+
+
+def _recorded(run_id: str, poll: asyncio.Task[HistoryEvent]) -> None:
+    close, over = closes[run_id], not poll.cancelled() and not poll.exception()
+    if over or not close.given.done():  # or else its worker may yet have to repeat the close
+        del closes[run_id]
+    completed = over and poll.result().HasField("workflow_execution_completed_event_attributes")
+    if close.given.done() and not completed:
+        unrecorded = "run %s gave its result, but Temporal has no record of that: stretto resume %s"
+        log.warning(unrecorded, close.id, close.id)
 
 
 async def _close_event(connection: Connection, id: str, run_id: str | None) -> HistoryEvent:
@@ -90,9 +131,13 @@ class _Watch:
         self._warned: set[str] = set()
         self.stuck, self.waits = "", False
 
-    async def check(self) -> None:
-        with contextlib.suppress(RPCError):  # the wait for its close deals with an outage
-            await self._check(self._id, self._run_id)
+    async def keep_checking(self, waits: asyncio.Event | None) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_EVERY)
+            with contextlib.suppress(RPCError):  # the wait for its close deals with an outage
+                await self._check(self._id, self._run_id)
+            if waits and self.waits:
+                waits.set()
 
     async def _check(self, id: str, run_id: str | None) -> None:
         run = await latest_state(self._connection, id, run_id)

@@ -1,6 +1,7 @@
 """Runs every shape while workers and the server are killed and the provider misbehaves.
 
-Prints a report as JSON. Exits with 1 if a run was lost or wrong, or a finished call was repeated.
+Prints a report as JSON. Exits with 1 if a run was lost or wrong, a finished call was repeated or
+not charged, or something was done before its approval.
 A repeat whose answer reached its worker in the instant of that worker's death is listed apart.
 """
 
@@ -26,7 +27,14 @@ option("--wide", action="store_true", help="make each run a map of 300 rows")
 option("--seconds", type=float, default=270, help="over which runs start and kills fall")
 option("--open", type=int, default=80, help="with this many runs open, the next one waits")
 option("--workers", type=int, default=3, help="processes that serve at once")
-option("--worker-kills", type=int, default=50, help="with SIGKILL")
+option("--apps", type=int, default=1, help="processes that run a share of the runs themselves")
+option("--worker-kills", type=int, default=50, help="with SIGKILL, of workers and apps")
+option("--blind", type=float, default=0.5, help="the share of kills that follow a short cut-off")
+option(
+    "--cut-offs", type=float, default=0.01, help="for each run: a process loses Temporal for 12 s"
+)
+option("--task-failures", type=float, default=0.01, help="the share of workflow tasks that fail")
+option("--evictions", type=float, default=0.2, help="the share of runs evicted from their cache")
 option("--no-restart", action="store_true", help="don't replace a killed worker")
 option("--server-kills", type=int, default=10, help="with SIGKILL")
 option("--outage", type=float, default=2, help="seconds for which a killed server stays down")
@@ -42,6 +50,8 @@ logging.getLogger("temporalio").setLevel(logging.CRITICAL)
 folder = Path(tempfile.mkdtemp(prefix="stretto-chaos-"))
 report = asyncio.run(trial(options, folder))
 print(json.dumps(report, indent=1))
-if report["lost_or_wrong"] or report["repeated"] or report["crashed_workers"]:
+if any(
+    map(report.get, ("lost_or_wrong", "repeated", "unapproved", "mischarged", "crashed_workers"))
+):
     sys.exit(f"Failed. The workers' logs and the server's home are in {folder}")
 shutil.rmtree(folder)

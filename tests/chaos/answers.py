@@ -23,6 +23,12 @@ SHAPES = {
         f"c({'+'.join(f'a({x}.{n})' for n in range(300 if x.startswith('wide') else 4))})"
     },
 }
+# With the shapes that act, of which tests/recorded/ has no runs.
+MIX = SHAPES | {
+    "approvals": lambda x: {f"c(pay(gated(a({x}))))"},
+    "denial": lambda x: {f"c(refused {x})"},
+    "effects": lambda x: {f"post(c(got post({x})))"},
+}
 
 
 def task_of(request):
@@ -37,6 +43,8 @@ def answer(request):
     wanted = task.upper() if tool == "shout" else f"{tool}({task})"
     if any(wanted in message.text for message in request.messages[1:]):
         return f"got {wanted}"
+    if tool == "pay" and request.tool_results:
+        return f"refused {task}"
     if '"started"' in request.messages[-1].text:
         return "waiting"
-    return Use(tool, json.dumps({"text" if tool == "shout" else "input": task}))
+    return Use(tool, json.dumps({"input" if tool in ("a", "b") else "text": task}))

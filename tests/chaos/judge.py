@@ -1,4 +1,4 @@
-"""Reads the model server's log for calls that were paid twice, and for how long runs stood."""
+"""Reads the model server's log and the ledger for what went wrong, and for how long runs stood."""
 
 import math
 import re
@@ -9,6 +9,8 @@ from .answers import task_of
 
 INSTANT = 0.25
 """Seconds from an answer's last byte to its receipt, on a machine that is overloaded."""
+USAGE = 10, 10_000
+"""Of each whole answer. So many output tokens that estimates for cut ones don't add up to it."""
 
 
 def content_of(request):
@@ -49,6 +51,50 @@ def repeats(requests, killed_at):
 def at_a_kill(repeat):
     lead = repeat["answered_before_kill_ms"]
     return lead is not None and lead <= INSTANT * 1000 and repeat["same_key"]
+
+
+def repeated_effects(effects, killed_at):
+    """In the form of `repeats`."""
+    found = []
+    for tries in _grouped(effects, lambda effect: effect["about"]):
+        for effect, again in pairwise(tries):
+            death = killed_at.get(effect["worker"])
+            found.append(
+                {
+                    "call": effect["about"],
+                    "worker": effect["worker"],
+                    "same_key": effect["key"] == again["key"],
+                    "answered_before_kill_ms": death and round((death - effect["at"]) * 1000, 1),
+                }
+            )
+    return found
+
+
+def unapproved(requests, effects, approvals):
+    """What needs an approval, and was done before it had one."""
+    done = [(each["about"], each["at"]) for each in effects if each["about"].endswith(" pay")]
+    done += [
+        (f"{run_of(each)} gated", each.started_at) for each in requests if each.model == "gated"
+    ]
+    first = {each["about"]: each["at"] for each in reversed(approvals)}
+    return [about for about, at in done if at < first.get(about, math.inf)]
+
+
+def mischarged(requests, tokens):
+    """Runs that were charged for fewer answers than they used, or for more than were given."""
+    found = {}
+    for tries in _grouped(requests, run_of):
+        id, whole = run_of(tries[0]), [each for each in tries if each.finished]
+        least = len({content_of(each) for each in whole})
+        if id.startswith("race"):  # a loser may be stopped with its answer on the way
+            least = 2
+        if id in tokens and not least <= (charged := (tokens[id] or 0) // USAGE[1]) <= len(whole):
+            found[id] = f"{charged} calls were charged, of {len(whole)} answered"
+    return found
+
+
+def run_of(request):
+    return re.search(r"[a-z]+-\d+", task_of(request).lower())[0]
 
 
 def takeovers(requests, killed_at, outages):

@@ -6,7 +6,7 @@ from collections import Counter
 from stretto.testing import Cut, Fail, Say, Stall, Use
 
 from .answers import answer
-from .judge import content_of
+from .judge import USAGE, content_of
 
 FAULTS = {
     "429": Fail(429, retry_after=0.2),
@@ -38,5 +38,5 @@ class Provider:
         seconds = self._latency * dice.uniform(0.2, 1.8) * (2 if request.model == "slow" else 1)
         reply = answer(request)
         if isinstance(reply, Use):
-            return [reply, Say(delay=seconds)]
-        return Say(reply, delay=seconds / 2, chunks=3, chunk_delay=seconds / 4)
+            return [reply, Say(delay=seconds, usage=USAGE)]
+        return Say(reply, delay=seconds / 2, chunks=3, chunk_delay=seconds / 4, usage=USAGE)

@@ -4,6 +4,7 @@ Turn n is the run `<name>/<n>`, so Temporal settles the order. A head only sums 
 say, so one that a crash or a slow writer has left behind is brought up to date by its next reader.
 """
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from itertools import count
@@ -21,6 +22,8 @@ from stretto.core.data.results import Result
 from stretto.core.wire.runs import OWNER, PROJECT, TURN_ENDED, TurnReport
 
 HEADS = "conversations"
+Seen = dict[int, WorkflowExecutionDescription | None]
+"""Turns as Temporal has just described them, to save asking again."""
 
 
 class Head(Data):
@@ -43,22 +46,28 @@ class Turns:
             return await self._source.describe(f"{self.name}/{number}")
         return None
 
-    async def since(self, number: int) -> AsyncIterator[WorkflowExecutionDescription]:
+    async def since(
+        self, number: int, seen: Seen | None = None
+    ) -> AsyncIterator[WorkflowExecutionDescription]:
         """From that turn, which may be gone, to the latest."""
         for each in count(max(number, 1)):
-            if run := await self.turn(each):
+            if run := seen[each] if seen and each in seen else await self.turn(each):
                 yield run
             elif each > number:
                 return
 
-    async def advance(self, before: int = 0, *, wake: bool = False) -> tuple[Head, int]:
+    async def advance(
+        self, before: int = 0, *, wake: bool = False, seen: Seen | None = None
+    ) -> tuple[Head, int]:
         """The head, once it has all that has ended, and the first turn that hasn't.
 
         A turn below `before` that isn't there is gone, and not still to come.
         """
         head = await self._stored() or await self._from_runs()
-        for number in count(max(head.turn, 1)):
-            run = await self.turn(number)
+        seen, first = {} if seen is None else seen, max(head.turn, 1)
+        seen[first], seen[first + 1] = await asyncio.gather(self.turn(first), self.turn(first + 1))
+        for number in count(first):
+            run = seen[number] if number in seen else await self.turn(number)
             if number == head.turn and (run is None or run.run_id == head.run_id):
                 continue
             if await self.is_open(run) if run else number >= before:

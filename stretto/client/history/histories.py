@@ -13,6 +13,7 @@ from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExec
 from temporalio.converter import DataConverter
 from temporalio.service import RPCError, RPCStatusCode
 
+from stretto.activities.storage.blobs import receipt_key
 from stretto.client.history.records import Closed, Continued, Reader, Record, Started
 from stretto.core.data.errors import RunNotFound
 from stretto.core.wire.outages import Outage
@@ -151,6 +152,11 @@ async def end_of(source: Histories, id: str, run_id: str | None) -> Closed | Non
     async for record in records(source, id, run_id):
         last = record
     return last if isinstance(last, Closed) else None
+
+
+def final_key(lineage: str, run_id: str) -> str:
+    """Of the note that a run has given its result, whether or not its history says so."""
+    return receipt_key(lineage, f"result of {run_id}")
 
 
 @contextmanager

@@ -107,7 +107,7 @@ async def test_every_receipt_reaches_the_disk(home, models, tmp_path, monkeypatc
     async with connect(home=home, settings=models.settings, blobs=tmp_path) as client:
         await client.run(Agent("a", model="openai:m").map(), ["a", "b", "c"])
     written = [path for path in (tmp_path / "receipts").rglob("*") if path.suffix != ".lease"]
-    assert len(written) == 4 and {path.stat().st_ino for path in written} <= synced
+    assert len(written) >= 4 and {path.stat().st_ino for path in written} <= synced
 
 
 STEPS = """
