@@ -104,7 +104,8 @@ def with_blobs(converter: DataConverter, blobs: Blobs, foreign: int = FOREIGN) -
 class _Plain(DataConverter):
     """The default converter with our driver and codec, none of which reads a context.
 
-    The SDK would rebuild it for each payload, which is a tenth of a worker's CPU time.
+    The SDK would rebuild it for each payload, which is a tenth of a worker's CPU time. It is also
+    slow to find that a payload has nothing to do with the blob store.
     """
 
     def with_context(self, context: SerializationContext) -> Self:
@@ -112,6 +113,18 @@ class _Plain(DataConverter):
 
     def _with_store_context(self, store_ctx: StorageDriverStoreContext) -> DataConverter:
         return self if self._is_unchanged else super()._with_store_context(store_ctx)
+
+    async def _external_store_payload_sequence(self, payloads: Sequence[Payload]) -> list[Payload]:
+        if self._is_unchanged and all(each.ByteSize() < SMALL for each in payloads):
+            return list(payloads)
+        return await super()._external_store_payload_sequence(payloads)
+
+    async def _external_retrieve_payload_sequence(
+        self, payloads: Sequence[Payload]
+    ) -> list[Payload]:
+        if all(each.metadata.get("encoding") in (b"json/plain", SEALED) for each in payloads):
+            return list(payloads)
+        return await super()._external_retrieve_payload_sequence(payloads)
 
     async def _decode_payload_sequence(self, payloads: Sequence[Payload]) -> list[Payload]:
         if not self.payload_codec and any(map(_is_sealed, payloads)):

@@ -76,7 +76,8 @@ class ChatCompletions(ModelApi):
 
     def read_event(self, event: dict[str, Json]) -> None:
         self.read_terms(event)
-        self._read_usage(event.get("usage") or (event.get("x_groq") or {}).get("usage"))
+        if usage := event.get("usage") or (event.get("x_groq") or {}).get("usage"):
+            self._read_usage(usage)
         for choice in event.get("choices") or ():  # Azure's first chunk has none
             if choice.get("index"):
                 continue

@@ -13,6 +13,7 @@ from weakref import WeakSet
 
 import aiohttp
 import httpx
+import pydantic_core
 from httpx_aiohttp import AiohttpTransport
 from httpx_sse import EventSource
 
@@ -170,7 +171,10 @@ async def _read(response: httpx.Response, api: ModelApi, endpoint: Endpoint) -> 
 
 def _feed(read: Callable[[dict[str, Json]], None], data: str | bytes) -> None:
     try:
-        event = json.loads(data)
+        try:
+            event = pydantic_core.from_json(data, cache_strings="keys")
+        except ValueError:  # it is quicker, but refuses half a character
+            event = json.loads(data)
         if event.get("error") or "error" in (event.get("type"), event.get("object")):
             raise ServerFault(event)
         read(event)

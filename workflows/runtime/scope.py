@@ -81,9 +81,9 @@ class Scope(Caller):
         place = place.model_copy(update={"redone": place.redone + again})
         return self.but(salt=digest(self.ambient.salt, part, again), place=place, pinned="")
 
-    def at(self, label: str) -> Scope:
+    def at(self, label: str, **ambient: Any) -> Scope:
         """This scope, for one of its rows or rounds."""
-        return self.but(place=self.ambient.place.below(label))
+        return self.but(place=self.ambient.place.below(label), **ambient)
 
     def passing(self, key: str) -> str:
         """Gives `key`, which a fresh history won't need once the agent around here has moved on."""

@@ -126,10 +126,9 @@ class Rows:
         files = self._common.files + (value.files or self._shard.files.get(index, []))
         text = "\n\n".join(filter(None, [self._common.text, value.text])) or None
         value = value.model_copy(update={"text": text, "files": files})
+        scope = self._scope.at(row_stem(self._salt) + id, salt=digest(self._salt, id))
         try:
-            result = await self._scope.at(row_stem(self._salt) + id).but(
-                salt=digest(self._salt, id)
-            )(self._plan.step, value)
+            result = await scope(self._plan.step, value)
         except RunFailed as failure:
             result = failure.result
         error = result.error

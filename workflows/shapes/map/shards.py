@@ -91,6 +91,8 @@ class Shards:
             each = _Open(slots=min(free, most), wanted=max(0, most - free))
             free -= each.slots
             self._open[each] = asyncio.create_task(self._child(each, number, shard))
+        if not (waiting or any(each.wanted for each in self._open)):
+            self._thrift = SHARD_SLOTS  # the last ones keep their slots, which nobody could use
 
     def _spread(self, halt: ErrorInfo) -> None:
         for each in self._open:
