@@ -1,7 +1,9 @@
 """Each example, started as its header says, against scripted models."""
 
+import csv
 import json
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -81,6 +83,33 @@ def test_ticket_triage_escalates_fails_over_and_keeps_its_budget(
     assert teams == {f"T-{n}": "engineering" if n == 4 else "billing" for n in range(1, 6)}
     calls = [len(models.calls(name)) for name in ("gpt-6-luna", "claude-sonnet-5-6", "gpt-6.2-sol")]
     assert calls == [5, 1, 1]
+
+
+def test_model_choice_goes_from_a_sample_to_a_tuned_cascade(example, cli, models, tmp_path, id):
+    example("model-choice")
+    with (tmp_path / "labelled.csv").open() as file:
+        teams = dict(csv.reader(file))
+
+    def large(request):
+        return {"team": teams.get(json.loads(request.prompt)["text"], "product"), "confidence": 1}
+
+    def small(request):
+        unsure = "invoice" in request.prompt
+        return large(request) | ({"team": "billing", "confidence": 0.6} if unsure else {})
+
+    models.on("gpt-6-luna", small).on("gpt-6.2-sol", large)
+    said, calls = [], []
+    for line in re.findall(r"^stretto (.*)", (tmp_path / "README.md").read_text(), re.MULTILINE):
+        words = [id if word == "tickets" else word for word in shlex.split(line, comments=True)]
+        said.append(done := cli(*words))
+        calls.append(len(models.calls()) - sum(calls))
+        assert done.returncode == 0, done.stderr
+
+    assert calls == [8, 56, 2 * 24, 2 * 64]
+    assert len((tmp_path / "sorted.csv").read_text().splitlines()) == 1 + 64
+    assert "8.3 points below openai:gpt-6.2-sol, which is within chance" in said[2].stdout
+    assert "Who on our team can see the invoices?" in (tmp_path / "report.html").read_text()
+    assert "workflows/triage.md:5: sort: threshold: 1.0" in said[3].stdout
 
 
 def test_regional_research_gathers_the_reports(example, python, models, tmp_path):

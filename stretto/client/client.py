@@ -264,16 +264,20 @@ class Client:
         step: Step[Any, Any] | str,
         cases: Given | None = None,
         *,
+        expect: str | None = None,
         field: str | None = None,
         agreement: float = 0.95,
         confidence: float = 0.95,
         **options: Unpack[SeriesOptions],
     ) -> Tuning:
-        """The cheapest thresholds that keep a cascade in `agreement` with its last stage."""
+        """The cheapest thresholds that keep a cascade in `agreement` with its last stage.
+
+        It needs no labels. `expect` names a column of them, to hide it from the cascade.
+        """
         from stretto.client.evaluation import series, tuning
 
         batch = series.Series(self, self._named(step), options)
-        return await tuning.tune(batch, cases, field, agreement, confidence)
+        return await tuning.tune(batch, cases, expect, field, agreement, confidence)
 
     def _named(self, step: Any) -> Any:
         return self.plugin.host.catalog[step] if isinstance(step, str) else step

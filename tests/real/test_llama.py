@@ -93,3 +93,23 @@ async def test_the_model_calls_a_python_tool(client, api):
     call = result.tool_calls[0]
     assert call.name == "get_weather" and not call.is_error
     assert call.result == get_weather(**call.arguments)
+
+
+async def test_an_evaluation_compares_two_apis_and_is_free_the_second_time(client, id):
+    mood = Agent(
+        "mood", instructions="Is this happy or sad?", output=Mood, repairs=0, max_tokens=24
+    )
+    cases = [{"text": "I won a prize!", "mood": "happy"}, {"text": "My cat died.", "mood": "sad"}]
+    options = {"expect": "mood", "models": ["openai:smol", "anthropic:smol"], "id": id}
+
+    first = await client.evaluate(mood, cases, **options)
+    again = await client.evaluate(mood, cases, **options)
+
+    samples = [each for case in first.cases for some in case.samples.values() for each in some]
+    assert len(samples) == 4
+    assert all(
+        not each.error or each.error.kind in ("truncated", "invalid_output") for each in samples
+    )
+    for was, now in zip(first.variants, again.variants, strict=True):
+        assert was.low <= was.score <= was.high and was.paid_usd == was.cost_usd > 0
+        assert now == was.model_copy(update={"paid_usd": 0})

@@ -33,6 +33,7 @@ class Tuning(Data):
 async def tune(
     series: Series,
     cases: Given | None,
+    expect: str | None = None,
     field: str | None = None,
     agreement: float = 0.95,
     confidence: float = 0.95,
@@ -44,8 +45,8 @@ async def tune(
         raise UsageError(f'no stage of "{plan.name}" before the last has a `score`. Give one.')
     if not (0 < agreement < 1 and 0 < confidence < 1):
         raise UsageError("--agreement and --confidence lie between 0 and 1, as 0.95 does.")
-    field_among(declared_fields(series.step), field)
-    groups = await series.cases(cases)
+    field = field_among(declared_fields(series.step), field, expect)
+    groups = await series.cases(cases, expect)
     size = sum(len(group.cases) for group in groups)
     if size < (needed := cases_needed(tunable, agreement, confidence)):
         raise UsageError(

@@ -28,6 +28,7 @@ class Shared:
     Args:
         cases: A file of cases, or a folder or quoted glob, as for `run --each`.
         runs: Take these recorded runs as the cases. With no id: the latest 100 that completed.
+        expect: The column with the right answer. The step never sees it.
         field: The part of the output to compare.
         fresh: Draw new answers, rather than reuse earlier ones.
         allow: Let this step act where it has no recorded result. Can be repeated.
@@ -39,6 +40,7 @@ class Shared:
 
     cases: Path | None = None
     runs: Annotated[list[str] | None, Parameter(consume_multiple=True, metavar="ID")] = None
+    expect: Annotated[str | None, Parameter(metavar="COLUMN")] = None
     field: str | None = None
     fresh: bool = False
     allow: Annotated[list[str] | None, Parameter(metavar="STEP")] = None
@@ -55,7 +57,6 @@ async def evaluate(
     name: str,
     /,
     *,
-    expect: Annotated[str | None, Parameter(metavar="COLUMN")] = None,
     judge: Annotated[str | None, Parameter(metavar="STEP")] = None,
     model: Annotated[list[str] | None, Parameter(metavar="PROVIDER:MODEL")] = None,
     repeat: int = 1,
@@ -67,7 +68,6 @@ async def evaluate(
 
     Args:
         name: A step of the project.
-        expect: The column with the right answer. The step never sees it.
         judge: A step that says yes or no to each answer, or gives it 0 to 1.
         model: Use this model for every agent. Give it twice or more to compare.
         repeat: Take this many samples of each case.
@@ -78,7 +78,7 @@ async def evaluate(
         raise UsageError(f"--min-score is {min_score:g}. Give a share from 0 to 1, such as 0.9.")
     if html and (html.is_dir() or not html.parent.is_dir()):
         raise UsageError(f"--html {html} can't be written. Name a file in a folder that exists.")
-    terms = {"expect": expect, "judge": judge, "models": model, "repeat": repeat}
+    terms = {"judge": judge, "models": model, "repeat": repeat}
     found = await _carry_out(name, shared or Shared(), terms)
     if html:
         from stretto.cli.commands.evaluating.page import page
@@ -109,7 +109,7 @@ async def resume(id: str, request: RunRequest, options: dict[str, Any], **shared
     plan: Any = request.plan
     if any(given for name, given in options.items() if name != "budget"):
         raise UsageError(f'"{id}" is an evaluation. For more than a new budget, run that again.')
-    shared |= {"id": id, "field": plan.terms["field"]}
+    shared["id"] = id
     shared["concurrency"] = shared["concurrency"] or request.value.data["concurrency"]
     kept = {"budget": options["budget"] or request.budget, "context": request.values}
     await _carry_out(plan.step.name, Shared(**shared), plan.terms, request, **kept)
@@ -128,7 +128,10 @@ async def _carry_out(
         "budget": read_budget(shared.budget, shared.budget_tokens),
         "context": read_context(shared.context or ()),
     } | kept
-    project, terms = load_steps(shared.project), terms | {"field": shared.field}
+    project, terms = (
+        load_steps(shared.project),
+        {"expect": shared.expect, "field": shared.field} | terms,
+    )
     step = step_named(name, project)
     if terms.get("judge"):
         terms["judge"] = step_named(terms["judge"], project)
