@@ -18,6 +18,7 @@ from temporalio.runtime import (
     TelemetryConfig,
     TelemetryFilter,
 )
+from temporalio.service import GrpcCompression
 
 from stretto.activities.runtime.services import Services
 from stretto.activities.storage.blobs import Blobs
@@ -72,6 +73,8 @@ async def open_connection(
         else:
             local = await asyncio.to_thread(ensure_server, home)
             options, ui = {"target_host": local.address, "namespace": local.namespace}, local.ui
+        if ui:  # on loopback, the SDK's gzip only costs both ends CPU time
+            options["grpc_compression"] = GrpcCompression.NONE
         temporal = await _connect({**options, "runtime": runtime})
     config = temporal.config()
     # The application's plugin would register everything a second time on this process's worker.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import shlex
 from contextlib import AsyncExitStack
 from datetime import timedelta
@@ -25,6 +26,9 @@ from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import private_queue
 from stretto.workers.storage import enrol
 from stretto.workers.worker import IDENTITY, make_worker
+
+_PYTHONS_OWN_THRESHOLDS = (700, 2000)
+"""At these, looking for garbage takes up to a third of a worker's CPU time."""
 
 
 class Launcher:
@@ -96,6 +100,9 @@ class Launcher:
         if self._own_queue is None:
             queue = self._stack.enter_context(private_queue(private_home(self._connection.home)))
             worker = make_worker(self._connection.temporal, self._plugin, queue)
+            if (young := gc.get_threshold()[0]) in _PYTHONS_OWN_THRESHOLDS:
+                gc.set_threshold(10_000)
+                self._stack.callback(gc.set_threshold, young)
             # In a clean context, so that steps don't inherit the caller's variables.
             serving = asyncio.create_task(worker.run(), context=contextvars.Context())
             self._stack.push_async_callback(_stop, worker, serving)
