@@ -58,7 +58,10 @@ async def _carry(request: Carry, call: Call) -> Json:
 
 async def _report(report: TurnReport, call: Call) -> Json:
     blobs = call.services.blobs
-    return await runner.outside().report_turn(activity.client(), blobs, call.note.run, report)
+    found = await runner.outside().report_turn(activity.client(), blobs, call.note.run, report)
+    if not (found or report.result):
+        call.services.turn_waits(call.note.run.rpartition("/")[0])
+    return found
 
 
 HANDLERS: dict[calls.CallKind, tuple[type[BaseModel], Handler]] = {

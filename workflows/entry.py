@@ -212,7 +212,7 @@ async def _close(run: Run, calls: Calls, result: Result[Any], changes: list[Chan
     closing = run.budgets.close()
     await run.open_work.tie_up()
     if result.status == "completed" and not run.request.parent:
-        run.inbox.close()
+        result.unread = run.inbox.close()
     await end_turn(run, calls, result)
     closing["transcript"], closing["changes"] = run.transcript, changes
     if isinstance(run.tally, Allowance):

@@ -23,6 +23,8 @@ class Services:
         self.settings = settings
         self.blobs = blobs
         self.deps: object = None
+        self.turn_waits: Callable[[str], None] = lambda conversation: None
+        """Told each time that a turn of this conversation finds an earlier one still open."""
         self.secrets = Secrets()
         # A function may give one away before any model call.
         for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):

@@ -14,7 +14,7 @@ from typing import Any
 
 from stretto.cli.asking import Pause, asker, keep_steering
 from stretto.cli.failures import FAILED, INTERRUPTED
-from stretto.cli.output import command, counted, emit, emit_json, note
+from stretto.cli.output import command, counted, emit, emit_json, note, one_line
 from stretto.cli.views import words
 from stretto.cli.views.live import live
 from stretto.client.handle import Handle
@@ -149,4 +149,6 @@ def _summary(id: str, result: Result[Any], seconds: float) -> str:
     if result.files:
         fetch = command("files", id, "--out", ".")
         text += f"\n  It made {counted(len(result.files), 'file')}. To download: {fetch}"
+    for message in result.unread:
+        text += f"\n  No agent came to read: {one_line(message)[:200]}"
     return text

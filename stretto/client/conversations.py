@@ -96,11 +96,14 @@ class Conversation:
             if (queue := run.task_queue) not in served and not run.close_time:
                 ours = is_private(queue) or (standing and not client.task_queue)
                 served[queue] = not ours or await has_worker(self._connection, run)
-            own = step if step and await run.memo_value(runs.STEP, None) == step.name else None
-            if not run.close_time and served[queue]:
+            name = await run.memo_value(runs.STEP, None)
+            own = step if step and name == step.name else None
+            # Unasked, it leaves a step that it lacks to a process that has it.
+            able = standing or own or name in client.plugin.host.catalog.steps
+            if not run.close_time and (served[queue] or not able):
                 found.append((Handle(self._connection, run.id, run.run_id, own), False))
                 if is_private(queue) and run.id not in client.plugin.host.own_runs:
-                    self._keep_taking_up(step)
+                    self.keep_taking_up(step)
             else:
                 found.append((await self._take_over(run, own), True))
         if head.run_id and not last:
@@ -123,8 +126,8 @@ class Conversation:
                     await asyncio.sleep(0.05)
         return handle
 
-    def _keep_taking_up(self, step: Step[Any, Any] | None) -> None:
-        """Looks again soon, since the process of a turn that ours waits for may yet end."""
+    def keep_taking_up(self, step: Step[Any, Any] | None = None) -> None:
+        """While another process has an open turn, be ready to resume it if that process ends."""
 
         async def look() -> None:
             await asyncio.sleep(_LOOK_EVERY)
@@ -133,7 +136,7 @@ class Conversation:
                 async with self._sending:
                     await self._take_up(step, standing=False)
             except RPCError:
-                self._keep_taking_up(step)
+                self.keep_taking_up(step)
             except StrettoError as error:
                 logging.getLogger("stretto").warning("conversation %s: %s", self.name, error)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from stretto.testing import Use
+from stretto.testing import Stall, Use
 
 pytestmark = pytest.mark.slow
 
@@ -38,3 +38,20 @@ def test_every_message_is_answered_once_and_in_order_through_a_kill(killed):
     command = [sys.executable, script, "kills", *small]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+async def test_a_standing_worker_takes_over_the_turn_that_its_own_waits_for(
+    write, spawn, client, models, id
+):
+    write({"agents/support.md": "---\nmodel: openai:m\n---\nHelp."})
+    models.on("m", Stall(), "first", "second")
+    private = spawn("run", "support", "one", "--conversation", id)
+    await models.wait_for(lambda: models.requests, timeout=60)
+    spawn("worker", "--task-queue", id)
+    sender = spawn("run", "support", "two", "--conversation", id, "--task-queue", id, "--detach")
+    await models.wait_for(lambda: sender.poll() is not None, timeout=60)
+    assert (sender.returncode, len(models.requests)) == (0, 1)
+    private.kill()
+    await models.wait_for(lambda: len(models.requests) == 3, timeout=90)
+    assert (await client.handle(f"{id}/2").result()).text == "second"
+    assert [text for _, text in models.requests[-1].messages] == ["one", "first", "two"]

@@ -43,11 +43,12 @@ class Inbox:
         self._messaging.handlers.update(message=self._from_parent, taken=self._child_took)
         on_signal(MESSAGE, self._receive)
 
-    def close(self) -> None:
+    def close(self) -> list[str]:
         """Of a root that has completed. Only a resume can still bring these to an agent."""
         for message in self.held:
             self._log.add("message_unread", "", "", message.model_dump())
             workflow.logger.warning("no agent came to read the message %.200r", message.text)
+        return [message.text for message in self.held]
 
     def collect(self, listener: Listener, *, last: Plan | None = None) -> None:
         """Hands over what waits for it. As its `last` act, also what no other agent would get."""

@@ -29,6 +29,7 @@ async def worker(
         open_client(loaded, named=project, metrics=metrics) as client,
         client.launcher.ownership.serving(task_queue) as queue,
     ):
+        client.plugin.services.turn_waits = lambda name: client.conversation(name).keep_taking_up()
         address = client.temporal.service_client.config.target_host
         ready = f'Serving {counted(len(loaded.steps), "step")} on the queue "{queue}" at {address}.'
         await serve(

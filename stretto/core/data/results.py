@@ -75,6 +75,8 @@ class Result(BaseModel, Generic[Out]):
     stages: list[StageResult] = Field(default_factory=list)
     winner: str | None = None
     attempts: list[Attempt] = Field(default_factory=list)
+    unread: list[str] = Field(default_factory=list, exclude_if=lambda unread: not unread)
+    """Messages that were sent to the run, and that no agent came to read. A resume keeps them."""
     origin: Origin = Field(default=None, repr=False, exclude_if=lambda origin: origin is None)
     """The classes that the output had in Python, by which it is not validated again."""
 

@@ -89,6 +89,50 @@ async def test_a_fresh_history_loads_only_the_last_turn_and_a_resume_still_has_t
     assert [each.result for each in result.tool_calls] == done == [str(n) for n in range(30)]
 
 
+async def test_checkpoints_change_nothing_that_the_model_sees_or_the_run_gives(
+    client, models, monkeypatch, id, tmp_path
+):
+    @step(budget=Budget(tokens=100))
+    def broken(text: str):
+        done.append("broken")
+        raise ValueError(text)
+
+    script = [
+        Use("write_file", {"path": "out.md", "content": "early"}),
+        [Use("note", {"text": "one"}), Use("broken", {"text": "no"})],
+        Use("gated", {"text": "two"}),
+        Use("a", {"input": "delegated"}),
+        Use("down", {"input": "in vain"}),
+        *(Use("note", {"text": str(number)}) for number in range(8)),
+        "over",
+    ]
+    tools = [note, broken, note.using(name="gated", approval=True), a, down]
+    busy = Agent("busy", model="openai:busy", tools=tools, outputs=["out.md"])
+    ends, asked = [], []
+
+    def approve(request):
+        asked.append(request.path)
+        return True
+
+    for name, events in [(id, 10**4), (f"{id}-rolled", 50)]:
+        monkeypatch.setattr(rollover, "MAX_EVENTS", events)
+        models.on("busy", *script)
+        result = await client.run(busy, "x", id=name, on_approval=approve)
+        told = [(call.name, call.result, call.is_error) for call in result.tool_calls]
+        seen = [text for _, text in models.requests[-1].messages]
+        ends.append((told, seen, result.files[0].read_text(), result.usage, sorted(done), asked[:]))
+        done.clear()
+        asked.clear()
+    assert ends[0] == ends[1]
+    await histories(client, name, 2)
+
+    await client.export(name, tmp_path / "run")
+    paid = len(models.requests)
+    copy = await client.resume_export(tmp_path / "run", busy, id=f"{id}-copy")
+    assert (await copy.result()).usage == result.usage
+    assert (len(models.requests), done) == (paid, [])
+
+
 async def test_a_delegate_goes_on_under_its_parents_budget(client, models, failure, id):
     models.on("boss", Use("counter", {"input": "go"}), "over")
     boss = Agent("boss", model="openai:boss", tools=[counting(models, 20)])

@@ -251,6 +251,7 @@ async def test_one_that_no_agent_came_for_is_reported_and_kept(client, models, e
     assert not await handle.send("anyone?")
     await handle.approve(request)
     assert [e.text async for e in handle.events() if e.type == "message_unread"] == ["anyone?"]
+    assert (await handle.result()).unread == ["anyone?"]
     models.on("a", "ok")
-    await client.resume(id, compose("maybe", a), on_approval=lambda _: True)
+    assert not (await client.resume(id, compose("maybe", a), on_approval=lambda _: True)).unread
     assert said(models.requests[0]) == ["anyone?"]
