@@ -391,9 +391,7 @@ class Client:
             return Handle(self.connection, latest.id, latest.run_id, typed)
         handle, so_far = await resume.start(), resume.last.request.conversation
         if so_far and so_far.waits:  # it may be for a turn whose process is gone too
-            self.conversation(latest.id.rpartition("/")[0] or latest.id)._keep_taking_up(
-                resume.step
-            )
+            self.conversation(latest.id.rpartition("/")[0] or latest.id).keep_taking_up(resume.step)
         return handle
 
     async def _goes_on(self, run: WorkflowExecutionDescription) -> bool:
