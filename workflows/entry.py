@@ -219,6 +219,7 @@ async def _close(run: Run, calls: Calls, result: Result[Any], changes: list[Chan
         closing["account"], closing["elapsed"] = run.tally.report(), run.tally.elapsed
     else:
         result.id, result.usage = run.id, run.tally.spent.usage
+        result.saved_by_resume_usd = round(run.tally.account.reused_usd, 11)
     if result.status == "cancelled" and workflow.cancellation_reason() is not None:
         # Temporal keeps no details of a cancelled workflow, so they go ahead of the close.
         if run.request.parent:

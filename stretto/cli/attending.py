@@ -145,7 +145,7 @@ def budget_flag(error: ErrorInfo) -> str:
 
 
 def _summary(id: str, result: Result[Any], seconds: float) -> str:
-    text = f"run {id} completed ({words.figures(seconds, result.usage)})"
+    text = f"run {id} completed ({words.figures(seconds, result.usage)}){words.savings(result)}"
     if result.files:
         fetch = command("files", id, "--out", ".")
         text += f"\n  It made {counted(len(result.files), 'file')}. To download: {fetch}"

@@ -16,6 +16,7 @@ from stretto.cli.attending import budget_flag, cancelling_on_interrupt, ending_o
 from stretto.cli.failures import FAILED
 from stretto.cli.output import command, counted, dollars, emit_json, note
 from stretto.cli.views.each_progress import showing
+from stretto.cli.views.words import savings
 from stretto.client.client import Client
 from stretto.client.handle import Handle
 from stretto.client.history.following import follow_rows
@@ -251,6 +252,7 @@ def _ending(result: Result[Any], unfinished: int, seconds: float, out: Path, aga
     facts = [f"{completed:,} of {counted(rows, 'row')} completed"]
     facts += [f"{failed:,} failed"] * bool(failed) + [f"{unfinished:,} not run"] * bool(unfinished)
     text = f"{', '.join(facts)}; {seconds:.1f} s, cost {dollars(result.usage.cost_usd)}: {out}"
+    text += savings(result)
     if result.error is None:
         return text
     if result.error.kind == "changed":  # it names both ways on

@@ -51,7 +51,7 @@ async def show(id: RunId, /, *, json: JsonFlag = False) -> None:
     state = result.status + (", no worker" if stalled else "")
     began = f"{root.started.astimezone():%Y-%m-%d %H:%M:%S}"
     told = words.figures(root.seconds(now), result.usage)
-    emit(printable(f"run {id}: {state} ({told}), started {began}\n\n"))
+    emit(printable(f"run {id}: {state} ({told}), started {began}{words.savings(result)}\n\n"))
     emit_table(timeline.HEADER, timeline.rows(tree, root, now))
     lines = []
     if error := result.error:

@@ -1,7 +1,10 @@
 """How the views put a step's facts into words."""
 
+from typing import Any
+
 from stretto.cli.output import counted, dollars, one_line
 from stretto.cli.views.tree import Node
+from stretto.core.data.results import Result
 from stretto.core.data.usage import Usage
 
 SIGNS = {"running": "●", "waiting": "?", "completed": "✓", "failed": "✗", "cancelled": "–"}  # noqa: RUF001
@@ -30,6 +33,21 @@ def cost(usage: Usage) -> str:
 
 def figures(seconds: float, usage: Usage) -> str:
     return ", ".join(filter(None, (duration(seconds), tokens(usage), cost(usage))))
+
+
+def savings(result: Result[Any]) -> str:
+    """A line of its own to add to a run's figures, or nothing."""
+    saved = {
+        "Caching": result.usage.saved_by_cache_usd,
+        "Batching": result.usage.saved_by_batch_usd,
+        "Resume": result.saved_by_resume_usd,
+    }
+    said = [
+        f"{name} saved {dollars(usd)}." if usd > 0 else f"{name} cost {dollars(-usd)} extra."
+        for name, usd in saved.items()
+        if usd
+    ]
+    return "\n  " + " ".join(said) if said else ""
 
 
 def remarks(node: Node) -> str:

@@ -77,6 +77,8 @@ class Result(BaseModel, Generic[Out]):
     attempts: list[Attempt] = Field(default_factory=list)
     unread: list[str] = Field(default_factory=list, exclude_if=lambda unread: not unread)
     """Messages that were sent to the run, and that no agent came to read. A resume keeps them."""
+    saved_by_resume_usd: float = Field(default=0, exclude_if=lambda usd: not usd)
+    """Of a whole run: the cost of the calls that it took from earlier runs."""
     origin: Origin = Field(default=None, repr=False, exclude_if=lambda origin: origin is None)
     """The classes that the output had in Python, by which it is not validated again."""
 

@@ -94,6 +94,7 @@ class Account(Data):
     fresh: Spend = NOTHING
     reused: int = 0
     made: int = 0
+    reused_usd: float = 0
 
     def __add__(self, other: Account) -> Account:
         total = self.total + other.total
@@ -103,4 +104,5 @@ class Account(Data):
             fresh=total if all_fresh else self.fresh + other.fresh,
             reused=self.reused + other.reused,
             made=self.made + other.made,
+            reused_usd=self.reused_usd + other.reused_usd,
         )

@@ -148,6 +148,7 @@ class Continuation(Data):
     """What a run takes into a fresh history, beside its journal."""
 
     budgets: Json = None
+    reused_usd: float = 0
 
 
 class _Order(Data):

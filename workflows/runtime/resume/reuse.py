@@ -128,7 +128,10 @@ class Reuse:
         if outcome:
             await self._recall.turn_of(key)
             own_call = key in journal.carried
-            caller.tally.add(Account(total=outcome.spend, reused=not own_call, made=own_call))
+            saved = 0 if own_call else outcome.spend.usage.cost_usd or 0
+            caller.tally.add(
+                Account(total=outcome.spend, reused=not own_call, made=own_call, reused_usd=saved)
+            )
             if self.rehearsal and kind != "seat":
                 self.rehearsal.note(caller.path, "reuse", reason)
             if not (own_call or self.rollover.catching_up or self.rehearsal or kind == "seat"):

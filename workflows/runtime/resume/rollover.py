@@ -93,6 +93,8 @@ class Rollover:
         while not await self._comes_to_rest():
             pass
         self._run.budgets.caught_up(continued.budgets)
+        tally = self._run.tally  # what it has come past again was counted the first time
+        tally.account = tally.account.model_copy(update={"reused_usd": continued.reused_usd})
         self.catching_up = False
 
     async def _roll(self) -> None:
@@ -126,7 +128,9 @@ class Rollover:
                 "journal": written["journal"],
                 "doubt": run.may_repeat,
                 "written_for": None if run.request.parent else run.id,
-                "continued": Continuation(budgets=run.budgets.carried()),
+                "continued": Continuation(
+                    budgets=run.budgets.carried(), reused_usd=run.tally.account.reused_usd
+                ),
             }
             self.next.set_result(run.request.model_copy(update=fields))
         finally:
