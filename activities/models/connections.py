@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import json
+import ssl
 import time
 import urllib.request
 from collections.abc import Callable
@@ -65,11 +66,11 @@ class Connections:
     """Requests go straight to the transport: no redirects, no cookies, no URL in a log."""
 
     def __init__(self, services: Services) -> None:
-        self._by_proxy: dict[str | None, _Transport] = {}
+        self._by_route: dict[tuple[str | None, str], _Transport] = {}
         self._by_address: dict[str, _Transport] = {}
 
     async def aclose(self) -> None:
-        for transport in self._by_proxy.values():
+        for transport in self._by_route.values():
             await transport.aclose()
 
     async def exchange(self, endpoint: Endpoint, body: bytes, answer: Answer) -> None:
@@ -127,10 +128,12 @@ class Connections:
             url, proxies = _url(endpoint.url), urllib.request.getproxies()
             direct = urllib.request.proxy_bypass(url.netloc.decode())
             proxy = None if direct else proxies.get(url.scheme) or proxies.get("all")
-            if proxy not in self._by_proxy:
+            if (route := (proxy, url.scheme)) not in self._by_route:
                 through = proxy and httpx.Proxy(proxy if "://" in proxy else f"http://{proxy}")
-                self._by_proxy[proxy] = _Transport(proxy=through or None)
-            self._by_address[endpoint.address] = self._by_proxy[proxy]
+                # Authorities are slow to load, so a route without TLS trusts none.
+                trusted = route != (None, "http") or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+                self._by_route[route] = _Transport(trusted, proxy=through or None)
+            self._by_address[endpoint.address] = self._by_route[route]
         return self._by_address[endpoint.address]
 
 
