@@ -16,6 +16,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import (
     Interceptor,
+    UnsandboxedWorkflowRunner,
     Worker,
     WorkerConfig,
     WorkflowInterceptorClassInput,
@@ -37,6 +38,7 @@ from stretto.core.wire.plans import Plan
 from stretto.core.wire.reuse import Basis
 from stretto.core.wire.runs import FORMAT, PLAN_ACTIVITY, REHEARSAL, RunRequest
 from stretto.core.wire.search import has_search_attributes
+from stretto.workers.head_starts import HeadStarts
 from stretto.workers.storage import TOO_LARGE, enrol, open_blobs, with_blobs
 from stretto.workers.telemetry import Traced, traced_by
 from stretto.workflows.entry import NamedWorkflow, RehearsalWorkflow, RunWorkflow
@@ -88,10 +90,14 @@ class StrettoPlugin(SimplePlugin):
         # Cancellation arrives with heartbeats, which the SDK would send only every four seconds.
         throttle = config.get("max_heartbeat_throttle_interval", _HEARTBEAT_THROTTLE)
         config["max_heartbeat_throttle_interval"] = min(throttle, _HEARTBEAT_THROTTLE)
+        runner = config.get("unsandboxed_workflow_runner") or UnsandboxedWorkflowRunner()
+        config["unsandboxed_workflow_runner"] = HeadStarts(runner, self.services)
         return super().configure_worker(config)
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
-        self.host.trace(traced_by(worker.config(active_config=True)))
+        self.host.trace(traced_by(config := worker.config(active_config=True)))
+        if isinstance(runner := config["unsandboxed_workflow_runner"], HeadStarts):
+            runner.serve(config)
         blobs = self.services.blobs
         blobs.patience = WORKER_PATIENCE
 

@@ -1,16 +1,18 @@
 """What happens around every activity, so that a call that has finished is never made again.
 
 A call is a task of its own, which outlives the activity that began it: when Temporal delivers
-the activity again, it joins that task.
+the activity again, it joins that task. So does the first delivery of a call that had a head start.
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 from pydantic import BaseModel
 from temporalio import activity
-from temporalio.client import WorkflowExecutionStatus
+from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
@@ -21,14 +23,20 @@ from stretto.activities.runtime.grouping import Groups
 from stretto.activities.runtime.heartbeats import Heartbeats
 from stretto.activities.runtime.running_call import PUTTING_AWAY, RunningCall
 from stretto.activities.runtime.services import Services
-from stretto.core.wire.calls import CallKind, CallNote
+from stretto.activities.runtime.trails import Trail
+from stretto.core.wire.calls import CallKind, CallNote, FunctionCall
 from stretto.core.wire.failure import PlainFailure
-from stretto.core.wire.payloads import MEDIUM, SMALL, payload_of, unpack
+from stretto.core.wire.payloads import MEDIUM, SMALL, content, payload_of, unpack
 from stretto.core.wire.reuse import Basis, Needs
+from stretto.core.wire.runs import PRIVATE_QUEUE
 
 Handler = Callable[[Any, Call], Awaitable[Any]]
 
 _ORPHAN_CHECK = 3.0
+_QUICK = 0.05
+"""Seconds for which a function may hold up its workflow task."""
+_FIRST_PAUSE = 60.0
+"""Seconds without head starts on a shared queue, once an activity has gone to another worker."""
 
 
 class Deliveries:
@@ -36,12 +44,18 @@ class Deliveries:
 
     def __init__(self, services: Services) -> None:
         self._services = services
+        self.trails: WeakValueDictionary[str, Trail] = WeakValueDictionary()
+        """By their workflows' run ids."""
         self._running: dict[str, RunningCall] = {}
         self._deliveries: set[asyncio.Task[Any]] = set()
         self._groups = Groups()
         self._heartbeats = Heartbeats(services.blobs, self._running)
         self._closing = False
         self._orphans: set[asyncio.Task[None]] = set()
+        self._overdue: dict[str, asyncio.TimerHandle] = {}
+        self._unclaimed: set[str] = set()
+        """Calls with a head start whose activity may still come. Their receipts answer it."""
+        self._pause, self._paused_until = _FIRST_PAUSE, 0.0
 
     async def perform(
         self,
@@ -53,26 +67,31 @@ class Deliveries:
         basis_of: Callable[[str, Needs], Basis],
     ) -> RawValue:
         """The body of every activity."""
-        note = unpack(CallNote, raw)
-        basis = basis_of(activity.info().workflow_run_id or "", note.needs)
+        note, info = unpack(CallNote, raw), activity.info()
+        basis = basis_of(run_id := info.workflow_run_id or "", note.needs)
+        if info.is_local:
+            return await self._locally(handler, request, raw, note, basis, self.trails.get(run_id))
         running = self._running.get(note.name)
         if running and not (then := running.call.basis).effect and basis.differences(then.depends):
             running.abort(recorded=False)  # an earlier run's, whose answer an edit has made useless
             running = None
-        if running is None or running.failed:
+        own = running and running.trail and running.origin == f"{run_id}/{note.attempt}"
+        if running is None or (running.failed and not own):
             call = Call(note, self._services, basis)
-            running = RunningCall(kind, call, lambda: handler(unpack(schema, request), call))
-            self._running[note.name] = running
-            running.task.add_done_callback(lambda _: self._forget(running))
+            running = RunningCall(kind, call, run_id, info.task_queue)
+            look = note.name in self._unclaimed
+            running.start(lambda: handler(unpack(schema, request), call), look=look)
+            self._add(running)
+        self._claim(running)
         running.holders += 1
-        self._services.get(Hub).queues.add(activity.info().task_queue)
+        self._services.get(Hub).queues.add(info.task_queue)
         streams = kind == "model" and not note.quiet
         heart = asyncio.create_task(self._heartbeats.beat(running.call, streams=streams))
         delivery = asyncio.current_task()
         assert delivery
         self._deliveries.add(delivery)
         try:
-            async with self._groups.leaving_together(activity.info().workflow_run_id):
+            async with self._groups.leaving_together(run_id):
                 await running.ended.wait()
         except asyncio.CancelledError as cancellation:
             if not running.outcome:
@@ -84,15 +103,7 @@ class Deliveries:
         await running.ended.wait()
         outcome = running.outcome
         assert outcome
-        encoded = running.encoded
-        if (
-            note.doubt
-            and outcome.effect
-            and not outcome.error
-            and basis.differences(outcome.depends)
-        ):
-            encoded = encoded[:-1] + b',"stale":true}'
-        packed = payload_of(encoded, MEDIUM if note.roomy else SMALL)
+        packed = payload_of(_told(running, note, basis), MEDIUM if note.roomy else SMALL)
         if outcome.error is None:
             return packed
         raise PlainFailure(
@@ -102,6 +113,61 @@ class Deliveries:
             non_retryable=True,  # the workflow retries, so that each try is counted and shown
             category=ApplicationErrorCategory.BENIGN,
         )
+
+    async def _locally(
+        self,
+        handler: Handler,
+        request: RawValue,
+        raw: RawValue,
+        note: CallNote,
+        basis: Basis,
+        trail: Trail | None,
+    ) -> RawValue:
+        """A function's `LocalCall`. It is empty if an ordinary activity must make or join the call.
+
+        A workflow task that fails may meet new signals the next time. These can't change what a
+        model has asked of a tool, but they could change any other effect's input.
+        """
+        running, asked = None, content(request)
+        worth_it = len(asked) <= MEDIUM and not self._services.blobs.store.remote
+        safe = not basis.effect or unpack(FunctionCall, request).value.form == "arguments"
+        if trail and worth_it and safe and not self._heartbeats.is_cancelled(note.name):
+            running = self.start_ahead(
+                "function", FunctionCall, handler, request, note, basis, trail
+            )
+        if not (running and await running.wait(_QUICK)):
+            return payload_of(b"{}")
+        self._claim(running)
+        parts = asked, content(raw), _told(running, note, basis)
+        whole = b'{"request":%b,"note":%b,"outcome":%b}' % parts
+        return payload_of(whole, MEDIUM if note.roomy else SMALL)
+
+    def start_ahead(
+        self,
+        kind: CallKind,
+        schema: type[BaseModel],
+        handler: Handler,
+        request: RawValue,
+        note: CallNote,
+        basis: Basis,
+        trail: Trail,
+    ) -> RunningCall | None:
+        """Starts a call whose workflow task isn't committed yet, and holds it for its activity."""
+        shared = not trail.queue.startswith(PRIVATE_QUEUE)
+        if kind == "model" and shared and time.monotonic() < self._paused_until:
+            return None
+        if self._closing or not note.ahead:
+            return None
+        if note.name in self._running or len(self._running) >= trail.slots:
+            return None
+        call = Call(note, self._services, basis)
+        running = RunningCall(kind, call, trail.run_id, trail.queue)
+        if not running.start_ahead(lambda: handler(unpack(schema, request), call), trail):
+            return None
+        self._add(running)
+        loop = asyncio.get_running_loop()
+        self._overdue[note.name] = loop.call_later(_ORPHAN_CHECK, self._give_up, running, trail)
+        return running
 
     def abort(self, name: str) -> None:
         if running := self._running.get(name):
@@ -125,6 +191,8 @@ class Deliveries:
             running.abort(recorded=False)
         for task in self._orphans:
             task.cancel()
+        for timer in self._overdue.values():
+            timer.cancel()
         if last := self._wanted():
             await asyncio.wait(last, timeout=PUTTING_AWAY)
 
@@ -135,8 +203,7 @@ class Deliveries:
             running.abort(recorded=bool(why and why.cancel_requested))
         if why and why.cancel_requested:
             return
-        self._orphans.add(task := asyncio.create_task(self._keep_while_wanted(running)))
-        task.add_done_callback(self._orphans.discard)
+        self._orphan(running, activity.client())
         if why and not (why.not_found or why.timed_out):
             raise cancellation
         raise ApplicationError(  # for a cancellation, the SDK would log a stack trace
@@ -144,15 +211,43 @@ class Deliveries:
         ) from None
 
     def _wanted(self) -> list[asyncio.Task[None]]:
-        return [running.task for running in self._running.values() if not running.failed]
+        return [r.task for r in self._running.values() if not (r.failed or r.task.done())]
+
+    def _add(self, running: RunningCall) -> None:
+        self._running[running.call.note.name] = running
+        running.task.add_done_callback(lambda _: self._forget(running))
 
     def _forget(self, running: RunningCall) -> None:
-        if self._running.get(running.call.note.name) is running:
-            del self._running[running.call.note.name]
+        name = running.call.note.name
+        if self._running.get(name) is running and running.task.done() and name not in self._overdue:
+            del self._running[name]
 
-    async def _keep_while_wanted(self, running: RunningCall) -> None:
-        """Temporal has given up on this delivery, but its run, or a resume, may want the answer."""
-        run = activity.client().get_workflow_handle(running.call.note.run)
+    def _claim(self, running: RunningCall) -> None:
+        """From now on, history answers for this call."""
+        running.trail, name = None, running.call.note.name
+        self._unclaimed.discard(name)
+        if timer := self._overdue.pop(name, None):
+            timer.cancel()
+            self._forget(running)
+
+    def _give_up(self, running: RunningCall, trail: Trail) -> None:
+        """Its activity is late, has gone to another worker, or will never be scheduled."""
+        del self._overdue[name := running.call.note.name]
+        if trail.queue.startswith(PRIVATE_QUEUE):
+            self._unclaimed.add(name)
+        elif not running.failed and time.monotonic() > self._paused_until:
+            # There it waits for the receipt, and has no live text for a reader.
+            self._pause, self._paused_until = 2 * self._pause, time.monotonic() + self._pause
+        self._forget(running)
+        self._orphan(running, trail.client)
+
+    def _orphan(self, running: RunningCall, client: Client) -> None:
+        self._orphans.add(task := asyncio.create_task(self._keep_while_wanted(running, client)))
+        task.add_done_callback(self._orphans.discard)
+
+    async def _keep_while_wanted(self, running: RunningCall, client: Client) -> None:
+        """No delivery waits for this call, but its run, or a resume, may want the answer."""
+        run = client.get_workflow_handle(running.call.note.run)
         unwanted = 0
         while unwanted < 2:
             for _ in range(3):
@@ -164,3 +259,12 @@ class Deliveries:
                 over = error.status == RPCStatusCode.NOT_FOUND
             unwanted = unwanted + 1 if over else 0
         running.abort(recorded=False)
+
+
+def _told(running: RunningCall, note: CallNote, basis: Basis) -> bytes:
+    """Its outcome, for the workflow that asks now."""
+    outcome = running.outcome
+    assert outcome
+    if note.doubt and outcome.effect and not outcome.error and basis.differences(outcome.depends):
+        return running.encoded[:-1] + b',"stale":true}'
+    return running.encoded

@@ -42,6 +42,9 @@ class Heartbeats:
         self._stopping.add(name)
         asyncio.get_running_loop().call_later(_SLOW, self._stopping.discard, name)
 
+    def is_cancelled(self, name: str) -> bool:
+        return name in self._stopping
+
     async def beat(self, call: Call, *, streams: bool) -> None:
         """Until it is cancelled."""
         note, info, beaten_at = call.note, activity.info(), time.monotonic()

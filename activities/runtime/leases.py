@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stretto.activities.storage.blobs import Blobs, threads
+from stretto.activities.storage.stores import Folder, StoreFailed
 from stretto.core.data.usage import NOTHING, Spend
 
 TERM = 4.5
@@ -29,12 +30,12 @@ class Holder(NamedTuple):
 
 
 class Lease:
-    """A call's first delivery writes none until its first renewal, so a short call needs none."""
+    """Unless it is taken, none is written until its first renewal, so a short call needs none."""
 
     def __init__(self, blobs: Blobs, receipt: str, spent: Callable[[], Spend]) -> None:
         self._blobs, self._key, self._spent = blobs, f"{receipt}.lease", spent
         self._token, self._gap = uuid.uuid4().hex, blobs.store.write_gap
-        self._exists = self._stopped = self._released = False
+        self._exists = self._stopped = self._released = self._taken = False
         self._written_at = self.due = 0.0
         self._writing = threading.Lock()
 
@@ -47,6 +48,14 @@ class Lease:
         with contextlib.suppress(ValueError):  # format 1 has no spend
             return Holder(alive, stopped == "1", Spend.model_validate_json(spend))
         return Holder(alive)
+
+    def take(self) -> bool | None:
+        """At once, if nobody has held it. None where the store can't tell who was first."""
+        if isinstance(store := self._blobs.store, Folder):
+            with contextlib.suppress(StoreFailed):
+                self._taken = store.create(self._key, self._text())
+                return self._taken
+        return None
 
     async def claim(self) -> bool:
         """Of workers that claim it together, the last to write gets it."""
@@ -65,7 +74,11 @@ class Lease:
     def end(self, release: bool, unrecorded: Spend = NOTHING) -> None:
         """A released lease lets the next try begin at once."""
         self._spent = lambda: unrecorded
-        if release and (self._exists or unrecorded != NOTHING):
+        if self._taken and unrecorded == NOTHING and self._writing.acquire(blocking=False):
+            _kept().discard(self)
+            with contextlib.suppress(StoreFailed):
+                self._blobs.store.remove(self._key)
+        elif (release or self._taken) and (self._exists or unrecorded != NOTHING):
             self._released = True
             self.renew()
         else:
@@ -88,11 +101,13 @@ class Lease:
         return self._token.encode() in (self._blobs.store.read(self._key) or b"")
 
     def _write(self) -> None:
+        self._blobs.store.write(self._key, self._text(), durably=False)
+        self._written_at = time.monotonic()
+
+    def _text(self) -> bytes:
         at = time.time() - (TERM - self._gap if self._released else 0)
         spend = self._spent().model_dump_json(exclude_defaults=True)
-        text = f"{at:.3f} {self._token} {self._stopped:d} {spend}"
-        self._blobs.store.write(self._key, text.encode(), durably=False)
-        self._written_at = time.monotonic()
+        return f"{at:.3f} {self._token} {self._stopped:d} {spend}".encode()
 
 
 @functools.cache

@@ -7,6 +7,7 @@ its end.
 import asyncio
 import contextlib
 import logging
+import math
 import random
 import time
 from collections.abc import Awaitable, Callable
@@ -17,13 +18,15 @@ from temporalio import activity
 
 from stretto.activities.runtime.call import Call, in_thread
 from stretto.activities.runtime.leases import TERM, Lease
-from stretto.activities.storage.blobs import receipt_key
+from stretto.activities.runtime.trails import Trail
+from stretto.activities.storage.blobs import in_call, receipt_key
 from stretto.activities.storage.stores import StoreFailed
 from stretto.core.code.registry import DefinedElsewhere
 from stretto.core.data.errors import StepError, StrettoError, TransientError, cancelled
 from stretto.core.data.failures import describe
 from stretto.core.data.usage import NOTHING, Spend
 from stretto.core.wire.calls import ELSEWHERE, FREE_KINDS, CallKind, Outcome
+from stretto.core.wire.runs import PRIVATE_QUEUE
 
 MAX_RETRY_AFTER = 300.0
 """A server that asks for a longer wait fails the call. Resume when it is back."""
@@ -31,6 +34,8 @@ PUTTING_AWAY = 2.0
 """Seconds that an answer which is in gets to reach the store when its call is stopped."""
 _STILL_RUNNING = 60.0
 """Seconds to wait for a function that goes on although its call was stopped."""
+_MAY_START_AHEAD = ("model", "function")
+_ABORTED = "/aborted"
 _MAX_BACKOFF = 30.0
 _MARGIN = 2.5
 """Seconds for clocks that differ, and for a lease to reach the store."""
@@ -39,8 +44,14 @@ log = logging.getLogger("stretto")
 
 
 class RunningCall:
-    def __init__(self, kind: CallKind, call: Call, work: Callable[[], Awaitable[Any]]) -> None:
+    task: asyncio.Task[None]
+    """Outlasts `ended` while the receipt is on its way to a bucket."""
+
+    def __init__(self, kind: CallKind, call: Call, run_id: str, queue: str) -> None:
         self.call = call
+        self.origin = f"{run_id}/{call.note.attempt}"
+        self.trail: Trail | None = None
+        """Set while it has a head start, and no activity has come for it."""
         self.holders = 0
         self.encoded = b""
         """The outcome as JSON, with no secret in it."""
@@ -54,8 +65,22 @@ class RunningCall:
         self._cut = NOTHING
         """What this call cost on workers that were stopped before they could say so."""
         self._recorded = True
-        self.task = asyncio.create_task(self._carry_out(work))
-        """Outlasts `ended` while the receipt is on its way to a bucket."""
+        self._shared = kind in _MAY_START_AHEAD and not queue.startswith(PRIVATE_QUEUE)
+
+    def start(self, work: Callable[[], Awaitable[Any]], *, look: bool) -> None:
+        """In an activity. With `look`, this worker may have made the call before."""
+        taken = self._lease.take() if self._shared else None
+        unrivalled = 0 if taken is False else _unrivalled_until(activity.info())
+        self.task = asyncio.create_task(self._carry_out(work, unrivalled, look or bool(taken)))
+
+    def start_ahead(self, work: Callable[[], Awaitable[Any]], trail: Trail) -> bool:
+        """Its activity, or its workflow task again, may go to any worker that serves the queue."""
+        if self._shared and not self._lease.take():
+            return False
+        self.trail = trail
+        trail.add(self._kind, self.call.note)
+        self.task = asyncio.create_task(self._carry_out(work, math.inf, True))
+        return True
 
     @property
     def failed(self) -> bool:
@@ -67,6 +92,8 @@ class RunningCall:
         `recorded` says whether its workflow will hear what it has cost.
         """
         self._recorded = recorded
+        if self.trail:
+            self.trail.keep(self._kind, self.call.note)
         if self.call.answered:
             asyncio.get_running_loop().call_later(PUTTING_AWAY, self._cut_off)
         else:
@@ -78,7 +105,7 @@ class RunningCall:
             outcome = self._outcome(error=error, origin="aborted")
             self._end(outcome, self._encode(outcome))
             self.call.cancelled.set()
-            self.task.cancel()
+            self.task.get_loop().call_soon(self.task.cancel)  # once it has begun, to end its lease
 
     def _spent(self) -> Spend:
         return self._cut + self.call.meter()
@@ -89,28 +116,39 @@ class RunningCall:
             await asyncio.wait_for(self.ended.wait(), seconds)
         return self.ended.is_set()
 
-    async def _carry_out(self, work: Callable[[], Awaitable[Any]]) -> None:
-        note, info = self.call.note, activity.info()
-        origin = f"{info.workflow_run_id}/{note.attempt}"
+    async def _carry_out(
+        self, work: Callable[[], Awaitable[Any]], unrivalled: float, look: bool
+    ) -> None:
+        note, origin = self.call.note, self.origin
+        in_call.set(True)
         remembered = self._kind not in FREE_KINDS
         try:
             outcome = None
-            unrivalled = _unrivalled_until(info)
             contested = time.time() > unrivalled
-            if remembered and (note.doubt or contested):
+            if self.trail:
+                await self.trail.write(synced=self.call.basis.effect)
+            if self.outcome:
+                raise asyncio.CancelledError
+            if remembered and (note.doubt or contested or look):
                 outcome = await self._made_elsewhere(origin, contested=contested)
             if outcome is None:
                 self._working = remembered
                 if remembered:
                     self._lease.keep(TERM if contested else unrivalled - time.time())
-                outcome = self._outcome(value=await work())
+                began, value = time.monotonic(), await work()
+                outcome = self._outcome(value=value, ms=round((time.monotonic() - began) * 1000))
             encoded = self._encode(outcome)
         except BaseException as error:  # a step that calls exit() must not take the worker along
             outcome = self.outcome or self._failed(error, origin)
             encoded = self._encode(outcome)
         # With no delivery to report it, the receipt is the only record, and goes to disk first.
         noted = not self._working or outcome is self.outcome
-        noted = noted or (self.holders > 0 and self._blobs.note_now(self._receipt, encoded))
+        if outcome is self.outcome and self.trail and self._recorded:
+            # Its activity may have gone to another worker, which must not make the call after all.
+            stopped = outcome.model_copy(update={"origin": f"{origin}{_ABORTED}"})
+            noted, encoded = False, self._encode(stopped)
+        awaited = self.holders or self.trail
+        noted = noted or bool(awaited and self._blobs.note_now(self._receipt, encoded))
         self._end(outcome, encoded)
         try:
             if not noted:
@@ -162,6 +200,8 @@ class RunningCall:
             receipt = await self._blobs.noted(self._receipt)
             try:
                 outcome = Outcome.model_validate_json(receipt)
+                if outcome.origin == f"{origin}{_ABORTED}":
+                    return outcome.model_copy(update={"origin": "aborted"})
                 if outcome.origin == origin if outcome.error else self._holds(outcome):
                     return outcome
                 if not outcome.error:  # made under other code, and counted then
@@ -181,7 +221,7 @@ class RunningCall:
                     "Wait for it to end, or restart its worker, then resume.",
                     "timeout",
                 )
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.2 if self._blobs.store.remote else 0.05)
 
     async def _note(self, text: bytes) -> None:
         try:

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -38,6 +39,8 @@ WORKER_PATIENCE = 600.0
 _SYNC_AFTER, _WARN_AFTER = 0.2, 3
 
 log = logging.getLogger("stretto")
+in_call = ContextVar("stretto_in_call", default=False)
+"""Also true in a call that has started ahead of its activity."""
 
 
 class _Writes(asyncio.Lock):
@@ -176,12 +179,13 @@ class Blobs:
         if not (self.sealing.loop and self.sealing.loop.is_running()):
             self.sealing.loop = asyncio.get_running_loop()
         # Temporal repeats a workflow task that waits, so those share the outage's clock.
-        outage = Outage() if activity.in_activity() else self._outage
+        working = in_call.get() or activity.in_activity()
+        outage = Outage() if working else self._outage
         while True:
             try:
                 done = await asyncio.get_running_loop().run_in_executor(threads(), work)
             except StoreFailed as failure:
-                if not (failure.passing or activity.in_activity()):
+                if not (failure.passing or working):
                     raise
                 # Not at once: a bucket may refuse a write for following another worker's.
                 lasts = time.monotonic() > max(began + _WARN_AFTER, self._quiet_until)

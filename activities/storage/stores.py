@@ -76,6 +76,13 @@ class Folder:
                 raise
             return _sync(folder)
 
+    def create(self, key: str, content: bytes) -> bool:
+        """False if it exists. Of all who try, one succeeds."""
+        with self._reported(), contextlib.suppress(FileExistsError):
+            self._fill(os.path.join(self.location, key), content, sync=False, only_new=True)
+            return True
+        return False
+
     def sync(self, keys: Iterable[str]) -> None:
         """Brings to disk what was written without `durably`."""
         paths = {key.rsplit("/", up)[0] for key in keys for up in range(key.count("/") + 1)}
@@ -114,12 +121,14 @@ class Folder:
             aside.unlink()
         return True
 
-    def _fill(self, path: str, content: bytes, *, sync: bool) -> None:
+    def _fill(self, path: str, content: bytes, *, sync: bool, only_new: bool = False) -> None:
         """Each call writes a receipt this way, and each system call lets other threads in."""
         mode = self._make(os.path.dirname(path), sync=sync) & 0o666
         try:
             descriptor, new = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), True
         except FileExistsError:
+            if only_new:
+                raise
             descriptor, new = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), False
         try:
             if new and mode != 0o600:

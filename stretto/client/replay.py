@@ -207,11 +207,20 @@ class _Witness(worker.Interceptor):
         witness = self
 
         class Outbound(worker.WorkflowOutboundInterceptor):
+            local = "", 0
+
             def start_activity(self, input: worker.StartActivityInput) -> Any:
                 if input.activity.startswith("stretto."):
                     note = unpack(CallNote, input.args[1])
-                    witness.course.called(note)
+                    if (note.key, note.attempt) != self.local:  # else it took too long for that
+                        witness.course.called(note)
                 return super().start_activity(input)
+
+            def start_local_activity(self, input: worker.StartLocalActivityInput) -> Any:
+                if input.activity == "stretto.function":
+                    witness.course.called(note := unpack(CallNote, input.args[1]))
+                    self.local = note.key, note.attempt
+                return super().start_local_activity(input)
 
             async def start_child_workflow(self, input: worker.StartChildWorkflowInput) -> Any:
                 witness.course.moves.append((input.id, _child_name(input.id)))

@@ -9,12 +9,18 @@ from datetime import timedelta
 from pydantic import BaseModel, ValidationError
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError, CancelledError, TimeoutError
+from temporalio.exceptions import (
+    ActivityError,
+    ApplicationError,
+    CancelledError,
+    FailureError,
+    TimeoutError,
+)
 
 from stretto.core.data.errors import ErrorInfo, StepError
 from stretto.core.data.plain import Json
 from stretto.core.data.usage import Account
-from stretto.core.wire.calls import ELSEWHERE, BlobLoad, CallKind, CallNote, Outcome
+from stretto.core.wire.calls import ELSEWHERE, BlobLoad, CallKind, CallNote, LocalCall, Outcome
 from stretto.core.wire.payloads import pack, unpack
 from stretto.core.wire.reuse import Needs
 from stretto.core.wire.runs import PRIVATE_QUEUE, Ambient
@@ -29,6 +35,10 @@ _MAX_DETOURS = 100
 MAX_EVENTS = 40_000
 MAX_HISTORY_BYTES = 40 * 2**20
 _STEPS_PER_TASK = 1000
+_LOCAL = "stretto.local"
+"""The patch from which on quick functions are local activities."""
+_LOCAL_IN_A_ROW = 8
+"""Until a workflow task ends, no signal arrives and no reader sees its calls."""
 _FEW, _SHORT_HISTORY = 16, 2**20
 _SLOWER_SHARED, _SLOWER_PRIVATE = 1.25, 1.5
 
@@ -40,6 +50,7 @@ _REDELIVERY = RetryPolicy(
     maximum_interval=timedelta(seconds=2),
     maximum_attempts=20,
 )
+_CANCELLED = Outcome(error=ErrorInfo(kind="cancelled", message="the call was cancelled"))
 
 
 @dataclass
@@ -64,6 +75,9 @@ class Calls:
         self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
         self._turn = asyncio.Lock()
         self._task = self._started = self.in_flight = 0
+        self._asked = self._local_in_a_row = 0
+        self._recorded = 0
+        """How many of the log's decisions are known to be in history."""
 
     async def pause(self) -> None:
         """Go on in the next workflow task: one that computes for 2 s counts as deadlocked."""
@@ -112,6 +126,8 @@ class Calls:
         """Raises a `StepError` once no try is left."""
         run, ambient = self._run, scope.ambient
         attempt, detours = 1, 0
+        self._asked += 1
+        alone = kind == "function" and ambient.pulse >= 1 and await self._is_alone()
         while True:
             async with self._room:
                 await self.check_history()
@@ -138,8 +154,10 @@ class Calls:
                     marks=run.log.take(),
                     needs=needs,
                     place=ambient.place,
+                    ahead=run.format > 1 and self._recorded == run.log.decisions,
                 )
-                outcome = await self._activity(kind, request, note, scope, release)
+                local, alone = alone and not run.open_work, False
+                outcome = await self._activity(kind, request, note, scope, release, local=local)
             if outcome.origin == ELSEWHERE and (detours := detours + 1) < _MAX_DETOURS:
                 continue  # the worker that runs this line has the function
             # A worker may have aborted it for a workflow task that then didn't count.
@@ -163,6 +181,17 @@ class Calls:
                 "limit",
             )
 
+    async def _is_alone(self) -> bool:
+        """A local activity would hold up other calls, and several at once may not replay."""
+        work, asked = self._run.open_work, self._asked
+        if self.in_flight or self._local_in_a_row >= _LOCAL_IN_A_ROW or self._run.format == 1:
+            return False
+        if not workflow.patched(_LOCAL):
+            return False
+        first = not work
+        await work.follow(workflow.wait_condition(lambda: True), lambda: None)
+        return first and asked == self._asked
+
     def _has_room(self) -> bool:
         few = len(self._run.open_work) < _FEW
         return few and workflow.info().get_current_history_size() < _SHORT_HISTORY
@@ -185,28 +214,52 @@ class Calls:
         note: CallNote,
         scope: Caller | None,
         release: Release | None = None,
+        *,
+        local: bool = False,
     ) -> Outcome:
         if self._run.open_work.closing and kind != "turn":
             raise asyncio.CancelledError
         if rehearsal := host().rehearsal:
             return rehearsal.perform(kind, request, note)
-        handle = workflow.start_activity(
-            f"stretto.{kind}",
-            args=[pack(request), pack(note)],
-            result_type=RawValue,
-            activity_id=note.key,
-            summary=note.path[-200:] + f" (try {note.attempt})" * (note.attempt > 1) or None,
-            start_to_close_timeout=_NO_LIMIT,
-            heartbeat_timeout=_HEARTBEAT_TIMEOUT * max(1, note.pulse),
-            retry_policy=_REDELIVERY,
-            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
-        )
-        stopped, task = False, workflow.info().get_current_history_length()
+        name, arguments = f"stretto.{kind}", [pack(request), pack(note)]
+        summary = note.path[-200:] + f" (try {note.attempt})" * (note.attempt > 1) or None
+        stopped, task, decisions = False, 0, self._run.log.decisions
+
+        def schedule() -> workflow.ActivityHandle[RawValue]:
+            nonlocal task
+            task, self._local_in_a_row = workflow.info().get_current_history_length(), 0
+            return workflow.start_activity(
+                name,
+                args=arguments,
+                result_type=RawValue,
+                activity_id=note.key,
+                summary=summary,
+                start_to_close_timeout=_NO_LIMIT,
+                heartbeat_timeout=_HEARTBEAT_TIMEOUT * max(1, note.pulse),
+                retry_policy=_REDELIVERY,
+                cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+            )
+
+        handle = None if local else schedule()
         self.in_flight += 1
+
+        async def ended() -> Outcome:
+            nonlocal handle
+            if handle is None:
+                self._local_in_a_row += 1
+                if outcome := await _locally(name, arguments, summary):
+                    return outcome
+                if stopped:
+                    self._run.log.put_back(note.marks)
+                    return _CANCELLED
+                handle = schedule()
+            outcome = unpack(Outcome, await handle)
+            self._recorded = max(self._recorded, decisions)
+            return outcome
 
         async def settle() -> Outcome:
             try:
-                outcome = unpack(Outcome, await handle)
+                outcome = await ended()
             except ActivityError as error:
                 outcome = _failure(error)
             finally:
@@ -219,14 +272,34 @@ class Calls:
 
         def stop() -> None:
             nonlocal stopped
-            unsent = not stopped and task == workflow.info().get_current_history_length()
+            unsent = handle and not stopped and task == workflow.info().get_current_history_length()
             if unsent and self._run.format > 1:  # so it never reaches history
                 self._run.log.put_back(note.marks)
-            if not stopped and handle.cancel() and not workflow.unsafe.is_replaying():
+            if (
+                not stopped
+                and (not handle or handle.cancel())
+                and not workflow.unsafe.is_replaying()
+            ):
                 host().abort(note.name)
             stopped = True
 
         return await self._run.open_work.follow(settle(), stop)
+
+
+async def _locally(name: str, arguments: list[RawValue], summary: str | None) -> Outcome | None:
+    """None unless the worker has made the call at once. It is never cancelled, being so short."""
+    try:
+        made: RawValue = await workflow.execute_local_activity(
+            name,
+            args=arguments,
+            result_type=RawValue,
+            summary=summary,
+            start_to_close_timeout=_NO_LIMIT,
+            retry_policy=RetryPolicy(maximum_attempts=1),
+        )
+    except FailureError:
+        return None
+    return unpack(LocalCall, made).outcome
 
 
 def _succeeded(outcome: Outcome) -> Outcome:
@@ -243,7 +316,7 @@ def _failure(error: ActivityError) -> Outcome:
             except ValidationError:
                 info = ErrorInfo(kind="error", message=error.cause.message)
         case CancelledError():
-            info = ErrorInfo(kind="cancelled", message="the call was cancelled")
+            return _CANCELLED
         case TimeoutError():
             info = ErrorInfo(
                 kind="connection",

@@ -16,6 +16,7 @@ from stretto.core.wire.runs import EVENT_LOG, WAITING
 from stretto.core.wire.search import BY_STATE, BY_STEP
 
 _PATIENCE = 1.0
+_DECISIONS = ("decision", "approval_resolved", "restored")
 
 
 class EventLog:
@@ -26,9 +27,12 @@ class EventLog:
         self._along: list[LogEntry] = []
         self._memo: dict[str, Json] = {}
         self._taken_at, self.count = self.now(), 0
+        self.decisions = 0
+        """How many entries have told of something that a later call may depend on."""
 
     def add(self, type: str, path: str, span: str, data: dict[str, Json]) -> None:
         self.count += 1
+        self.decisions += type in _DECISIONS
         self._waiting.append(LogEntry(type=type, path=path, span=span, at=self.now(), data=data))
 
     def reused(self, path: str, span: str, data: dict[str, Json]) -> None:

@@ -8,16 +8,25 @@ from pydantic import ValidationError
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
 
+from stretto.activities.runtime.trails import read_trail
 from stretto.activities.storage.blobs import Blobs, receipt_key
 from stretto.client.history.family import walk
 from stretto.client.history.histories import Histories, LiveHistories
-from stretto.client.history.records import CallEnded, CallStarted, Closed, Record, Started
+from stretto.client.history.records import (
+    CallEnded,
+    CallStarted,
+    Closed,
+    Continued,
+    Record,
+    Started,
+    local_type,
+)
 from stretto.core.data.plain import Json, blob_id, digest
 from stretto.core.data.results import Result
 from stretto.core.data.usage import NOTHING, Spend
 from stretto.core.wire.calls import FREE_KINDS, Answer, CallNote, LogEntry, Outcome, UserMessage
 from stretto.core.wire.reuse import Place
-from stretto.core.wire.runs import FORMAT, PLAN_ACTIVITY, Carry, Journal, RunRequest
+from stretto.core.wire.runs import FORMAT, Carry, Journal
 from stretto.workflows.runtime.resume.effects import standing
 
 _CHILD = re.compile(r"/.*-[0-9a-f]{10}$")
@@ -48,7 +57,7 @@ async def write_journal(
                 earlier = await blobs.get(start) if start else b"" if open else content
                 goes_on = bool(carry and not open)
                 journal = _parsed(earlier) if goes_on else await whole(blobs, earlier)
-                open.append(_Draft(record.request, journal, goes_on))
+                open.append(_Draft(record, journal, goes_on))
             elif record:
                 open[-1].take_in(record)
             else:
@@ -116,7 +125,7 @@ def _is_foreign(event: HistoryEvent) -> bool:
         case "activity_task_scheduled":
             return not about.activity_type.name.startswith("stretto.")
         case "marker_recorded" if "data" in about.details:
-            return PLAN_ACTIVITY.encode() not in about.details["data"].payloads[0].data
+            return not local_type(about).startswith("stretto.")
         case "start_child_workflow_execution_initiated":
             return not _CHILD.search(about.workflow_id)
         case "signal_external_workflow_execution_initiated":
@@ -127,10 +136,12 @@ def _is_foreign(event: HistoryEvent) -> bool:
 
 
 class _Draft:
-    def __init__(self, request: RunRequest, journal: Journal, carry: bool) -> None:
+    def __init__(self, start: Started, journal: Journal, carry: bool) -> None:
         self.result: Result[Any] | None = None
         self._carry = carry
-        self.request = request
+        self.request = request = start.request
+        self._lineage, self._histories = start.lineage, [start.history]
+        self._asked: set[tuple[str, int]] = set()
         self.spent: dict[str, Spend] = {}
         """In this run: by each step's budget, and under the empty name in all."""
         self.journal = journal
@@ -171,6 +182,9 @@ class _Draft:
         match record:
             case CallStarted(kind, note) if kind not in FREE_KINDS:
                 self._unanswered[note.key] = record
+                self._asked.add((note.key, note.attempt))
+            case Continued(run_id):
+                self._histories.append(run_id)
             case CallEnded(kind, note, outcome) if kind not in FREE_KINDS:
                 self._ended(note, outcome, kind == "model" or kind == "function")
                 if outcome.error is None or outcome.origin not in (None, "aborted"):
@@ -202,13 +216,21 @@ class _Draft:
                     journal.answers[answer["id"]] = Answer.model_validate(answer)
 
     async def read_receipts(self, blobs: Blobs) -> None:
-        """A call may have finished after it was cancelled, or on a worker that then died."""
+        """A call may have finished after it was cancelled, or on a worker that then died.
+
+        One that had a head start may be missing from history altogether.
+        """
+        for history in self._histories:
+            for kind, note in await read_trail(blobs, self._lineage, history):
+                if (note.key, note.attempt) not in self._asked:
+                    self._unanswered.setdefault(note.key, CallStarted(kind, note))
         for call in self._unanswered.values():
             note, known = call.note, self.journal.calls.get(call.note.key)
             with suppress(ValidationError):
                 receipt = await blobs.noted(receipt_key(note.lineage, note.key))
                 outcome = Outcome.model_validate_json(receipt)
-                if outcome.error is None and not (known and known.depends == outcome.depends):
+                new = outcome.error is None and not (known and known.depends == outcome.depends)
+                if new or (outcome.error and (note.key, note.attempt) not in self._asked):
                     self._ended(note, outcome, True)
                 if outcome.depends:
                     self._started(note, outcome.effect)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
 from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.failure.v1 import Failure
-from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.history.v1 import HistoryEvent, MarkerRecordedEventAttributes
 from temporalio.common import RawValue
 from temporalio.converter import DataConverter
 
@@ -21,8 +22,16 @@ from stretto.core.wire.approvals import (
     read_answer,
     read_message,
 )
-from stretto.core.wire.calls import Answer, CallKind, CallNote, LogEntry, Outcome, UserMessage
-from stretto.core.wire.payloads import can_be_stored, content, unpack
+from stretto.core.wire.calls import (
+    Answer,
+    CallKind,
+    CallNote,
+    LocalCall,
+    LogEntry,
+    Outcome,
+    UserMessage,
+)
+from stretto.core.wire.payloads import can_be_stored, content, payload_of, unpack
 from stretto.core.wire.runs import CLOSING, EVENT_LOG, PLAN_ACTIVITY, Closing, RunRequest
 
 _marks = TypeAdapter(list[LogEntry])
@@ -38,6 +47,8 @@ class Started:
     request: RunRequest
     lineage: str
     task_queue: str
+    history: str
+    """The run id under which this history began, which a reset keeps."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +129,11 @@ async def decoded(converter: DataConverter, payload: Payload) -> RawValue:
     return cast(RawValue, (await converter.decode([payload], [RawValue]))[0])
 
 
+def local_type(marker: MarkerRecordedEventAttributes) -> str:
+    """The activity type of a local activity's marker."""
+    return str(json.loads(marker.details["data"].payloads[0].data).get("activity_type"))
+
+
 def _time(event: HistoryEvent) -> float:
     return event.event_time.seconds + event.event_time.nanos / 1e9
 
@@ -138,9 +154,11 @@ class Reader:
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED:
                 return [await self._started(about)]
             case EventType.EVENT_TYPE_MARKER_RECORDED if "result" in about.details:
-                if PLAN_ACTIVITY.encode() in about.details["data"].payloads[0].data:
+                if (made := local_type(about)).startswith("stretto."):
                     raw = await self._raw(about.details["result"].payloads[0])
-                    return [Planned(unpack(RunRequest, raw))]
+                    if made == PLAN_ACTIVITY:
+                        return [Planned(unpack(RunRequest, raw))]
+                    return self._local(unpack(LocalCall, raw), _time(event))
             case EventType.EVENT_TYPE_ACTIVITY_TASK_SCHEDULED:
                 return await self._scheduled(event, about)
             case EventType.EVENT_TYPE_ACTIVITY_TASK_COMPLETED:
@@ -215,7 +233,7 @@ class Reader:
         argument = content(raw) if raw else b""
         request = RunRequest.read(about.workflow_type.name, argument).under(self._id)
         lineage = request.lineage or about.original_execution_run_id
-        return Started(request, lineage, about.task_queue.name)
+        return Started(request, lineage, about.task_queue.name, about.original_execution_run_id)
 
     async def _scheduled(self, event: HistoryEvent, about: Any) -> list[Record]:
         prefix, _, kind = about.activity_type.name.partition(".")
@@ -225,6 +243,17 @@ class Reader:
         call = CallStarted(kind, note, _time(event), about.input.payloads[0])
         self._calls[event.event_id] = call
         return [*self._shown(note.marks), call]
+
+    def _local(self, call: LocalCall, at: float) -> list[Record]:
+        if not (call.note and call.outcome):
+            return []
+        request = payload_of(to_json(call.request)).payload
+        started = CallStarted("function", call.note, at, request)
+        return [
+            *self._shown(call.note.marks),
+            started,
+            CallEnded("function", call.note, call.outcome, at),
+        ]
 
     def _shown(self, entries: list[LogEntry]) -> list[Record]:
         for entry in entries:

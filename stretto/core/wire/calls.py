@@ -89,6 +89,8 @@ class CallNote(Data):
     marks: list[LogEntry] = []
     needs: Needs = Needs()
     place: Place | None = None
+    ahead: bool = False
+    """It may start before its workflow task is committed: all decisions so far are in history."""
 
     @property
     def name(self) -> str:
@@ -118,6 +120,8 @@ class Outcome(Data):
     """The try that failed, so that a redelivery of it gives the same failure."""
     depends: Depends = {}
     effect: bool = False
+    ms: int = 0
+    """How long its work took, if that succeeded."""
     stale: bool = False
     """An earlier run's effect, which has ended only now, and has other dependencies."""
 
@@ -127,6 +131,14 @@ class FunctionCall(Data):
     metered: bool = False
     value: Value
     values: dict[str, Json] = {}
+
+
+class LocalCall(Data):
+    """A local activity's result, since Temporal records no more of one. Empty if it took long."""
+
+    request: Json = None
+    note: CallNote | None = None
+    outcome: Outcome | None = None
 
 
 class Returned(Data):
