@@ -59,7 +59,7 @@ class Batches(list[Batch]):
         self.on_create: Callable[[Batch], Awaitable[Fail | None]] | None = None
         """Runs once a batch is accepted, before the client hears of it. A `Fail` goes instead."""
         self.refusal: Fail | None = None
-        """The answer to every submission."""
+        """The answer to every submission. A 401 or a 404 answers all else about batches too."""
         self.slow_cancel = False
         """A cancelled batch goes on until it has all its answers, or `end` is called."""
         self._tasks: set[asyncio.Task[None]] = set()
@@ -71,7 +71,9 @@ class Batches(list[Batch]):
             require(
                 not claude or "anthropic-version" in http.headers, "anthropic-version: required"
             )
-            if kind == "files":
+            if self.refusal and self.refusal.status in (401, 404):
+                said: Any = self.refusal
+            elif kind == "files":
                 said = await self._file(http, id, action)
             elif id:
                 said = self._one(http.method, id, action, claude)
@@ -143,7 +145,7 @@ class Batches(list[Batch]):
         async def answer(id: str) -> None:
             batch.results[id] = await answering(http, batch.endpoint, batch.bodies[id], id)
 
-        everything = asyncio.gather(*map(answer, batch.bodies), return_exceptions=True)
+        everything: Any = asyncio.gather(*map(answer, batch.bodies), return_exceptions=True)
         stop = asyncio.ensure_future(batch._stop.wait())
         await asyncio.wait([everything, stop], return_when=asyncio.FIRST_COMPLETED)
         everything.cancel()

@@ -62,8 +62,8 @@ async def serve(http: web.BaseRequest, script: Script, strict: bool) -> web.Stre
 
 def _request(http: web.BaseRequest, api: Api, body: Json, started_at: float) -> Request:
     tools = [t.get("function", t).get("name") or t["type"] for t in body.get("tools") or ()]
-    sent = body, http.headers, http.path, started_at
-    return Request(body["model"], api.NAME, *api.read(body), tools, *sent)
+    about = body["model"], api.NAME, *api.read(body), tools
+    return Request(*about, body, http.headers, http.path, started_at)
 
 
 def _admit(request: Request, script: Script, key: str, strict: bool) -> Fail | None:
