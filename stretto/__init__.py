@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from stretto.client.evaluation.scoring import Evaluation as Evaluation
     from stretto.client.evaluation.tuning import Tuning as Tuning
     from stretto.client.handle import Handle as Handle
+    from stretto.client.inspecting.calls import Call as Call
+    from stretto.client.inspecting.diffs import Diff as Diff
     from stretto.client.opening import connect as connect
     from stretto.core.code.context import Context as Context
     from stretto.core.code.meter import Meter as Meter

@@ -26,6 +26,8 @@ _COMMANDS = {
     "Look": [
         ("runs", "runs:runs", "List runs."),
         ("show", "show:show", "Show a run's steps as a timeline, with their cost."),
+        ("calls", "inspecting:calls", "List a run's calls, made or reused."),
+        ("diff", "inspecting:diff", "Compare two runs, step by step."),
         ("watch", "show:watch", "Print a run's events as they happen."),
         ("files", "files:files", "List or download a run's files."),
     ],

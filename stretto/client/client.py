@@ -21,12 +21,12 @@ from stretto.client.conversations import Conversation, Conversations, History, s
 from stretto.client.handle import Handle
 from stretto.client.history.histories import LiveHistories, start_of
 from stretto.client.ids import checked_id, chosen_id, id_taken, new_id
-from stretto.client.inspecting.forking import Fork
+from stretto.client.inspecting.diffs import Diff, diff_of
 from stretto.client.launcher import Launcher
 from stretto.client.listing import RunInfo, list_runs
 from stretto.client.liveness import has_worker
 from stretto.client.replay import Replay, replay_run
-from stretto.client.resuming import Changes, Resume, ResumeOptions, same_job
+from stretto.client.resuming import Changes, Fork, Resume, ResumeOptions, same_job
 from stretto.core.code.hints import reach
 from stretto.core.code.typed import restore
 from stretto.core.data.errors import StepError, UsageError
@@ -281,6 +281,10 @@ class Client:
 
     def _named(self, step: Any) -> Any:
         return self.plugin.host.catalog[step] if isinstance(step, str) else step
+
+    async def diff(self, a: str, b: str) -> Diff:
+        """The latest runs under two ids, step by step. It spends nothing and needs no worker."""
+        return await diff_of(self.connection, a, b)
 
     def handle(self, id: str) -> Handle[Any]:
         """The latest run under this id, whoever started it."""

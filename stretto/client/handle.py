@@ -20,6 +20,8 @@ from stretto.client.connection import Connection
 from stretto.client.events.reading import read_events
 from stretto.client.history.histories import LiveHistories, known
 from stretto.client.history.progress import progress
+from stretto.client.inspecting.calls import Call
+from stretto.client.inspecting.contents import fill_in, listing_of
 from stretto.client.liveness import has_worker, latest_state
 from stretto.client.messages import delivered
 from stretto.core.data.errors import RunNotFound, UsageError, suggest
@@ -115,6 +117,15 @@ class Handle(Generic[Out]):
     async def files(self) -> list[File]:
         """Every file that a step has made so far, oldest first. `source` is that step's path."""
         return (await progress(self.connection, self.id, self.run_id)).files
+
+    async def calls(self, *, contents: bool = True) -> list[Call]:
+        """Every call so far, made or reused, oldest first. With `contents`, each has its
+        `request` and `response`, without secrets.
+        """
+        listing = await listing_of(self.connection, self.id, self.run_id)
+        if contents:
+            await fill_in(self.connection, self.id, listing, listing.found.values())
+        return [each.call for each in listing.found.values()]
 
     async def transcript(self, event: Compacted) -> list[Message]:
         """All of the agent's messages up to this summary, each with its `role` and `text`."""

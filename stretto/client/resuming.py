@@ -1,5 +1,6 @@
 """What a resume keeps and changes, and starting it in place of the earlier run."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypedDict
@@ -13,6 +14,7 @@ from stretto.client.handle import Handle
 from stretto.client.history.histories import Histories, LiveHistories, records, start_of
 from stretto.client.history.journal import write_journal
 from stretto.client.history.records import Planned, Started
+from stretto.client.inspecting.forking import forked, inherited
 from stretto.client.launcher import Launcher
 from stretto.client.rehearsing import by_step, rehearse_there
 from stretto.client.waiting import closed
@@ -25,7 +27,7 @@ from stretto.core.steps.step import Step
 from stretto.core.wire.calls import LogEntry
 from stretto.core.wire.plans import PipelinePlan, Plan, parts, walk
 from stretto.core.wire.reuse import Choices, PlannedStep, Rehearsal
-from stretto.core.wire.runs import FORMAT, RunRequest
+from stretto.core.wire.runs import FORMAT, PRIOR, Conversation, RunRequest
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import is_private
 
@@ -213,6 +215,28 @@ class Resume:
     async def _journal(self, run_ids: list[str], drafts: dict[str, bytes] | None) -> str:
         blobs = self.client.connection.blobs
         return await write_journal(self.source, blobs, self.was, run_ids, drafts)
+
+
+class Fork(Resume):
+    """A resume under a new id."""
+
+    async def start(self) -> Handle[Any]:
+        request, launcher = await self._request(None), self.client.launcher
+        blobs = self.client.connection.blobs
+        own: dict[str, Any] = {"lineage": forked(self.last.lineage)}
+        if so_far := request.conversation:  # it sees what came before, but is no turn itself
+            journal = json.loads(await blobs.get(request.journal or ""))
+            waited = journal.get("decisions", {}).get(PRIOR) or {"prior": so_far.prior}
+            own["conversation"] = Conversation(prior=waited["prior"], named=False)
+        try:
+            return await launcher.launch(
+                self.id, request.model_copy(update=own), self.step, self.task_queue
+            )
+        except WorkflowAlreadyStartedError:
+            raise UsageError(f'run "{self.id}" exists. Resume it, or choose a new id.') from None
+
+    async def _journal(self, run_ids: list[str], drafts: dict[str, bytes] | None) -> str:
+        return await inherited(self.client.connection, self.was, run_ids)
 
 
 async def _check_names(

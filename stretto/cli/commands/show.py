@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from stretto.cli.commands.inspecting import show_call
 from stretto.cli.connecting import open_client
 from stretto.cli.failures import FAILED
 from stretto.cli.options import JsonFlag, RunId
@@ -31,8 +32,15 @@ _LOOK_EVERY = 3
 _MOST_SIBLINGS = 50
 
 
-async def show(id: RunId, /, *, json: JsonFlag = False) -> None:
-    """Show a run's steps as a timeline, with their cost."""
+async def show(id: RunId, /, *, call: str | None = None, json: JsonFlag = False) -> None:
+    """Show a run's steps as a timeline, with their cost.
+
+    Args:
+        call: Show this call whole: its id from `stretto calls`, or its step's path.
+    """
+    if call is not None:
+        await show_call(id, call, json=json)
+        return
     async with open_client() as client:
         handle = client.handle(id)
         await handle.status()  # which closes a run that was cancelled with no worker

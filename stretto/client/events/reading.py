@@ -18,7 +18,7 @@ from stretto.client.connection import Connection
 from stretto.client.events.order import Feed, Merge, Position
 from stretto.client.events.text import Progress, about, excerpts
 from stretto.client.history import records
-from stretto.client.history.histories import LiveHistories, start_of
+from stretto.client.history.histories import LiveHistories
 from stretto.core.data.errors import RunNotFound, UsageError
 from stretto.core.wire.calls import CallNote, LogEntry
 from stretto.core.wire.events import CallFinished, CallStarted, Event, RunFinished, RunStarted
@@ -46,10 +46,7 @@ async def read_events(
     teller = _Teller(id, hub, cursor)
     root = await source.describe(id, run_id)
     going = root.status == WorkflowExecutionStatus.RUNNING
-    if (first := root.raw_info.first_run_id) not in ("", root.run_id):
-        with contextlib.suppress(RunNotFound):  # its first history may be past the retention
-            if (await start_of(source, id, root.run_id)).request.continued:
-                root = await source.describe_history(id, first)
+    root = await source.first_history(root)
     until = time.time_ns() if going and not follow else None
     bell = asyncio.Event()
     with contextlib.ExitStack() as stack:

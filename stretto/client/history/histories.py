@@ -87,6 +87,16 @@ class LiveHistories:
         with known(id):
             return await self._temporal.get_workflow_handle(id, run_id=run_id).describe()
 
+    async def first_history(
+        self, run: WorkflowExecutionDescription
+    ) -> WorkflowExecutionDescription:
+        """Of a run that may have gone on in fresh ones, unless that is past the retention."""
+        if (first := run.raw_info.first_run_id) not in ("", run.run_id):
+            with contextlib.suppress(RunNotFound):
+                if (await start_of(self, run.id, run.run_id)).request.continued:
+                    return await self.describe_history(run.id, first)
+        return run
+
     async def runs_up_to(self, latest: WorkflowExecutionDescription) -> list[str]:
         """Every run under its id that the server's index has so far, oldest first, and itself."""
         return [

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from datetime import timedelta
 
 import pytest
 
@@ -25,7 +24,7 @@ async def fork(app, name, of=None, **options):
             return failure.result
 
 
-async def test_a_fork_pays_only_for_the_edit_and_outlives_the_original(app, models):
+async def test_a_fork_pays_only_for_the_edit_and_leaves_the_original(app, models):
     app.write(SHOP + "    main = compose('main', writer, charge, last)")
     first = await app.run("x" * 20_000)
     app.edit('"last", model', '"last", instructions="Be brief.", model')
@@ -35,7 +34,6 @@ async def test_a_fork_pays_only_for_the_edit_and_outlives_the_original(app, mode
     assert second.usage == second.stages[2].usage
     async with app.connect() as client:
         assert await client.handle(app.id).result() == first
-        await client.delete(app.id, grace=timedelta(0))
     app.edit("Be brief.", "Be briefer.")
     assert (await fork(app, "c", of=second.id)).text == first.text
     assert (len(app.effects), len(models.calls("writer")), len(models.calls("last"))) == (1, 1, 3)
