@@ -18,6 +18,7 @@ from stretto.client.history.records import (
     Reader,
     Record,
     Started,
+    is_our_child,
 )
 from stretto.core.data.errors import RunNotFound, StepError
 
@@ -53,7 +54,8 @@ class Workflow:
         for event in self.events:
             if event.HasField("child_workflow_execution_started_event_attributes"):
                 child = event.child_workflow_execution_started_event_attributes.workflow_execution
-                yield child.workflow_id, child.run_id
+                if is_our_child(child.workflow_id):
+                    yield child.workflow_id, child.run_id
         if later := event.workflow_execution_continued_as_new_event_attributes.new_execution_run_id:
             yield self.id, later
 

@@ -1,6 +1,5 @@
 """Reads what earlier runs finished into the journal that a resumed run starts from."""
 
-import re
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +18,7 @@ from stretto.client.history.records import (
     Continued,
     Record,
     Started,
+    is_our_child,
     local_type,
 )
 from stretto.core.data.plain import Json, blob_id, digest
@@ -29,7 +29,6 @@ from stretto.core.wire.reuse import Place
 from stretto.core.wire.runs import FORMAT, Carry, Journal
 from stretto.workflows.runtime.resume.effects import standing
 
-_CHILD = re.compile(r"/.*-[0-9a-f]{10}$")
 _BY_KEY = ("calls", "acted", "wasted", "decisions", "answers", "children", "charged", "carried")
 
 
@@ -127,7 +126,7 @@ def _is_foreign(event: HistoryEvent) -> bool:
         case "marker_recorded" if "data" in about.details:
             return not local_type(about).startswith("stretto.")
         case "start_child_workflow_execution_initiated":
-            return not _CHILD.search(about.workflow_id)
+            return not is_our_child(about.workflow_id)
         case "signal_external_workflow_execution_initiated":
             return not about.signal_name.startswith(("stretto.", "cancel_race", "message"))
         case "workflow_execution_update_accepted":

@@ -1,6 +1,7 @@
 """Reads Temporal's history events as what they mean to a run. Needs no worker."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -35,6 +36,8 @@ from stretto.core.wire.payloads import can_be_stored, content, payload_of, unpac
 from stretto.core.wire.runs import CLOSING, EVENT_LOG, PLAN_ACTIVITY, Closing, RunRequest
 
 _marks = TypeAdapter(list[LogEntry])
+is_our_child = re.compile(r"/.*-[0-9a-f]{10}$").search
+"""By its workflow id. A flow may start children of the user's own, which are no part of the run."""
 _ASTRAY = (
     "on replay, a flow made other calls than its history has. Its code has changed, or it depends "
     "on a clock, randomness, a set's order or asyncio.as_completed (use temporalio.workflow's). "
@@ -178,10 +181,11 @@ class Reader:
                     raw = await self._raw(about.upserted_memo.fields[EVENT_LOG])
                     return self._shown(_marks.validate_json(content(raw)))
             case EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED:
-                return [ChildStarted(about.workflow_id, None)]
+                if is_our_child(about.workflow_id):
+                    return [ChildStarted(about.workflow_id, None)]
             case EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
-                child = about.workflow_execution
-                return [ChildStarted(child.workflow_id, child.run_id)]
+                if is_our_child((child := about.workflow_execution).workflow_id):
+                    return [ChildStarted(child.workflow_id, child.run_id)]
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED:
                 if about.signal_name in (*ANSWER_FIELDS, MESSAGE) and about.input.payloads:
                     return await self._answer(about.signal_name, about.input.payloads)

@@ -3,13 +3,17 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from datetime import timedelta
 
 import pytest
-from temporalio import workflow
+from temporalio import activity, workflow
 from temporalio.common import RawValue
+from temporalio.worker import Worker
 
 from stretto import Agent, RunFailed, compose, flow, step
 from stretto.testing import Fail, Use
+
+MINUTE = timedelta(minutes=1)
 
 
 @pytest.fixture
@@ -325,3 +329,34 @@ async def test_a_flow_may_call_what_cannot_act_directly(client):
         return double(await inner(n))
 
     assert (await client.run(outer, 2)).output == 4
+
+
+@workflow.defn(sandboxed=False)
+class Shipping:
+    @workflow.run
+    async def run(self, order: str) -> str:
+        return await workflow.execute_activity("book", order, start_to_close_timeout=MINUTE)
+
+
+async def test_its_own_activities_and_children_are_done_once(client, id, failure, gates):
+    booked = []
+
+    @activity.defn
+    async def book(what: str) -> str:
+        booked.append(what)
+        return f"{what} {len(booked)}"
+
+    @flow
+    async def order(text: str) -> list[str]:
+        options = {"task_queue": id, "start_to_close_timeout": MINUTE}
+        seen = [await workflow.execute_activity(book, text, **options) for _ in range(2)]
+        seen.append(await workflow.execute_child_workflow(Shipping.run, "box", task_queue=id))
+        await gates("a", "b")
+        return seen
+
+    async with Worker(client.temporal, task_queue=id, workflows=[Shipping], activities=[book]):
+        await failure(client.run(order, "x", id=id))
+        await failure(client.resume(id, order))
+        assert (await client.resume(id, order)).output == ["x 1", "x 2", "box 3"]
+        assert (await client.run(order, "x", id=id)).output == ["x 1", "x 2", "box 3"]
+    assert booked == ["x", "x", "box"]
