@@ -91,7 +91,10 @@ def side_by_side(
     workloads: Sequence[str],
     rounds: int | None,
 ) -> None:
-    """Stretto in two environments, and how much longer it takes in the second."""
+    """Stretto in two environments, and how much longer it takes in the second.
+
+    The change is the median of the rounds' own, since a machine's speed drifts by more than that.
+    """
     script = [sys.executable, HERE / "entrants" / "with_stretto.py"]
     processes = {way: lab.converse(script, **env) for way, env in ways.items()}
     for process in processes.values():
@@ -99,12 +102,13 @@ def side_by_side(
         process.ask(job="review", runs=8, at_once=4)
     rows = []
     for name in workloads:
-        for row, took in measure(lab, WORKLOADS[name], processes, rounds).items():
-            first, second = (took[way] for way in ways)
-            row = name if row == "time" else row
-            rows.append(
-                [_title(row), duration(first), duration(second), f"{second / first - 1:+.1%}"]
-            )
+        work, orders = WORKLOADS[name], (processes, dict(reversed(processes.items())))
+        found = [measure(lab, work, orders[n % 2], 1) for n in range(rounds or work.rounds)]
+        for row in found[0]:
+            pairs = [[each[row][way] for way in ways] for each in found]
+            change = statistics.median(second / first - 1 for first, second in pairs)
+            times = (duration(statistics.median(each)) for each in zip(*pairs, strict=True))
+            rows.append([_title(name if row == "time" else row), *times, f"{change:+.1%}"])
     table(title, ["Time a run", *ways, "Change"], rows)
 
 
