@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -33,25 +34,24 @@ class Listing:
     def __init__(self, model: ModelInfo) -> None:
         self._model = model
         self.context_window = model.context_window
-        self._minute = datetime.min
-        self._prices: dict[object, tuple[ModelPrice, list[int]]] = {}
-        self._rates: dict[object, tuple[Decimal, list[Decimal]]] = {}
+        self._price = lru_cache(maxsize=16)(self._price_at)
+        self._rates = lru_cache(maxsize=16)(
+            lambda case, least: _rates(self._price(*case)[0], least)
+        )
 
     def cost(self, tokens: Tokens, terms: Terms | None = None) -> float:
-        """In USD, at the price of this day and hour."""
-        now = datetime.now(UTC).replace(second=0, microsecond=0)
-        if now != self._minute:
-            self._minute, self._prices, self._rates = now, {}, {}
-        if (case := frozenset((terms or {}).items())) not in self._prices:
-            price = self._model.get_prices(now, dict(case))
-            tiered = (getattr(each, "tiers", ()) for each in vars(price).values())
-            self._prices[case] = price, [tier.start for tiers in tiered for tier in tiers]
-        price, starts = self._prices[case]
+        """In USD, at the price of this minute."""
+        case = datetime.now(UTC).replace(second=0, microsecond=0), *(terms or {}).items()
+        starts = self._price(*case)[1]
         least = max((start + 1 for start in starts if tokens.input > start), default=0)
-        if (case, least) not in self._rates:
-            self._rates[case, least] = _rates(price, least)
-        fixed, rates = self._rates[case, least]
+        fixed, rates = self._rates(case, least)
         return float(fixed + sum(rate * count for rate, count in zip(rates, tokens, strict=True)))
+
+    def _price_at(self, time: datetime, *terms: tuple[str, str]) -> tuple[ModelPrice, list[int]]:
+        """With the numbers of input tokens at which it rises."""
+        price = self._model.get_prices(time, dict(terms))
+        tiered = (getattr(each, "tiers", ()) for each in vars(price).values())
+        return price, [tier.start for tiers in tiered for tier in tiers]
 
 
 def _rates(price: ModelPrice, least: int) -> tuple[Decimal, list[Decimal]]:

@@ -15,6 +15,7 @@ _FREE_FORM = ("output", "options", "budget", "compact")
 _ITEM = re.compile(r"(?:\([^()]*+\)|[^,])++")
 _ADVICE = {
     "budget": "Give USD as a bare number, or {usd: 2, tokens: 50000}.",
+    "cache": "Give true, false or always.",
     "compact": "Give true, false, or {at: 50000, model: openai:gpt-6-luna}.",
     "timeout": "Give seconds as a bare number.",
     "stagger": "Give seconds as a bare number.",
