@@ -38,6 +38,8 @@ class Close:
 
 closes: dict[str, Close] = {}
 """By Temporal's run id."""
+unrecorded: dict[str, Close] = {}
+"""Those whose result is given, until Temporal has it too."""
 
 
 class ClosingRunner(UnsandboxedWorkflowRunner):
@@ -97,7 +99,7 @@ def give_results_early(worker: Worker) -> None:
         close = closes.get(comp.run_id)
         completes = (each.HasField(_COMPLETE) for each in comp.successful.commands)
         if close and close.commands and not close.given.done() and any(completes) and close.note():
-            close.queue = worker.task_queue
+            close.queue, unrecorded[comp.run_id] = worker.task_queue, close
             close.given.set_result(None)
         await send(comp)
 

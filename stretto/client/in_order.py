@@ -7,12 +7,12 @@ from typing import Any
 from temporalio.service import ServiceClient
 
 from stretto.core.wire.outages import MAX_OUTAGE
-from stretto.workers.early_results import Close, closes
+from stretto.workers.early_results import Close, unrecorded
 
 
 async def recorded(matches: Callable[[Close], bool]) -> None:
     loop = asyncio.get_running_loop()  # another thread's may be blocked on this one
-    given = (each for each in list(closes.values()) if each.given.done() and matches(each))
+    given = filter(matches, list(unrecorded.values()))
     if polls := [each.recorded for each in given if each.recorded.get_loop() is loop]:
         await asyncio.wait(polls, timeout=MAX_OUTAGE)
 
@@ -33,7 +33,9 @@ class InOrder(ServiceClient):
         self._service.update_api_key(api_key)
 
     async def _rpc_call(self, rpc: str, req: Any, resp_type: Any, **options: Any) -> Any:
-        if closes and not getattr(req, "wait_new_event", False):  # which follows it to its close
+        if unrecorded and not getattr(
+            req, "wait_new_event", False
+        ):  # which follows it to its close
             run = getattr(req, "execution", getattr(req, "workflow_execution", req))
             id, lists = getattr(run, "workflow_id", None), rpc.endswith("_workflow_executions")
             await recorded(lambda close: lists or close.id == id)

@@ -21,7 +21,7 @@ from stretto.core.data.results import Result
 from stretto.core.wire.outages import MAX_OUTAGE, Outage
 from stretto.core.wire.payloads import unpack
 from stretto.core.wire.runs import WAITING
-from stretto.workers.early_results import Close, closes
+from stretto.workers.early_results import Close, closes, unrecorded
 from stretto.workers.private_queue import is_private, served_here
 
 _CHECK_EVERY = 3
@@ -96,9 +96,9 @@ def _recorded(run_id: str, poll: asyncio.Task[HistoryEvent]) -> None:
     if over or not close.given.done():  # or else its worker may yet have to repeat the close
         del closes[run_id]
     completed = over and poll.result().HasField("workflow_execution_completed_event_attributes")
-    if close.given.done() and not completed:
-        unrecorded = "run %s gave its result, but Temporal has no record of that: stretto resume %s"
-        log.warning(unrecorded, close.id, close.id)
+    if unrecorded.pop(run_id, None) and not completed:
+        warning = "run %s gave its result, but Temporal has no record of that: stretto resume %s"
+        log.warning(warning, close.id, close.id)
 
 
 async def _close_event(connection: Connection, id: str, run_id: str | None) -> HistoryEvent:

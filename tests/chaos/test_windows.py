@@ -1,0 +1,132 @@
+"""Between a call's start and its commit: nothing is repeated, unapproved or free of charge."""
+
+import pytest
+import temporalio.bridge.worker
+
+from stretto import Agent, connect, pipeline, step
+from stretto.testing import Use
+
+TOKENS = 5
+"""The output of each scripted answer."""
+done = []
+
+
+@step
+def post(text: str) -> str:
+    done.append(text)
+    return f"posted {text}"
+
+
+@step(approval=True)
+def pay(text: str) -> str:
+    done.append(f"paid {text}")
+    return "paid"
+
+
+a, b = Agent("a", model="openai:a", tools=[post, pay]), Agent("b", model="openai:b")
+both = pipeline("both").step(a).step(b)
+
+
+@pytest.fixture(autouse=True)
+def nothing_done():
+    done.clear()
+
+
+@pytest.fixture(params=["private", "shared"])
+async def caller(request, client, home, models, standing_worker):
+    if request.param == "private":
+        yield client
+        return
+    async with (
+        standing_worker([a, both]) as queue,
+        connect(home=home, settings=models.settings, task_queue=queue) as opened,
+    ):
+        yield opened
+
+
+@pytest.fixture
+def fail_task(monkeypatch):
+    """The first workflow task with `cue` in its commands fails, once `meanwhile` is done."""
+    encode = temporalio.bridge.worker.encode_completion
+
+    def arrange(cue, meanwhile):
+        failed = []
+
+        async def or_fail(completion, *given, **options):
+            if not failed and cue in completion.SerializeToString():
+                failed.append(completion.run_id)
+                await meanwhile()
+                raise OSError("the test fails this workflow task")
+            return await encode(completion, *given, **options)
+
+        monkeypatch.setattr(temporalio.bridge.worker, "encode_completion", or_fail)
+        return failed
+
+    return arrange
+
+
+async def answered(models, count):
+    """Or it has had time enough: a worker may choose to give a call no head start."""
+    try:
+        await models.wait_for(lambda: sum(each.finished for each in models.requests) >= count, 2)
+    except (TimeoutError, AssertionError):
+        return
+
+
+async def test_a_failed_task_repeats_neither_its_effect_nor_its_call(
+    caller, models, fail_task, history, id
+):
+    models.on("a", Use("post", {"text": "x"}), "done")
+    failed = fail_task(b"posted x", lambda: answered(models, 2))
+    result = await caller.run(a, "go", id=id)
+    assert failed
+    assert (result.text, done, len(models.requests)) == ("done", ["x"], 2)
+    assert result.usage.output_tokens == 2 * TOKENS
+    await history(id)
+
+
+async def test_a_message_that_comes_during_a_failed_task_is_read_and_every_call_is_charged(
+    caller, models, fail_task, plain, id
+):
+    async def meanwhile():
+        await answered(models, 2)
+        await plain.get_workflow_handle(id).signal("message", "in French")
+
+    models.on("a", Use("post", {"text": "x"}), lambda request: f"after {request.prompt}")
+    fail_task(b"posted x", meanwhile)
+    result = await caller.run(a, "go", id=id)
+    assert (result.text, done) == ("after in French", ["x"])
+    assert result.usage.output_tokens == len(models.requests) * TOKENS
+
+
+async def test_a_call_of_a_task_that_a_cancel_overtakes_is_kept_for_the_resume(
+    caller, models, fail_task, failure, plain, id
+):
+    async def meanwhile():
+        await answered(models, 2)
+        await plain.get_workflow_handle(id).cancel()
+
+    models.on("a", "from a").on("b", "from b")
+    fail_task(b"both/b", meanwhile)
+    await failure(caller.run(both, "go", id=id))
+    result = await caller.resume(id, both)
+    assert result.text == "from b"
+    assert [request.model for request in models.requests if request.finished] == ["a", "b"]
+    assert result.usage.output_tokens >= 2 * TOKENS
+
+
+async def test_without_a_cache_an_effect_waits_for_its_approval_and_nothing_is_repeated(
+    home, models, standing_worker, eventually, id
+):
+    models.on("a", Use("post", {"text": "x"}), Use("pay", {"text": "y"}), "done")
+    async with (
+        standing_worker([a], max_cached_workflows=0) as queue,
+        connect(home=home, settings=models.settings, task_queue=queue) as caller,
+    ):
+        handle = await caller.start(a, "go", id=id)
+        [request] = await eventually(handle.approvals)
+        assert done == ["x"]
+        await handle.approve(request)
+        result = await handle.result()
+    assert (done, len(models.requests)) == (["x", "paid y"], 3)
+    assert result.usage.output_tokens == 3 * TOKENS
