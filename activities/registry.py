@@ -94,4 +94,13 @@ def activities(
 
         return perform
 
-    return [define(kind) for kind in HANDLERS]
+    def define_batching(kind: calls.CallKind) -> Callable[..., Any]:
+        @activity.defn(name=f"stretto.{kind}")
+        async def perform(work: RawValue, note: RawValue) -> RawValue:
+            from stretto.activities.turns import batching
+
+            return await batching.perform(work, note, services)
+
+        return perform
+
+    return [*map(define, HANDLERS), define_batching("batch"), define_batching("unclaimed")]

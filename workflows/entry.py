@@ -157,9 +157,10 @@ async def _result(outside: Scope) -> Result[Any]:
         if prior := await take_turn(run, outside.calls):
             outside = outside.but(prior=prior)
         await outside.reuse.begin(outside, plan, parent.label if parent else plan.name)
-        scope = outside.enter(plan, request.value, parent.label if parent else None)
-        scope.tally.earlier = run.tally.earlier
-        return await scope.perform(plan, request.value)
+        async with outside.calls.batches.within(outside, request.within, plan, request.value):
+            scope = outside.enter(plan, request.value, parent.label if parent else None)
+            scope.tally.earlier = run.tally.earlier
+            return await scope.perform(plan, request.value)
     except RunFailed as failure:
         return failure.result
     except asyncio.CancelledError:

@@ -12,6 +12,7 @@ import pydantic_core
 from stretto.activities.models.answer import Answer
 from stretto.activities.models.api import Bridged, ModelApi, ModelRequest
 from stretto.activities.models.attachments import with_contents
+from stretto.activities.models.batches.requests import through_batch
 from stretto.activities.models.caching import (
     Prefixes,
     cacheable_prefix,
@@ -66,6 +67,15 @@ class Servers:
                 carrier: Any = await asyncio.to_thread(_carrier_class, bridged)
                 self._carriers[bridged] = self._services.get(carrier)
 
+    def learnt(
+        self, model: str, endpoint: Endpoint, request: ModelRequest, options: dict[str, Json]
+    ) -> tuple[Endpoint, dict[str, str], set[str]]:
+        """Where the request goes, its `_cases`, and the features that it is known to go without."""
+        if endpoint.other_api is ChatCompletions and not Responses.can_say(request, options):
+            endpoint = dataclasses.replace(endpoint, api=ChatCompletions, other_api=Responses)
+        cases = _cases(model, endpoint, request, options)
+        return endpoint, cases, {name for name in cases if (name, cases[name]) in self._refused}
+
     async def send(
         self,
         model: str,
@@ -75,16 +85,10 @@ class Servers:
         call: Call,
     ) -> Answer:
         """Sends it, and again without any optional feature that the server refuses by name."""
-        if endpoint.other_api is ChatCompletions and not Responses.can_say(request, options):
-            endpoint = dataclasses.replace(endpoint, api=ChatCompletions, other_api=Responses)
-        cases = _cases(model, endpoint, request, options)
-        without = {name for name, case in cases.items() if (name, case) in self._refused}
+        endpoint, cases, without = self.learnt(model, endpoint, request, options)
         sent, refusal, for_good = None, None, True
         while True:
-            route = endpoint.by_other_api() if "this_api" in without else endpoint
-            answer = Answer(model, route.api, _without(request, without), call)
-            kept = {k: v for k, v in options.items() if k != "temperature" or k not in without}
-            body = _body(answer.api, kept)
+            route, answer, body = _draft(model, endpoint, request, options, without, call)
             if refusal and body == sent:
                 raise refusal
             try:
@@ -102,6 +106,20 @@ class Servers:
                 log.warning("%s takes no temperature, so it is asked without one.", model)
             self._refused |= {(name, cases[name]) for name in without & cases.keys()}
         return answer
+
+
+def _draft(
+    model: str,
+    endpoint: Endpoint,
+    request: ModelRequest,
+    options: dict[str, Json],
+    without: Set[str],
+    call: Call,
+) -> tuple[Endpoint, Answer, bytes]:
+    route = endpoint.by_other_api() if "this_api" in without else endpoint
+    answer = Answer(model, route.api, _without(request, without), call)
+    kept = {k: v for k, v in options.items() if k != "temperature" or k not in without}
+    return route, answer, _body(answer.api, kept)
 
 
 def _cases(
@@ -148,12 +166,15 @@ async def ask(
     limits = endpoint.limits.max_concurrency, endpoint.limits.requests_per_second
     room = functools.partial(services.get(Queues).place, f"provider {endpoint.name}", *limits)
 
-    async def send() -> Answer:
+    async def written() -> ModelRequest:
         whole = messages
         if any(message.files for message in messages):  # only now, or a queue would hold them all
             whole = await asyncio.to_thread(lambda: [with_contents(m) for m in messages])
         request = _request(model, endpoint, setup, whole, max_tokens)
-        request = dataclasses.replace(request, cache=cache, on_begin=on_begin)
+        return dataclasses.replace(request, cache=cache)
+
+    async def send() -> Answer:
+        request = dataclasses.replace(await written(), on_begin=on_begin)
         async with loading_price(model, services.settings), call.timed():
             return await servers.send(model, endpoint, request, options, call)
 
@@ -162,6 +183,13 @@ async def ask(
     prefix = services.get(Prefixes).of((account, fixed)) if fixed else None
     if prefix and cache == "once" and len(messages) == 1 and is_sent_again(prefix, call.note):
         cache = "shared"
+    if call.note.batch:
+        request = await written()
+        first, _, without = servers.learnt(model, endpoint, request, options)
+        if said := await through_batch(
+            model, *_draft(model, first, request, options, without, call)
+        ):
+            return said
     async with once_cached(None if cache == "once" else prefix, call.note) as on_begin:
         answer = await services.get(Throttles).of(model, account).send(call, room, send)
     return answer.message()

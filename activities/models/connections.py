@@ -7,7 +7,7 @@ import json
 import ssl
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet
@@ -29,6 +29,8 @@ from stretto.core.data.plain import Json
 MAX_RESPONSE_BYTES = 256 * 2**20
 _MAX_ERROR_BYTES = 2**16
 _CONNECT_SECONDS = 10.0
+_SLOWEST_UPLOAD = 100_000
+"""Bytes a second."""
 _KEEP_ALIVE_SECONDS = 30.0
 _LINGER_SECONDS = 0.1
 """How long to wait, after the last event, for the end that lets a connection be used again."""
@@ -100,6 +102,32 @@ class Connections:
                 raise broken(error, endpoint) from None
         except ServerFault as fault:
             raise Failure(fault.body, None, response.headers) from None
+
+    @contextlib.asynccontextmanager
+    async def opened(
+        self, endpoint: Endpoint, method: str, address: str, given: dict[str, Any]
+    ) -> AsyncIterator[httpx.Response]:
+        """The successful response to a request that is no model call. It is never sent again."""
+        given |= {
+            "headers": {"user-agent": "stretto"} | given.get("headers", {}) | endpoint.headers
+        }
+        stall, params = endpoint.limits.stall_timeout, given.pop("params", {})
+        request = httpx.Request(
+            method,
+            httpx.URL(address, params=httpx.QueryParams(endpoint.query).merge(params)),
+            extensions={"timeout": {"connect": _CONNECT_SECONDS, "read": stall}},
+            **given,
+        )
+        _on_connect.set(lambda reused: None)
+        try:
+            async with asyncio.timeout(stall + len(request.read()) / _SLOWEST_UPLOAD):
+                response = await self._transport(endpoint).handle_async_request(request)
+            async with contextlib.aclosing(response):
+                if not response.is_success:
+                    raise Failure(await _error(response), response.status_code, response.headers)
+                yield response
+        except _BROKEN as error:
+            raise broken(error, endpoint) from None
 
     async def _send(
         self, transport: _Transport, request: httpx.Request, billable: Callable[[bool], None]

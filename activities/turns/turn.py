@@ -4,6 +4,7 @@ import asyncio
 
 from stretto.activities import acp
 from stretto.activities.models.ask import ask
+from stretto.activities.models.batches.requests import Gathered
 from stretto.activities.models.prices import has_price, spend_of, unpriced
 from stretto.activities.models.providers import provider_for
 from stretto.activities.models.structured import check_answer, is_object
@@ -34,6 +35,8 @@ async def take_turn(turn: Turn, call: Call) -> Reply:
             if isinstance(turn.compact, Compact) and turn.compact.model:
                 await _require_price(turn.compact.model, call.services.settings)
         if model.startswith("acp:"):
+            if call.note.batch == "gather":
+                raise Gathered
             reply = await acp.converse(model, setup, messages, turn, call)
             said = Message(role="assistant", text=reply.text, model=model)
         else:

@@ -12,7 +12,7 @@ from cyclopts import Parameter
 from stretto.cli.options import BudgetUsd, Context, Model
 from stretto.core.data.errors import UsageError
 from stretto.core.data.files import File
-from stretto.core.data.limits import MAX_INPUT_BYTES, checked_budget, parse_json
+from stretto.core.data.limits import MAX_INPUT_BYTES, checked_budget, checked_span, parse_json
 from stretto.core.data.plain import Json
 from stretto.core.data.usage import Budget
 from stretto.core.data.values import Input
@@ -25,6 +25,7 @@ class Terms:
 
     Args:
         budget_tokens: Stop at this many tokens, earlier tries included.
+        within: When the result is due, as in 6h. Uses batch APIs, at half price.
         redo: Let this step act again, where it has changed since it did.
         keep: Keep what this step did, though it has changed since.
     """
@@ -32,6 +33,7 @@ class Terms:
     model: Model = None
     budget: BudgetUsd = None
     budget_tokens: Annotated[int | None, Parameter(metavar="N")] = None
+    within: Annotated[str | None, Parameter(metavar="TIME")] = None
     context: Context = None
     redo: Annotated[list[str] | None, Parameter(metavar="STEP")] = None
     keep: Annotated[list[str] | None, Parameter(metavar="STEP")] = None
@@ -41,6 +43,7 @@ def read_terms(given: Terms | None) -> dict[str, Any]:
     """As the client's `ResumeOptions`."""
     terms = vars(given or Terms())
     budget = read_budget(terms["budget"], terms.pop("budget_tokens"))
+    terms["within"] = checked_span(terms["within"])
     return terms | {"context": read_context(terms["context"] or ()), "budget": budget}
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Protocol, TypedDict
 
 from temporalio.client import WorkflowExecutionDescription
@@ -19,7 +20,7 @@ from stretto.client.launcher import Launcher
 from stretto.client.rehearsing import by_step, rehearse_there
 from stretto.client.waiting import closed
 from stretto.core.data.errors import DefinitionError, StepError, UsageError, listed, suggest
-from stretto.core.data.limits import checked_budget
+from stretto.core.data.limits import checked_budget, checked_span
 from stretto.core.data.results import Result
 from stretto.core.data.usage import Budget
 from stretto.core.data.values import Value, essence, to_json
@@ -46,6 +47,8 @@ class ResumeOptions(TypedDict, total=False):
     """Replaces the model of every agent in the run."""
     budget: float | Budget | None
     """The new total, earlier runs included. A cap that it doesn't name stays."""
+    within: str | float | timedelta | None
+    """When the result is due, such as `"6h"`. Model calls use batch APIs while there is time."""
     context: dict[str, Any] | None
     """JSON values for `Context.values`. They are stored with the run, so hold no secrets."""
     redo: Sequence[str] | None
@@ -80,6 +83,7 @@ class Changes:
             budget = request.budget.model_copy(update=budget.model_dump(exclude_none=True))
         new = {
             "budget": budget,
+            "within": checked_span(self.options.get("within")),
             "values": context and to_json(context),
             "model": self.options.get("model"),
             "value": self.rows,

@@ -7,6 +7,7 @@ from temporalio import activity, client, worker
 from stretto.activities.models.prices import has_price, spend_of
 from stretto.activities.models.providers import BRIDGE
 from stretto.core.data.settings import Price, Settings
+from stretto.core.wire.batches import BatchWork
 from stretto.core.wire.calls import CallNote, PriceCheck
 from stretto.core.wire.payloads import pack, unpack
 from stretto.core.wire.turns import Turn
@@ -86,6 +87,10 @@ class _Inbound(worker.ActivityInboundInterceptor):
             case "stretto.model", [request, note]:
                 turn = await self._rerouting.turn(unpack(Turn, request), unpack(CallNote, note))
                 input.args = [pack(turn), note]
+            case "stretto.batch", [request, note]:
+                work = unpack(BatchWork, request)
+                calls = [(await self._rerouting.turn(*call), call[1]) for call in work.calls]
+                input.args = [pack(work.model_copy(update={"calls": calls})), note]
             case "stretto.prices", [request, _]:
                 for model in unpack(PriceCheck, request).models:
                     await self._rerouting.stand_in(model)

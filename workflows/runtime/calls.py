@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 
 from pydantic import BaseModel, ValidationError
 from temporalio import workflow
@@ -24,6 +25,7 @@ from stretto.core.wire.calls import ELSEWHERE, BlobLoad, CallKind, CallNote, Loc
 from stretto.core.wire.payloads import pack, unpack
 from stretto.core.wire.reuse import Needs
 from stretto.core.wire.runs import PRIVATE_QUEUE, Ambient
+from stretto.workflows.runtime.batches.gathering import Batches
 from stretto.workflows.runtime.budgets.reservations import Release
 from stretto.workflows.runtime.budgets.tallies import Tally
 from stretto.workflows.runtime.host import host
@@ -74,6 +76,7 @@ class Calls:
         self._run = run
         self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
         self._turn = asyncio.Lock()
+        self.batches = Batches(run, lambda: self.in_flight)
         self._task = self._started = self.in_flight = 0
         self._asked = self._local_in_a_row = 0
         self._recorded = 0
@@ -128,12 +131,14 @@ class Calls:
         attempt, detours = 1, 0
         self._asked += 1
         alone = kind == "function" and ambient.pulse >= 1 and await self._is_alone()
+        reserve = partial(run.budgets.reserve, scope.path, scope.tally, request, self.free_call)
         while True:
-            async with self._room:
+            async with (
+                self.batches.turn_of(scope, request, key, needs, reserve) as held,
+                self._room,
+            ):
                 await self.check_history()
-                release = await run.budgets.reserve(
-                    scope.path, scope.tally, request, self.free_call
-                )
+                release = held or await reserve()
                 note = CallNote(
                     run=run.id,
                     lineage=run.lineage,
@@ -153,6 +158,7 @@ class Calls:
                     roomy=self._has_room(),
                     marks=run.log.take(),
                     needs=needs,
+                    batch="take" if ambient.due and kind == "model" else "",
                     place=ambient.place,
                     ahead=run.format > 1 and self._recorded == run.log.decisions,
                 )

@@ -63,15 +63,15 @@ async def in_child(
         if (result := Result.model_validate(carried["result"])).error:
             raise RunFailed(result)
         return result
-    async with scope.reuse.rollover.admitted():
+    own = digest(key, run.lineage) if ambient.trial else key  # recorded runs may share keys
+    id = f"{run.id}/{label[:100]}-{own[:10]}"
+    async with scope.reuse.rollover.admitted(), scope.calls.batches.child(scope, id):
         await scope.calls.check_history()
         journal = run.journal.children.get(key, journal)
         if not journal:  # one that has run before may need nothing new
             await run.budgets.afford(scope.tally)
         if run.open_work.closing:
             raise asyncio.CancelledError
-        own = digest(key, run.lineage) if ambient.trial else key  # recorded runs may share keys
-        id = f"{run.id}/{label[:100]}-{own[:10]}"
         request = RunRequest(
             stretto=run.format,
             name=plan.name,

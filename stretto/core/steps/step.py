@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from types import FunctionType, GenericAlias
 from typing import Any, Generic, Literal, Self, TypedDict, Unpack, overload
 
@@ -123,6 +124,7 @@ class Step(Generic[In, Out]):
         key: str | Callable[[In], object] | None = ...,
         concurrency: int = ...,
         on_error: Literal["finish", "stop"] = ...,
+        within: str | float | timedelta | None = ...,
         name: str | None = ...,
         **limits: Unpack[Limits],
     ) -> Step[list[In], list[Out]]: ...
@@ -133,6 +135,7 @@ class Step(Generic[In, Out]):
         key: str | Callable[[In], object] | None = ...,
         concurrency: int = ...,
         on_error: Literal["collect"],
+        within: str | float | timedelta | None = ...,
         name: str | None = ...,
         **limits: Unpack[Limits],
     ) -> Step[list[In], list[Row[Out]]]: ...
@@ -142,6 +145,7 @@ class Step(Generic[In, Out]):
         key: Any = None,
         concurrency: int = CONCURRENCY,
         on_error: str = "finish",
+        within: str | float | timedelta | None = None,
         name: str | None = None,
         **limits: Unpack[Limits],
     ) -> Step[Any, Any]:
@@ -149,10 +153,12 @@ class Step(Generic[In, Out]):
 
         After a row fails, `finish` runs the others and then fails, `stop` fails at once, and
         `collect` completes with a `Row` for each. `key`, a field or a pure function, names rows.
+        With `within`, such as `"6h"`, model calls go through batch APIs while there is time.
         """
         name = name or f"{self.name}-map"
         by, held = _key(key, name, self.input_type)
         fields: dict[str, Any] = {"concurrency": concurrency, "on_error": on_error}
+        fields |= {} if within is None else {"within": within}
         plan = planned(MapPlan, "map", name, step=self.plan, key=by, **fields, **limits)
         each = self.output_type
         if on_error == "collect":

@@ -25,10 +25,12 @@ CallKind = Literal[
     "check",
     "keep",
     "turn",
+    "batch",
+    "unclaimed",
 ]
 """Each is the activity type `stretto.<kind>`."""
 
-FREE_KINDS = ("prices", "load", "today", "check", "keep", "turn")
+FREE_KINDS = ("prices", "load", "today", "check", "keep", "turn", "batch")
 """The kinds that are free and safe to repeat, so nothing remembers them."""
 
 ELSEWHERE = "elsewhere"
@@ -86,6 +88,8 @@ class CallNote(Data):
     """Kept out of the run's events."""
     roomy: bool = False
     """The outcome may stay in history up to `MEDIUM`, not only `SMALL`."""
+    batch: Literal["", "gather", "take"] = ""
+    """Under `within=`: only write the request, or look first for a batch's answer to it."""
     marks: list[LogEntry] = []
     needs: Needs = Needs()
     place: Place | None = None

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from stretto.core.code.registry import find, version_of
 from stretto.core.code.skills import SkillRef
 from stretto.core.data.files import RelativePath
+from stretto.core.data.limits import Span
 from stretto.core.data.plain import Data, Json, Schema, digest
 from stretto.core.data.usage import Budget
 from stretto.core.wire.turns import Compact
@@ -187,6 +188,7 @@ class MapPlan(Options):
     key: str | FunctionPlan | None = None
     concurrency: int = Field(default=CONCURRENCY, ge=1, le=MAX_CONCURRENCY)
     on_error: OnError = "finish"
+    within: Span | None = None
 
 
 class Candidate(Data):
@@ -316,7 +318,7 @@ def grown(plan: Any, field: str, part: Data) -> Any:
 
 
 _LIMITS = {"timeout", "retries", "budget", "approval", "max_tokens", "max_turns", "output_type"}
-_LIMITS |= {"cache", "compact", "max_tool_result"}
+_LIMITS |= {"within", "cache", "compact", "max_tool_result"}
 
 
 def _substance(part: Any, outline: bool = False) -> Json:

@@ -51,6 +51,11 @@ class _Layout(Data):
 async def map(plan: MapPlan, value: Value, scope: Scope) -> Result[Any]:
     if value.form == "shard":
         return await work_on_shard(plan, value, scope)
+    async with scope.calls.batches.within(scope, plan.within, plan, value):
+        return await _map(plan, value, scope)
+
+
+async def _map(plan: MapPlan, value: Value, scope: Scope) -> Result[Any]:
     if value.form == "batch":
         return await _batch(plan, Batch.model_validate(value.data), scope)
     rows = value.data if isinstance(value.data, list) else restore(value.data, list)

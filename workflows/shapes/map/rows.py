@@ -16,6 +16,7 @@ from stretto.core.data.values import Value
 from stretto.core.wire.plans import MapPlan
 from stretto.core.wire.reuse import ROW
 from stretto.core.wire.shards import Job, Key, Report, Shard
+from stretto.workflows.runtime.batches.slots import work_in
 from stretto.workflows.runtime.scope import Scope
 
 _HOPELESS_AFTER = {"auth": 3, "quota": 3, "config": 3, "connection": 100}
@@ -53,6 +54,7 @@ class Rows:
         self._shard, self._keep = shard, keep
         self._waiting = deque(shard.jobs)
         self._lanes: dict[asyncio.Task[None], None] = {}
+        self._room: asyncio.Semaphore | None = None
         self._fault: BaseException | None = None
         self._streak: tuple[str, int] = "", 0
         self._completed = 0
@@ -79,7 +81,9 @@ class Rows:
         self._waiting.clear()
 
     async def run(self, slots: int, on_idle: Callable[[], None] = lambda: None) -> Report:
-        self.widen(len(self._waiting) if self._scope.reuse.rehearsal else slots)
+        if self._scope.ambient.due:
+            self._room, on_idle = asyncio.Semaphore(slots), lambda: None
+        self.widen(len(self._waiting) if self._room or self._scope.reuse.rehearsal else slots)
         try:
             while self._lanes and not self._stopped:
                 await self._change()
@@ -117,6 +121,7 @@ class Rows:
             self._waiting.clear()
 
     async def _lane(self) -> None:
+        work_in(self._room)
         while self._waiting:
             await self._row(self._waiting.popleft())
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import Any
 
 from temporalio import workflow
@@ -16,6 +17,7 @@ from stretto.core.wire.calls import BlobLoad
 from stretto.core.wire.plans import MapPlan, changed
 from stretto.core.wire.reuse import STEP
 from stretto.core.wire.shards import SHARD_SLOTS, Order, Report, Shard
+from stretto.workflows.runtime.batches.slots import work_in
 from stretto.workflows.runtime.children import in_child
 from stretto.workflows.runtime.messaging import parent_id
 from stretto.workflows.runtime.scope import Scope
@@ -56,6 +58,9 @@ class Shards:
         self._told: set[str] = set()
         self._thrift = 0.0
         self._news = False
+        self._awake = ceil(plan.concurrency / SHARD_SLOTS)
+        """Under `within=` all shards are open, and so many at a time share the slots."""
+        self._room = asyncio.Semaphore(self._awake) if scope.ambient.due else None
 
     async def run(self, shards: list[Shard]) -> list[Report]:
         waiting = deque((number, shard) for number, shard in enumerate(shards) if shard.size)
@@ -76,7 +81,10 @@ class Shards:
         return [Report(halt=self._halt), *self._reports]
 
     def _lend(self, waiting: deque[tuple[int, Shard]]) -> None:
-        free = self._plan.concurrency - sum(each.slots for each in self._open)
+        while self._room and waiting:
+            each = _Open(slots=self._plan.concurrency // self._awake, wanted=0)
+            self._open[each] = asyncio.create_task(self._child(each, *waiting.popleft()))
+        free = 0 if self._room else self._plan.concurrency - sum(each.slots for each in self._open)
         if self._scope.reuse.rehearsal:  # where a row that would run never frees its slot
             free = len(waiting) * SHARD_SLOTS
         for each in self._open:
@@ -102,6 +110,7 @@ class Shards:
 
     async def _child(self, each: _Open, number: int, shard: Shard) -> None:
         scope, run = self._scope, self._scope.run
+        work_in(self._room)
 
         async def returned(sender: str, notice: Json) -> None:
             each.slots, each.wanted = each.slots - notice["slots"], 0

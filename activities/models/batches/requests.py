@@ -1,0 +1,85 @@
+"""A call's two visits to a batch: to hand in its request, and later to take its answer."""
+
+import dataclasses
+import json
+
+from stretto.activities.models.answer import Answer
+from stretto.activities.models.api import ModelRequest, ServerFault
+from stretto.activities.models.batches.apis import APIS
+from stretto.activities.models.batches.shelf import Answered, Shelf
+from stretto.activities.models.failures import Failure, classify
+from stretto.activities.models.listings import BATCH
+from stretto.activities.models.prices import has_price
+from stretto.activities.models.providers import Endpoint
+from stretto.activities.runtime.call import Call
+from stretto.activities.runtime.services import Services
+from stretto.core.data.errors import StepError, TransientError
+from stretto.core.data.plain import digest
+from stretto.core.wire.turns import Message
+
+
+@dataclasses.dataclass(eq=False)
+class Gathered(Exception):
+    """Ends a turn that was begun only for its request. It has no `line` if it can't be batched."""
+
+    model: str = ""
+    api: str = ""
+    id: str = ""
+    line: str = ""
+
+
+class NoBatchApi(set[str]):
+    """The base URLs at which this worker has found none."""
+
+    def __init__(self, services: Services) -> None:
+        super().__init__()
+
+
+async def through_batch(model: str, route: Endpoint, draft: Answer, body: bytes) -> Message | None:
+    """None where the request must be sent directly."""
+    call, request = draft.call, draft.api.request
+    id = f"{call.idempotency_key}-{digest(model, route.base, request.max_tokens)[:12]}"
+    if call.note.batch == "gather":
+        api = next((name for name, (kind, _) in APIS.items() if kind is route.api), None)
+        if api is None or route.base in call.services.get(NoBatchApi):
+            raise Gathered
+        fields = {k: v for k, v in json.loads(body).items() if not k.startswith("stream")}
+        raise Gathered(model, api, id, APIS[api][1].line(id, api, fields))
+    shelf = Shelf(call)
+    if (stored := await shelf.answer(id)) is None:
+        return None
+    await has_price(model, call.services.settings)
+    try:
+        answer = read(model, stored, request, call)
+        message = answer.message()
+    except (Failure, StepError) as failure:
+        await shelf.remove(f"answers/{id}")  # so that the next try is asked anew
+        if isinstance(failure, StepError):
+            raise
+        error = classify(failure, route, model, call.services.secrets)
+        # A direct request has meanwhile found which feature this server refuses.
+        failure.in_stream = False
+        if call.note.retries and failure.names(route.api.optional) & request.without:
+            raise TransientError(str(error), retry_after=0) from None
+        if isinstance(error, TransientError):
+            raise error from None
+        return None  # where it can do without that feature, or fails at no cost
+    call.answered = True
+    await shelf.put_answer(id, stored.model_copy(update={"taken": True}))
+    return message
+
+
+def read(model: str, stored: Answered, request: ModelRequest, call: Call) -> Answer:
+    """Sets the call's meter. Raises `Failure` for an error."""
+    if stored.status != 200:
+        raise Failure(stored.body, stored.status, {})
+    answer = Answer(model, APIS[stored.api][0], request, call)
+    answer.api.terms |= BATCH
+    try:
+        answer.api.read_whole(stored.body)
+    except ServerFault as fault:
+        raise Failure(fault.body, None, {}) from None
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Failure(f"something that is not in its API's form ({error!r})", None, {}) from None
+    answer.set_billable(not stored.counted_by)
+    return answer

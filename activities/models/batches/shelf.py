@@ -1,0 +1,102 @@
+"""What a lineage keeps of its batches, beside its receipts: requests, records and answers."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from typing import Literal, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from stretto.activities.runtime.call import Call
+from stretto.activities.storage.blobs import receipts_folder
+from stretto.core.data.plain import Json
+
+_AT_ONCE = 64
+_Kept = TypeVar("_Kept", bound=BaseModel)
+
+
+class Part(BaseModel):
+    """Requests to one model, each as the line or item that its API takes, by its id."""
+
+    model: str
+    api: str
+    lines: dict[str, str] = {}
+
+
+class Record(BaseModel):
+    """One batch. It is stored before each step that the provider might not confirm."""
+
+    due: str
+    model: str
+    api: str
+    parts: list[str] = []
+    ids: list[str] = []
+    size: int = 0
+    tries: int = 0
+    file: str | None = None
+    after: float = 0
+    """By the provider's clock, when the latest batch before this one was made."""
+    sent_at: float = 0
+    """When it was submitted, or may have been."""
+    id: str | None = None
+    cancelled: bool = False
+    state: Literal["open", "collected", "closed"] = "open"
+    again: bool = False
+    """What it left unanswered is worth another batch."""
+
+
+class Answered(BaseModel):
+    status: int | None
+    body: Json
+    api: str = ""
+    taken: bool = False
+    counted_by: str = ""
+    """The workflow run that counted its cost because no call had taken it."""
+
+
+class Shelf:
+    def __init__(self, call: Call) -> None:
+        self._blobs, self._secrets = call.services.blobs, call.services.secrets
+        self._folder = f"{receipts_folder(call.note.lineage)}/batches"
+
+    def key(self, name: str) -> str:
+        return f"{self._folder}/{name}.json"
+
+    async def get(self, kind: type[_Kept], name: str) -> _Kept | None:
+        try:
+            return kind.model_validate_json(await self._blobs.noted(self.key(name)))
+        except ValidationError:
+            return None
+
+    async def put(self, name: str, kept: BaseModel) -> None:
+        await self._blobs.note(self.key(name), kept.model_dump_json(exclude_defaults=True).encode())
+
+    async def put_answer(self, id: str, answer: Answered) -> None:
+        """It is on disk only after `sync`."""
+        text = self._secrets.scrub_json(answer.model_dump_json(exclude_defaults=True)).encode()
+        if not self._blobs.note_now(key := self.key(f"answers/{id}"), text):
+            await self._blobs.note(key, text)
+
+    async def answer(self, id: str) -> Answered | None:
+        return await self.get(Answered, f"answers/{id}")
+
+    async def answers(self, ids: Iterable[str]) -> AsyncIterator[tuple[str, Answered | None]]:
+        listed = list(ids)
+        for first in range(0, len(listed), _AT_ONCE):
+            some = listed[first : first + _AT_ONCE]
+            for each in zip(some, await asyncio.gather(*map(self.answer, some)), strict=True):
+                yield each
+
+    async def sync(self) -> None:
+        await self._blobs.patiently(self._blobs.sync)
+
+    async def names(self, folder: str) -> list[str]:
+        keys = await self._blobs.patiently(self._blobs.store.list, f"{self._folder}/{folder}")
+        start = len(self._folder) + 1
+        return sorted(key[start:].removesuffix(".json") for key in keys if key.endswith(".json"))
+
+    async def records(self) -> dict[str, Record]:
+        found = {name: await self.get(Record, name) for name in await self.names("records")}
+        return {name: record for name, record in found.items() if record}
+
+    async def remove(self, name: str) -> None:
+        await self._blobs.patiently(self._blobs.store.remove, self.key(name))

@@ -1,0 +1,77 @@
+"""`--within` from the command line, with processes that die and batches that don't end."""
+
+import json
+
+import pytest
+
+from stretto.testing import Gate, Say
+
+STEPS = """from stretto import Agent, pipeline
+
+draft = Agent("draft", model="{model}", instructions="1")
+reply = pipeline("reply").step(draft).step(draft.using(name="edit"))
+"""
+GPT, CLAUDE = "openai:gpt-6-luna", "anthropic:claude-haiku-4-5"
+
+
+@pytest.fixture
+def command(tmp_path, id):
+    def written(model, within):
+        (tmp_path / "steps.py").write_text(STEPS.format(model=model))
+        (tmp_path / "in.jsonl").write_text('"a"\n"b"\n')
+        files = "--each", "in.jsonl", "--out", "out.jsonl"
+        return "run", "reply", *files, "--within", within, "--id", id, "--json"
+
+    return written
+
+
+def outputs(folder):
+    return [json.loads(line)["output"] for line in (folder / "out.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("model", [GPT, CLAUDE])
+def test_a_resume_finds_the_batch_of_a_killed_run(models, spawn, cli, command, tmp_path, id, model):
+    unconfirmed, slow = Gate(), Gate()
+
+    async def confirm(batch):
+        await unconfirmed.wait()
+
+    models.on(
+        "*",
+        lambda request: Say(f"{request.prompt}+", until=slow if "+" in request.prompt else None),
+    )
+    models.batches.on_create = confirm
+    first = spawn(*command(model, "6h"))
+    models.wait_for_sync(lambda: models.batches, 90)
+    first.kill()  # the provider has the batch, and hasn't said so
+    first.wait()
+    unconfirmed.open()
+    second = spawn("resume", id)
+    models.wait_for_sync(lambda: len(models.batches) > 1 and models.batches[1].polls, 90)
+    second.kill()
+    second.wait()
+    slow.open()
+    done = cli("resume", id, "--json")
+    assert outputs(tmp_path) == ["a++", "b++"]
+    assert sorted(r.prompt for r in models.requests if r.batched) == ["a", "a+", "b", "b+"]
+    assert (len(models.requests), models.batches.files) == (4, {})
+    assert json.loads(done.stdout)["usage"]["cost_usd"] == pytest.approx(models.bill)
+
+
+def test_a_batch_that_never_ends_gives_way_to_direct_calls(models, cli, command, tmp_path):
+    late = Gate()
+
+    async def answer(request):
+        if not request.batched and request.prompt.endswith("+"):
+            await models.wait_for(lambda: models.batches[0].status != "in_progress", 60)
+            late.open()  # the batch answers too, while it is being cancelled
+        return Say(f"{request.prompt}+", until=late if request.batched else None)
+
+    models.on("*", answer).batches.slow_cancel = True
+    done = cli(*command(GPT, "1m"))
+    assert outputs(tmp_path) == ["a++", "b++"]
+    assert [batch.status for batch in models.batches] == ["cancelled"]
+    assert len([request for request in models.requests if request.finished]) > 4
+    usage = json.loads(done.stdout)["usage"]
+    assert usage["estimated"] or usage["cost_usd"] == pytest.approx(models.bill)
+    assert "2 waiting at the provider, due by " in done.stderr

@@ -1,0 +1,1 @@
+"""Under `within=`, model calls wait for a provider's batch, and hold nothing meanwhile."""
