@@ -16,6 +16,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import (
     Interceptor,
+    ReplayerConfig,
     UnsandboxedWorkflowRunner,
     Worker,
     WorkerConfig,
@@ -38,6 +39,7 @@ from stretto.core.wire.plans import Plan
 from stretto.core.wire.reuse import Basis
 from stretto.core.wire.runs import FORMAT, PLAN_ACTIVITY, REHEARSAL, RunRequest
 from stretto.core.wire.search import has_search_attributes
+from stretto.workers.early_results import ClosingRunner
 from stretto.workers.head_starts import HeadStarts
 from stretto.workers.storage import TOO_LARGE, enrol, open_blobs, with_blobs
 from stretto.workers.telemetry import Traced, traced_by
@@ -93,6 +95,11 @@ class StrettoPlugin(SimplePlugin):
         runner = config.get("unsandboxed_workflow_runner") or UnsandboxedWorkflowRunner()
         config["unsandboxed_workflow_runner"] = HeadStarts(runner, self.services)
         return super().configure_worker(config)
+
+    def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
+        if type(config.get("unsandboxed_workflow_runner")) is UnsandboxedWorkflowRunner:
+            config["unsandboxed_workflow_runner"] = ClosingRunner()
+        return super().configure_replayer(config)
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         self.host.trace(traced_by(config := worker.config(active_config=True)))

@@ -76,8 +76,11 @@ async def test_a_message_or_a_cancel_after_the_result_is_too_late(
         assert await client.handle(id).status() == "completed"
     assert await client.handle(id).result() == result
     assert "came too late" in caplog.text
+    assert kinds(await history(id))[-1] == "workflow_execution_completed"
     told = [event.type async for event in client.handle(id).events()]
     assert told[-2:] == ["step_finished", "run_finished"]
+    assert (await client.replay(id)).divergences == []
+    assert (await client.resume(id, a)).text == "first"
     assert len(models.requests) == 1
 
 
@@ -142,4 +145,5 @@ asyncio.run(main())
     assert (await process.communicate())[0] == b"first\n"
     with pytest.raises(UsageError, match="Nobody got the message"):
         await client.handle(id).send("no, stop")
+    assert (await client.resume(id, a)).text == "first"
     assert len(models.requests) == 1

@@ -10,7 +10,7 @@ from temporalio.client import Client
 from stretto.activities.runtime.trails import read_trail
 from stretto.activities.storage.blobs import Blobs, receipt_key
 from stretto.client.history.family import walk
-from stretto.client.history.histories import Histories, LiveHistories
+from stretto.client.history.histories import Histories, LiveHistories, final_key
 from stretto.client.history.records import (
     CallEnded,
     CallStarted,
@@ -62,6 +62,8 @@ async def write_journal(
             else:
                 draft = open.pop()
                 await draft.read_receipts(blobs)
+                if draft.unseen and await blobs.noted(final_key(draft.lineage, run_id)):
+                    draft.taken |= draft.unseen  # they came after its result
                 if carry and not open:
                     draft.journal = await _slimmed(blobs, draft.journal, carry)
                 content = draft.encoded()
@@ -139,7 +141,7 @@ class _Draft:
         self.result: Result[Any] | None = None
         self._carry = carry
         self.request = request = start.request
-        self._lineage, self._histories = start.lineage, [start.history]
+        self.lineage, self._histories = start.lineage, [start.history]
         self._asked: set[tuple[str, int]] = set()
         self.spent: dict[str, Spend] = {}
         """In this run: by each step's budget, and under the empty name in all."""
@@ -151,6 +153,8 @@ class _Draft:
         self._settled: set[str] = set()
         self.taken: set[int] = set()
         """The messages that need no keeping."""
+        self.unseen: set[int] = set()
+        """Those that the run has said nothing about."""
         self._first = 0 if request.journal else len(self.journal.messages)
         """A plain client's run counts its messages from nought, whatever came before it."""
 
@@ -203,8 +207,10 @@ class _Draft:
                 with suppress(ValueError):
                     journal.offers.remove(Answer(**refusal["answer"]))
             case UserMessage() if not self.request.parent:
+                self.unseen.add(len(journal.messages) - self._first)
                 journal.messages.append(record.model_copy(update={"number": len(journal.messages)}))
             case LogEntry(type="message_taken" | "message_received", data=data):
+                self.unseen.discard(data["number"])
                 if not data.get("accepted"):
                     self.taken.add(data["number"])
             case LogEntry(type="approval_resolved", data=answer):
@@ -220,7 +226,7 @@ class _Draft:
         One that had a head start may be missing from history altogether.
         """
         for history in self._histories:
-            for kind, note in await read_trail(blobs, self._lineage, history):
+            for kind, note in await read_trail(blobs, self.lineage, history):
                 if (note.key, note.attempt) not in self._asked:
                     self._unanswered.setdefault(note.key, CallStarted(kind, note))
         for call in self._unanswered.values():

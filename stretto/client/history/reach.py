@@ -74,6 +74,8 @@ def _payloads(message: Message) -> Iterator[Payload]:
     for field, value in message.ListFields():
         if field.message_type is None or field.name == "search_attributes":
             continue
+        if field.name == "details" and isinstance(value, Mapping):  # a marker's others are plain
+            value = {name: each for name, each in value.items() if name == "result"}
         several = value.values() if isinstance(value, Mapping) else value
         for part in [value] if isinstance(value, Message) else several:
             if isinstance(part, Message):
