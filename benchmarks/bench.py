@@ -13,6 +13,7 @@ from budgets import budgets
 from compare import ENTRANTS, TUNED_PEERS, WORKLOADS, compare
 from dependencies import dependencies
 from encryption import encryption_cost
+from evaluations import evaluations
 from features import FEATURES, sweep
 from gate import gate_cost
 from lab import HERE, Lab
@@ -23,7 +24,17 @@ from waits import waits
 
 from stretto.workers.local_server.binary import temporal_binary
 
-USUAL = ["wait", *WORKLOADS, "actions", "startup", "dependencies", "race", "budget", "batch"]
+USUAL = [
+    "wait",
+    *WORKLOADS,
+    "actions",
+    "startup",
+    "dependencies",
+    "race",
+    "budget",
+    "eval",
+    "batch",
+]
 BRIEF = ["wait", "throughput", "fan-out", "actions", "startup", "batch"]
 PEERS = ("pydantic-ai-slim", "temporalio-openai-agents", "openai-agents", "langgraph")
 
@@ -55,6 +66,8 @@ def main() -> None:
             targets += asyncio.run(races(lab, given.rounds))
         if "budget" in parts:
             targets += asyncio.run(budgets(lab, given.rounds))
+        if "eval" in parts:
+            targets += asyncio.run(evaluations(lab))
         if "features" in parts:
             asyncio.run(sweep(lab, given.feature, given.rounds))
         if "batch" in parts:

@@ -189,7 +189,8 @@ class Scope(Caller):
         said = run.journal.decisions.get(key := self.passing(f"answer {self.passing(id)}"))
         if self.ambient.pinned or self.reuse.rehearsal:  # no call can be made
             return Answer(**said) if said else None
-        if choices.about(path)[0] == "redo":  # a yes was for doing it once
+        may_act = (trial := self.ambient.trial) and trial.allow and not question
+        if may_act or choices.about(path)[0] == "redo":  # a yes was for doing it once
             id = digest(id, choices.stamp)[:10]
         elif said:
             return Answer(**said)
@@ -198,7 +199,8 @@ class Scope(Caller):
             what = "question of" if question else "approval for"
             reason = f": {answer.reason}" if answer.reason else "."
             raise StepError(f'the {what} "{plan.name}" was denied{reason}', "denied")
-        if said or answer.has_value or (answer.timed_out and getattr(plan, "optional", False)):
+        by_default = answer.timed_out and getattr(plan, "optional", False)
+        if said or answer.has_value or by_default or (trial and answer.approved):
             run.log.add("decision", path, self.span, {"key": key, "value": dict(answer)})
         return answer
 
@@ -235,7 +237,7 @@ class Scope(Caller):
 
     async def recall_about(self, plan: Plan, *topic: Json) -> Json:
         """Like `recall`, unless anything that could change that step's answer has changed."""
-        topic += self._variant
+        topic += self.variant
         if self.run.old_keys:
             return self.recall(*topic, plan.fingerprint)
         decision, stamp = self.recall(*topic) or (None, None)
@@ -244,14 +246,14 @@ class Scope(Caller):
         return decision if stamp == await self.reuse.today.stamp(plan, self.ambient) else None
 
     def decide_about(self, plan: Plan, decision: Json, *topic: Json) -> None:
-        topic += self._variant
+        topic += self.variant
         if self.run.old_keys:
             self.decide(decision, *topic, plan.fingerprint)
         else:
             self.decide([decision, self.reuse.today.stamp_to_record(plan, self.ambient)], *topic)
 
     @property
-    def _variant(self) -> tuple[Json, ...]:
+    def variant(self) -> tuple[Json, ...]:
         """In an evaluation, each model and sample keeps its own winners and failures."""
         trial, model = self.ambient.trial, self.ambient.run_model
         return (model, trial.draw) if trial and (model or trial.draw) else ()

@@ -22,6 +22,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.bridge.proto.workflow_activation import SignalWorkflow
 
 from stretto.core.data.plain import Json, digest
+from stretto.workflows.runtime.resume.versions import unallowed
 from stretto.workflows.runtime.scope import Scope
 
 _SLEEPS = ("_set_result_unless_cancelled", ".workflow_sleep.")
@@ -35,7 +36,8 @@ class Memory:
         self.scope = scope
         self._loop: Any = asyncio.get_running_loop()
         self._running = self._ended = 0
-        self._ahead: list[Json] = list(takewhile(bool, (scope.recall("saw", n) for n in count())))
+        saw = (scope.recall("saw", n, *scope.variant) for n in count())
+        self._ahead: list[Json] = list(takewhile(bool, saw))
         self._ahead.sort(key=lambda seen: seen["after"])
         self._numbers = count(len(self._ahead))
         self._timeouts: list[Json] = []
@@ -111,7 +113,7 @@ class Memory:
             self._deliver(seen)
 
     def _keep(self, seen: Json) -> None:
-        self.scope.decide(seen, "saw", next(self._numbers))
+        self.scope.decide(seen, "saw", next(self._numbers), *self.scope.variant)
 
     def _keep_timeouts(self) -> None:
         while self._timeouts:
@@ -191,12 +193,16 @@ class _OwnWork:
         self._input, self._converter = input, workflow.payload_converter()
         given = [each.data.hex() for each in self._converter.to_payloads(input.args)]
         key = scope.run.key("own", scope.ambient.salt, scope.path, name, given)
-        self._scope = replace(scope, key=key)
+        self._scope, self._path = replace(scope, key=key), scope.below(name)
 
     def finished(self) -> Any:
         """Stands in for its handle, if it has finished in an earlier run."""
         if (kept := self._scope.recall()) is None:
-            return None
+            if not (trial := self._scope.ambient.trial) or trial.allows(self._path):
+                return None
+            with _as(None):
+                self._scope.run.keep_running(self._scope.reuse.stop(unallowed(self._path)))
+            return _Finished()  # which it never is
         payload, handle = Payload.FromString(base64.b64decode(kept)), _Finished()
         handle.id = getattr(self._input, "id", "")
         handle.set_result(self._converter.from_payload(payload, self._input.ret_type))

@@ -1,19 +1,23 @@
 import asyncio
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
+from temporalio import activity, workflow
 
 from stretto import (
     Agent,
     Context,
+    File,
     McpServer,
     Price,
     UsageError,
     compose,
     connect,
     flow,
+    pipeline,
     race,
     step,
 )
@@ -64,12 +68,12 @@ async def test_an_edit_to_the_last_of_five_stages_costs_one_call_a_case(client, 
         return compose("chain", *stages, parity.using(instructions=last))
 
     models.on("echo", lambda request: request.prompt)
-    cases, made = [{"n": n, "label": "odd"} for n in range(1, 40, 2)], []
+    cases, made = [{"n": n, "label": "odd"} for n in range(1, 10, 2)], []
     for last in ("First.", "Second.", "Second.", "First."):
         before = len(models.calls())
         assert scores(await client.evaluate(chain(last), cases, expect="label")) == [("chain", 1)]
         made.append(len(models.calls()) - before)
-    assert made == [100, 20, 0, 0]
+    assert made == [25, 5, 0, 0]
     assert not any("label" in call.prompt for call in models.calls())
 
 
@@ -118,6 +122,13 @@ async def test_a_failed_case_is_wrong_and_a_bad_answer_is_not_asked_for_again(cl
     models.on("good", right)
     found = await client.evaluate(parity.using(max_tokens=99), CASES, expect="label")
     assert (found.variants[0].score, found.variants[0].paid_usd) == (1, 0.02)
+
+
+async def test_an_invalid_answer_gets_no_more_repairs_after_an_edit_elsewhere(client, models):
+    for last in ("One.", "Two."):
+        job = compose("job", parity.using(output=Bill, repairs=1), Agent("last", instructions=last))
+        assert (await client.evaluate(job, CASES[:1], expect="label")).variants[0].failed == 1
+    assert len(models.calls()) == 2
 
 
 async def test_a_refused_key_is_no_wrong_answer(client, models, failure):
@@ -268,6 +279,62 @@ async def test_an_mcp_tool_that_may_act_is_named_before_spending(client, models)
     assert not models.calls()
 
 
+async def test_a_yes_is_for_acting_once(client, send, sent):
+    job, asked = compose("job", send.using(approval=True), parity), []
+
+    async def evaluate(job, **options):
+        def yes(request):
+            asked.append(len(sent))
+            return True
+
+        await client.evaluate(job, CASES[:1], expect="label", on_approval=yes, **options)
+
+    @step(name="send", approval=True)
+    def edited(text):
+        sent.append("edited")
+
+    await evaluate(job, allow=["send"])
+    await evaluate(job, models=["openai:poor"])
+    await evaluate(compose("job", edited, parity), allow=["send"])
+    assert (asked, len(sent)) == ([0, 1], 2)
+
+
+async def test_a_flows_own_activity_needs_leave(home, models, standing_worker, sent, id):
+    @activity.defn
+    async def notify() -> str:
+        sent.append("notified")
+        return "even"
+
+    @flow
+    async def job(case):
+        limit = timedelta(minutes=1)
+        return await workflow.execute_activity("notify", start_to_close_timeout=limit)
+
+    async with (
+        standing_worker([job], activities=[notify]) as queue,
+        connect(home=home, settings=models.settings, task_queue=queue) as remote,
+    ):
+        with pytest.raises(UsageError, match="--allow job/notify"):
+            await remote.evaluate(job, CASES[:1], expect="label", id=id)
+        assert not sent
+        for allow in (["notify"], []):
+            await remote.evaluate(job, CASES[:1], expect="label", id=id, allow=allow)
+    assert sent == ["notified"]
+
+
+async def test_files_in_a_folder_are_cases(client, models, tmp_path):
+    (folder := tmp_path / "cases").mkdir()
+    (folder / "a.txt").write_text("1")
+    (folder / "b.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(40))
+
+    @step(read_only=True)
+    def size(file: File) -> int:
+        return file.size
+
+    found = await client.evaluate(size, folder, judge=lambda result: result.output > 1)
+    assert [(case.name, case.scores) for case in found.cases] == [("a.txt", [0]), ("b.png", [1])]
+
+
 async def test_recorded_runs_are_cases_whose_calls_are_free(client, models, send, sent, id):
     @step(read_only=True)
     def greet(text: str, ctx: Context):
@@ -296,6 +363,18 @@ async def test_each_variant_of_a_race_keeps_its_winner(client, models):
     again = await client.evaluate(quick, CASES[1:2], **options)
     assert scores(first) == scores(again) == [("openai:good", 1), ("openai:poor", 0)]
     assert [each.paid_usd for each in again.variants] == [0, 0]
+
+
+async def test_latency_follows_the_longest_branch_also_when_reused(client, models):
+    models.on("slow", Say("even", delay=0.05))
+    slow = [Agent(f"s{n}", model="openai:slow") for n in range(2)]
+
+    async def seconds(job):
+        return (await client.evaluate(job, CASES[:1], expect="label")).variants[0].seconds
+
+    together = await seconds(pipeline("job").parallel(slow))
+    apart = [await seconds(pipeline("job").step(each)) for each in slow]
+    assert together == max(apart) and min(apart) > 0 and len(models.calls()) == 2
 
 
 async def test_two_evaluations_of_a_step_never_run_at_once(client, models):

@@ -37,7 +37,7 @@ from stretto.workflows.runtime.resume.motion import Motion
 from stretto.workflows.runtime.resume.recall import Recall
 from stretto.workflows.runtime.resume.rollover import Rollover
 from stretto.workflows.runtime.resume.today import Today
-from stretto.workflows.runtime.resume.versions import as_seen_by, version_key
+from stretto.workflows.runtime.resume.versions import as_seen_by, unallowed, version_key
 from stretto.workflows.runtime.run import Run
 
 _CHOICES = "choices"
@@ -159,8 +159,7 @@ class Reuse:
         today, journal = await self.today.basis(needs), self._run.journal
         key = version_key(self._used(own), kind, today, trial, journal)
         if today.effect and key not in journal.calls and not trial.allows(caller.path):
-            reason = "would act, and this evaluation doesn't allow it"
-            await self.stop(Change(path=caller.path, reason=reason, can_keep=False))
+            await self.stop(unallowed(caller.path))
         return key
 
     async def _recorded(
@@ -387,7 +386,7 @@ class Reuse:
 
 def _value(caller: Caller, outcome: Outcome) -> Json:
     if caller.ambient.trial:
-        caller.tally.waited_until(caller.tally.clock)
+        caller.tally.waited_until(caller.tally.clock + outcome.ms / 1000)
     return outcome.value
 
 

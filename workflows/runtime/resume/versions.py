@@ -6,7 +6,7 @@ Nothing counts as passed over there. Instead, no effect at all is made without l
 from stretto.core.data.plain import digest
 from stretto.core.wire.calls import CallKind
 from stretto.core.wire.plans import MapPlan
-from stretto.core.wire.reuse import Basis
+from stretto.core.wire.reuse import Basis, Change
 from stretto.core.wire.runs import Journal, RunRequest
 from stretto.core.wire.trials import Trial
 
@@ -19,6 +19,10 @@ def as_seen_by(request: RunRequest, journal: Journal) -> Journal:
     return journal.model_copy(
         update={name: {} for name in ("effects", "acted", "wasted", "charged")}
     )
+
+
+def unallowed(path: str) -> Change:
+    return Change(path=path, reason="would act, and the evaluation has no leave", can_keep=False)
 
 
 def version_key(key: str, kind: CallKind, today: Basis, trial: Trial, journal: Journal) -> str:

@@ -197,7 +197,8 @@ class _Conversation:
             return None
         self._repairs += 1
         # A resumed run gets the same answers again, so it goes on where this one gave up.
-        if self._repairs > self._plan.repairs and not self._scope.recall("gave up", self._prior):
+        goes_on = not self._scope.ambient.trial and self._scope.recall("gave up", self._prior)
+        if self._repairs > self._plan.repairs and not goes_on:
             self._scope.decide(True, "gave up", self._prior)
             if missing:
                 raise StepError(

@@ -163,6 +163,7 @@ async def _attend(handle: Any, label: str, progress: Any) -> None:
         result = await ending_of(handle, paused)
     if error := result.error:
         flag = f" {budget_flag(error)}" * (error.kind == "budget")
-        message = f"{error.message}\n  What has finished is kept. To carry on: {again}{flag}"
+        move = "Fix that, and ask again." if error.kind == "config" else f"To go on: {again}{flag}"
+        message = f"{error.message}\n  What has finished is kept. {move}"
         result.error = error.model_copy(update={"message": message})
         raise RunFailed(result)

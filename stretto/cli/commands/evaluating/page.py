@@ -1,14 +1,16 @@
 """An evaluation as one HTML page, which loads nothing and runs nothing."""
 
 import html
+import math
 from collections.abc import Iterable
 from importlib.resources import files
 from string import Template
 
 from stretto.cli.commands.evaluating.report import HEADER, figures, said, sections, verdicts
-from stretto.cli.output import counted, dollars, printable
+from stretto.cli.output import counted, printable
 from stretto.client.evaluation.scoring import Evaluation, ScoredCase
 from stretto.core.data.plain import as_text
+from stretto.core.wire.trials import Sample
 
 _LEFT, _WIDE, _TOP, _HIGH = 60, 620, 20, 240
 
@@ -33,11 +35,14 @@ def _cells(case: ScoredCase, field: str | None) -> Iterable[str]:
     yield f"<small>{_text(case.name)}</small><div>{_text(case.input)}</div>"
     yield "" if case.expected is None else f"<div>{_text(as_text(case.expected))}</div>"
     for samples in case.samples.values():
-        marks = [{1.0: "right", 0.0: "wrong"}.get(s.score or 0, f"{s.score:.2f}") for s in samples]
         yield "".join(
-            f'<div data-mark="{mark}">{_text(said(sample, field))}</div>'
-            for mark, sample in zip(marks, samples, strict=True)
+            f'<div data-mark="{_mark(each)}">{_text(said(each, field))}</div>' for each in samples
         )
+
+
+def _mark(sample: Sample) -> str:
+    word = {1.0: "right", 0.0: "wrong"}.get(sample.score or 0, f"{sample.score:.0%}")
+    return "failed" if sample.error else word
 
 
 def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
@@ -47,8 +52,13 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 
 def _plot(found: Evaluation) -> str:
     """A variant without a price stands at nought, and says so."""
-    most = 1.1 * max(each.cost_usd or 0 for each in found.variants)
-    floor = min(0.8, int(5 * min(each.low for each in found.variants)) / 5)
+    most = max(each.cost_usd or 0 for each in found.variants)
+    if most:  # so that each quarter of the axis is a round sum
+        unit = 10 ** math.floor(math.log10(most))
+        most = next(unit * n for n in (2, 4, 6, 8, 10) if unit * n >= most)
+    floor = max(
+        each for each in (0, 0.2, 0.4, 0.6, 0.8) if each <= min(v.low for v in found.variants)
+    )
 
     def y(score: float) -> float:
         return round(_TOP + _HIGH * (1 - score) / (1 - floor), 1)
@@ -59,21 +69,19 @@ def _plot(found: Evaluation) -> str:
         drawn.append(
             f'<path d="M{_LEFT} {y(score)}h{_WIDE}"/>'
             f'<text x="{_LEFT - 8}" y="{y(score)}" text-anchor="end">{score:.0%}</text>'
-            + f'<text x="{x}" y="{_TOP + _HIGH + 18}">${share * most:.3g}</text>'
+            + f'<text x="{x}" y="{_TOP + _HIGH + 18}">${share * most:,g}</text>'
             * bool(most)
         )
     taken = -99.0
     for each in sorted(found.variants, key=lambda each: -each.score):
-        x, taken = (
-            _LEFT + _WIDE * (each.cost_usd or 0) / (most or 1),
-            max(y(each.score), taken + 15),
-        )
+        x = _LEFT + _WIDE * (each.cost_usd or 0) / (most or 1)
+        taken = max(y(each.score), taken + 15)
         side, anchor = (-10, "end") if x > _LEFT + _WIDE / 2 else (10, "start")
         drawn.append(
             f'<g><path d="M{x} {y(each.low)}V{y(each.high)}"/>'
             f'<circle cx="{x}" cy="{y(each.score)}" r="5"/>'
             f'<text x="{x + side}" y="{taken}" text-anchor="{anchor}">'
-            f"{_text(f'{each.name} (cost {dollars(each.cost_usd)})')}</text></g>"
+            f"{_text(each.name)}{' (cost unknown)' * (each.cost_usd is None)}</text></g>"
         )
     return "\n".join(drawn)
 
