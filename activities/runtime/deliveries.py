@@ -24,6 +24,7 @@ from stretto.activities.runtime.heartbeats import Heartbeats
 from stretto.activities.runtime.running_call import PUTTING_AWAY, RunningCall
 from stretto.activities.runtime.services import Services
 from stretto.activities.runtime.trails import Trail
+from stretto.core.data.usage import NOTHING
 from stretto.core.wire.calls import CallKind, CallNote, FunctionCall
 from stretto.core.wire.failure import PlainFailure
 from stretto.core.wire.payloads import MEDIUM, SMALL, content, payload_of, unpack
@@ -50,7 +51,7 @@ class Deliveries:
         self._deliveries: set[asyncio.Task[Any]] = set()
         self._groups = Groups()
         self._heartbeats = Heartbeats(services.blobs, self._running)
-        self._closing = False
+        self._closing, self._may_be_local = False, not services.blobs.store.remote
         self._orphans: set[asyncio.Task[None]] = set()
         self._overdue: dict[str, asyncio.TimerHandle] = {}
         self._unclaimed: set[str] = set()
@@ -71,15 +72,19 @@ class Deliveries:
         basis = basis_of(run_id := info.workflow_run_id or "", note.needs)
         if info.is_local:
             return await self._locally(handler, request, raw, note, basis, self.trails.get(run_id))
-        running = self._running.get(note.name)
+        running, wasted = self._running.get(note.name), NOTHING
         if running and not (then := running.call.basis).effect and basis.differences(then.depends):
-            running.abort(recorded=False)  # an earlier run's, whose answer an edit has made useless
+            running.abort(recorded=False)  # an edit or a message has made its answer useless
+            if running.trail and running.origin.startswith(run_id):  # so no history has its cost
+                await asyncio.wait([running.task], timeout=2 * PUTTING_AWAY)
+                wasted = running.outcome.spend if running.outcome else NOTHING
             running = None
         own = running and running.trail and running.origin == f"{run_id}/{note.attempt}"
         if running is None or (running.failed and not own):
             call = Call(note, self._services, basis)
-            running = RunningCall(kind, call, run_id, info.task_queue)
-            look = note.name in self._unclaimed
+            running = RunningCall(kind, call, run_id, info.task_queue, wasted)
+            # A function may have been a local activity in a workflow task that then failed.
+            look = note.name in self._unclaimed or (kind == "function" and self._may_be_local)
             running.start(lambda: handler(unpack(schema, request), call), look=look)
             self._add(running)
         self._claim(running)
@@ -129,7 +134,7 @@ class Deliveries:
         model has asked of a tool, but they could change any other effect's input.
         """
         running, asked = None, content(request)
-        worth_it = len(asked) <= MEDIUM and not self._services.blobs.store.remote
+        worth_it = len(asked) <= MEDIUM and self._may_be_local
         safe = not basis.effect or unpack(FunctionCall, request).value.form == "arguments"
         if trail and worth_it and safe and not self._heartbeats.is_cancelled(note.name):
             running = self.start_ahead(

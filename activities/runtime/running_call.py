@@ -47,7 +47,9 @@ class RunningCall:
     task: asyncio.Task[None]
     """Outlasts `ended` while the receipt is on its way to a bucket."""
 
-    def __init__(self, kind: CallKind, call: Call, run_id: str, queue: str) -> None:
+    def __init__(
+        self, kind: CallKind, call: Call, run_id: str, queue: str, cut: Spend = NOTHING
+    ) -> None:
         self.call = call
         self.origin = f"{run_id}/{call.note.attempt}"
         self.trail: Trail | None = None
@@ -62,8 +64,8 @@ class RunningCall:
         self._blobs = call.services.blobs
         self._lease = Lease(self._blobs, self._receipt, self._spent)
         self._working = False
-        self._cut = NOTHING
-        """What this call cost on workers that were stopped before they could say so."""
+        self._cut = cut
+        """What it cost in tries that no history has, as on a worker that was stopped."""
         self._recorded = True
         self._shared = kind in _MAY_START_AHEAD and not queue.startswith(PRIVATE_QUEUE)
 
@@ -176,8 +178,10 @@ class RunningCall:
 
     def _holds(self, receipt: Outcome) -> bool:
         """An effect is never made again here. If it has changed, its workflow asks what to do."""
-        edited = self.call.note.doubt and self.call.basis.differences(receipt.depends)
-        return not edited or (receipt.effect and not self.call.note.needs.read_only)
+        note, edited = self.call.note, self.call.basis.differences(receipt.depends)
+        if not note.doubt:  # then only a workflow task that failed has asked for something else
+            edited = [name for name in edited if name in note.needs.depends]
+        return not edited or (receipt.effect and not note.needs.read_only)
 
     def _end(self, outcome: Outcome, encoded: bytes) -> None:
         if not self.outcome:
@@ -204,8 +208,10 @@ class RunningCall:
                     return outcome.model_copy(update={"origin": "aborted"})
                 if outcome.origin == origin if outcome.error else self._holds(outcome):
                     return outcome
-                if not outcome.error:  # made under other code, and counted then
-                    holder = holder._replace(spend=NOTHING)
+                if not outcome.error:  # a resume has counted what was made under other code
+                    holder = holder._replace(
+                        spend=NOTHING if self.call.note.doubt else outcome.spend
+                    )
             except ValidationError:
                 pass  # none yet, or cut short by a crash
             if time.time() - asked_at > TERM / 2:

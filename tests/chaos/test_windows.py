@@ -1,10 +1,12 @@
 """Between a call's start and its commit: nothing is repeated, unapproved or free of charge."""
 
+from contextlib import suppress
+
 import pytest
 import temporalio.bridge.worker
 
 from stretto import Agent, connect, pipeline, step
-from stretto.testing import Use
+from stretto.testing import Stall, Use
 
 TOKENS = 5
 """The output of each scripted answer."""
@@ -65,12 +67,14 @@ def fail_task(monkeypatch):
     return arrange
 
 
-async def answered(models, count):
+async def until(models, condition):
     """Or it has had time enough: a worker may choose to give a call no head start."""
-    try:
-        await models.wait_for(lambda: sum(each.finished for each in models.requests) >= count, 2)
-    except (TimeoutError, AssertionError):
-        return
+    with suppress(TimeoutError, AssertionError):
+        await models.wait_for(condition, 20)
+
+
+def answered(models, count):
+    return until(models, lambda: sum(each.finished for each in models.requests) >= count)
 
 
 async def test_a_failed_task_repeats_neither_its_effect_nor_its_call(
@@ -97,6 +101,23 @@ async def test_a_message_that_comes_during_a_failed_task_is_read_and_every_call_
     result = await caller.run(a, "go", id=id)
     assert (result.text, done) == ("after in French", ["x"])
     assert result.usage.output_tokens == len(models.requests) * TOKENS
+
+
+async def test_a_call_in_flight_that_a_message_has_overtaken_is_stopped(
+    caller, models, fail_task, plain, id
+):
+    async def meanwhile():
+        await until(models, lambda: len(models.requests) == 2)
+        await plain.get_workflow_handle(id).signal("message", "in French")
+
+    def reply(request):
+        return "en français" if request.prompt == "in French" else Stall("in Eng")
+
+    models.on("a", Use("post", {"text": "x"}), reply)
+    fail_task(b"posted x", meanwhile)
+    result = await caller.run(a, "go", id=id)
+    assert (result.text, done) == ("en français", ["x"])
+    await models.wait_for(lambda: all(request.ended_at for request in models.requests), 60)
 
 
 async def test_a_call_of_a_task_that_a_cancel_overtakes_is_kept_for_the_resume(
