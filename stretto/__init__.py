@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         StageResult as StageResult,
         ToolCall as ToolCall,
     )
+    from stretto.core.data.sampling import Estimate as Estimate
     from stretto.core.data.settings import (
         AcpAgent as AcpAgent,
         McpServer as McpServer,

@@ -74,6 +74,8 @@ class Column:
             raise ValueError(f'"{shown}" can\'t be read. {why.removeprefix("value: ")}') from None
         if self._kind in (date, datetime) and re.fullmatch(r"\d{1,8}(\.\d+)?", str(read)):
             raise ValueError(f'"{cell}" is a number, not a date. Write it as 2026-01-31')
+        if self._kind is float and str(read).lower().lstrip("+-") == "nan":
+            raise ValueError(f'"{cell}" is no number. Write one, or leave the cell empty')
         return read
 
     def _readings(self, cell: Json) -> dict[str, str]:

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -36,6 +36,8 @@ class Results:
                 "or choose another --out."
             )
         self._places = array("q", [_NONE]) * rows
+        self.expected: Collection[int] = range(rows)
+        """The rows that the run is to tell of."""
         self._file = self._path.open("a+b")
         try:
             for place, row in self._written():
@@ -50,7 +52,7 @@ class Results:
 
     @property
     def missing(self) -> int:
-        return self._places.count(_NONE)
+        return sum(not self.has(index) for index in self.expected)
 
     def has(self, index: int) -> bool:
         return self._places[index] != _NONE

@@ -15,6 +15,7 @@ from stretto.core.data.errors import StepError, UsageError
 from stretto.core.data.files import File
 from stretto.core.data.origins import Origin
 from stretto.core.data.plain import digest
+from stretto.core.data.sampling import Sample, length_of
 from stretto.core.data.values import Value
 from stretto.core.wire.plans import Plan
 from stretto.core.wire.shards import (
@@ -60,6 +61,18 @@ async def store_rows(
             shards.append(Shard(size=len(jobs), blob=await blobs.put(content)))
     stored = await blobs.put(pydantic_core.to_json(seating))
     return Batch(concurrency=concurrency, shards=shards, seating=stored, key=key)
+
+
+async def with_sample(blobs: Blobs, batch: Batch, size: int) -> Batch:
+    """Each row stays in its own shard, where a resume for the rest finds its calls."""
+    lengths = {job[0]: length_of(job[3]) async for job in stored_jobs(blobs, batch)}
+    sample, shards = Sample.of([lengths[index] for index in range(batch.rows)], size), []
+    for shard in batch.shards:
+        stored = json.loads(await blobs.get(shard.blob or ""))
+        jobs = [job for job in stored["jobs"] if job[0] in sample.lengths]
+        content = pydantic_core.to_json(stored | {"size": len(jobs), "jobs": jobs})
+        shards.append(Shard(size=len(jobs), blob=await blobs.put(content) if jobs else None))
+    return batch.model_copy(update={"sample": sample, "sampled": shards})
 
 
 def as_input(batch: Batch) -> Value:

@@ -11,12 +11,12 @@ from stretto.batch.columns import Columns
 from stretto.batch.progress import Progress
 from stretto.batch.reading import exists
 from stretto.batch.results import Results
-from stretto.batch.storing import Overlap, as_input, compare, store_rows, stored_jobs
+from stretto.batch.storing import Overlap, as_input, compare, store_rows, stored_jobs, with_sample
 from stretto.cli.attending import budget_flag, cancelling_on_interrupt, ending_of, leave
 from stretto.cli.failures import FAILED
 from stretto.cli.output import command, counted, dollars, emit_json, note
 from stretto.cli.views.each_progress import showing
-from stretto.cli.views.words import savings
+from stretto.cli.views.words import duration, savings
 from stretto.client.client import Client
 from stretto.client.handle import Handle
 from stretto.client.history.following import follow_rows
@@ -28,6 +28,7 @@ from stretto.core.data.errors import RunNotFound, StepError, UsageError
 from stretto.core.data.failures import RunFailed, describe
 from stretto.core.data.plain import as_text, digest
 from stretto.core.data.results import Result
+from stretto.core.data.sampling import Estimate
 from stretto.core.data.values import Value
 from stretto.core.steps.step import Step
 from stretto.core.wire.plans import (
@@ -52,6 +53,7 @@ async def run_each(
     out: Path | None,
     key: str | None = None,
     concurrency: int | None = None,
+    sample: int | None = None,
     id: str | None = None,
     detach: bool = False,
     json: bool = False,
@@ -72,6 +74,8 @@ async def run_each(
         )
     with job.holding():
         batch = await job.read(each, key, step, concurrency)
+        if sample:
+            batch = await with_sample(client.connection.blobs, batch, sample)
         overlap = await job.overlap(batch)
         with closing(Results(job.claim.out, batch.rows, overlap.same)) as results:
             del overlap
@@ -101,7 +105,8 @@ async def resume_each(
     job = _Job(client, request.name, claim, request)
     earlier = Batch.model_validate(request.value.data)
     with job.holding():
-        batch = earlier.model_copy(update={"concurrency": job.slots(concurrency)})
+        every_row = {"concurrency": job.slots(concurrency), "sample": None, "sampled": []}
+        batch = earlier.model_copy(update=every_row)
         if claim.each and exists(claim.each):
             batch = await job.read(claim.each, earlier.key, request.name, concurrency)
         overlap = await job.overlap(batch)
@@ -197,14 +202,15 @@ class _Job:
         if (before := self._claims.of_run(id)) and before.definition not in (None, definition):
             results.forget_earlier()
         self._claims.record(self.claim.model_copy(update={"definition": definition}))
-        if Batch.model_validate(running.value.data).shards != batch.shards:
+        if (under_way := Batch.model_validate(running.value.data)).shards != batch.shards:
             cancel = command("cancel", id)
             raise UsageError(f'run "{id}" is still running, on other rows. Stop it first: {cancel}')
         if detach:
             note(f"To write its results to {self.claim.out}: {again}")
             return await leave(handle, json=json)
-        note(f"run {id}: {counted(batch.rows, 'row')}, {batch.concurrency:,} at a time")
-        progress, began = Progress(batch.rows, results.missing), time.monotonic()
+        rows = results.expected = under_way.sample.lengths if under_way.sample else results.expected
+        note(f"run {id}: {counted(len(rows), 'row')}, {batch.concurrency:,} at a time")
+        progress, began = Progress(len(rows), results.missing), time.monotonic()
 
         def on_row(row: dict[str, Any]) -> None:
             progress.add(row, new=results.add(row["index"], row))
@@ -218,8 +224,8 @@ class _Job:
             lost = f"{counted(unfinished, 'result')} could not be read from the run's history."
             result.status, result.error = "failed", describe(StepError(lost), self.name)
         await self._account_for_the_rest(batch, results, result)
-        completed = batch.rows - progress.failed - unfinished
-        result.output = {"rows": batch.rows, "completed": completed, "failed": progress.failed}
+        completed = len(rows) - progress.failed - unfinished
+        result.output = {"rows": len(rows), "completed": completed, "failed": progress.failed}
         result.text = as_text(result.output)
         note(_ending(result, unfinished, time.monotonic() - began, self.claim.out, again))
         if json:
@@ -232,7 +238,7 @@ class _Job:
         if results.missing:
             reason = result.error and result.error.model_dump()
             async for index, key, _, _ in stored_jobs(self._blobs, batch):
-                if not results.has(index):
+                if index in results.expected and not results.has(index):
                     row = {"key": key, "status": "cancelled", "output": None, "error": reason}
                     results.add(index, row)
         results.tidy()
@@ -247,14 +253,25 @@ def _versions(plan: Plan) -> list[Any]:
     return [plan.fingerprint, code, *map(_versions, parts(plan))]
 
 
+def _foreseen(estimate: Estimate) -> str:
+    facts = [f"cost {dollars(estimate.cost_usd)}"]
+    if estimate.low is not None:
+        facts[0] += f" ({dollars(estimate.low)} to {dollars(estimate.high)}, 9 times in 10)"
+    if estimate.seconds:
+        facts.append(f"{duration(estimate.seconds)} more, unless a rate limit holds it up")
+    return f"Estimate for all {counted(estimate.rows, 'row')}: {', '.join(facts)}."
+
+
 def _ending(result: Result[Any], unfinished: int, seconds: float, out: Path, again: str) -> str:
     rows, completed, failed = result.output.values()
     facts = [f"{completed:,} of {counted(rows, 'row')} completed"]
     facts += [f"{failed:,} failed"] * bool(failed) + [f"{unfinished:,} not run"] * bool(unfinished)
     text = f"{', '.join(facts)}; {seconds:.1f} s, cost {dollars(result.usage.cost_usd)}: {out}"
     text += savings(result)
+    if estimate := result.estimate:
+        text += f"\n{_foreseen(estimate)}"
     if result.error is None:
-        return text
+        return f"{text}\n  To run the rest: {again}" if estimate and estimate.rows > rows else text
     if result.error.kind == "changed":  # it names both ways on
         return f"{text}\n{RunFailed(result)}"
     if result.error.kind == "budget":

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Protocol, TypedDict
 
@@ -130,6 +130,9 @@ class Resume:
             raise UsageError(f'"{was}" is part of a run. Resume that: {earlier.parent.root}')
         if step and step.name != earlier.name:
             raise UsageError(f'run "{was}" is of "{earlier.name}", not of "{step.name}".')
+        if cls is Resume and earlier.value.form == "batch" and changes.rows is None:
+            rows = {k: v for k, v in earlier.value.data.items() if k not in ("sample", "sampled")}
+            changes = replace(changes, rows=earlier.value.model_copy(update={"data": rows}))
         if task_queue is None and earlier.ad_hoc is None:
             own = host.own_runs.get(id if source is not live else was)
             own = own if own and own.name == earlier.name else None

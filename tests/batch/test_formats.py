@@ -73,6 +73,7 @@ def test_a_cell_is_read_as_its_column_shows(column, name, cells, read):
         ("amount", ["5", "1.234"], ";", 'line 3, column "amount": "1.234" could be'),
         ("amount", ["1,234"], ",", "could be 1234 or 1.234"),
         ("amount", ["5", "n/a"], ",", 'line 3, column "amount": "n/a" can\'t be read'),
+        ("amount", ["5", "NaN"], ",", 'line 3, column "amount": "NaN" is no number'),
         ("count", ["1.000"], ",", "could be"),
         ("count", ["-1"], ",", "greater than or equal to 0"),
         ("kind", ["sideways"], ",", "'in' or 'out'"),

@@ -90,7 +90,7 @@ async def diff(a: RunId, b: RunId, /, *, json: JsonFlag = False) -> None:
 
 def _cells(call: Call) -> tuple[str, ...]:
     status = "reused" if call.reused else call.status + f" (try {call.tries})" * (call.tries > 1)
-    time = "" if call.reused else words.duration(call.duration_ms / 1000)
+    time = words.duration(call.duration_ms / 1000)
     used = words.tokens(call.usage), words.cost(call.usage)
     return call.id, call.path, call.row or "", call.model or call.kind, status, time, *used
 
@@ -107,7 +107,7 @@ def _text(part: Json) -> str:
 
 def _figures(*sides: Side) -> list[str]:
     def of(side: Side) -> tuple[str, str, str]:
-        time = words.duration(side.duration_ms / 1000) if side.calls > side.reused else "-"
+        time = words.duration(side.duration_ms / 1000)
         count = f"{side.calls:,}" + f" ({side.reused:,} reused)" * bool(side.reused)
         return count, dollars(side.usage.cost_usd), time
 

@@ -25,6 +25,7 @@ async def run(
     out: Path | None = None,
     key: str | None = None,
     concurrency: int | None = None,
+    sample: Annotated[int | None, Parameter(metavar="N")] = None,
     detach: Detach = False,
     task_queue: TaskQueue = None,
     project: ProjectFolder = None,
@@ -43,9 +44,12 @@ async def run(
         out: With --each: the .jsonl or .csv file for the results.
         key: With --each: the column that names a row.
         concurrency: With --each: how many rows run at once.
+        sample: With --each: run only so many rows, and estimate the bill. A resume runs the rest.
     """
-    if each is None and (out or key or concurrency is not None):
-        raise UsageError("--out, --key and --concurrency go with --each. Add it, or drop them.")
+    if each is None and (out or key or concurrency is not None or sample is not None):
+        raise UsageError("--out, --key, --concurrency and --sample go with --each. Add it.")
+    if sample is not None and (sample < 1 or detach):
+        raise UsageError("--sample takes 1 or more rows, and waits for them: leave out --detach.")
     if each and (input is not None or input_file or file or conversation):
         raise UsageError("with --each, the rows are the input. Leave out any other.")
     given, options = read_input(input, input_file, file or ()), read_terms(terms)
@@ -58,7 +62,7 @@ async def run(
             from stretto.cli.each import run_each
 
             options |= {"key": key, "concurrency": concurrency, "detach": detach, "json": json}
-            return await run_each(client, name, each=each, out=out, id=id, **options)
+            return await run_each(client, name, each=each, out=out, sample=sample, id=id, **options)
         handle = await client.start(name, given, id=id, conversation=conversation, **options)
         if detach:
             return await leave(handle, json=json)

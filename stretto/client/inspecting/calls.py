@@ -24,8 +24,8 @@ _UNLISTED = (*FREE_KINDS, "seat", "carry", "mcp_tools")
 class Call(BaseModel):
     """One request to a model, a function, an MCP tool or a skill, with all its tries.
 
-    `id` stays the same in resumes and forks. A `reused` call has the usage that an earlier run paid
-    for, and takes no time. `request` is None if the history that held it is gone.
+    `id` stays the same in resumes and forks. A `reused` call has the usage and the time that
+    it had in the run that made it. `request` is None if the history that held it is gone.
     """
 
     id: str
@@ -64,7 +64,7 @@ class Found:
         call.status = "cancelled" if error and error.kind == "cancelled" else "failed"
         call.usage, call.error = call.usage + outcome.spend.usage, error
         if not error:
-            call.status = "completed"
+            call.status, call.duration_ms = "completed", outcome.ms or call.duration_ms
             call.model = outcome.value["model"] if call.kind == "model" else None
 
 

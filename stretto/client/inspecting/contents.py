@@ -33,7 +33,7 @@ async def listing_of(connection: Connection, id: str, run_id: str | None = None)
         idle = listing.spans.keys() - {each.span for each in listing.found.values()}
         before = {each.call.id: each async for each in _made(connection, id) if each.span in idle}
         for each in before.values():
-            each.call = each.call.model_copy(update={"reused": True, "duration_ms": 0, "tries": 0})
+            each.call = each.call.model_copy(update={"reused": True, "tries": 0})
         listing.found = before | listing.found
     return listing
 

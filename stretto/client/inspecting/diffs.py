@@ -13,7 +13,7 @@ _Rows = dict[str | None, list[Found]]
 
 
 class Side(Data):
-    """One run's calls. `usage` includes the reused ones, and `duration_ms` adds up the others."""
+    """One run's calls. `usage` and `duration_ms` add up all, and `paid` those not reused."""
 
     calls: int
     reused: int

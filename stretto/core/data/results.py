@@ -11,6 +11,7 @@ from stretto.core.data.errors import ErrorInfo
 from stretto.core.data.files import File
 from stretto.core.data.origins import Origin
 from stretto.core.data.plain import Data, Json, as_text
+from stretto.core.data.sampling import Estimate
 from stretto.core.data.usage import Usage
 
 Out = TypeVar("Out", covariant=True, default=Any)
@@ -77,6 +78,8 @@ class Result(BaseModel, Generic[Out]):
     attempts: list[Attempt] = Field(default_factory=list)
     unread: list[str] = Field(default_factory=list, exclude_if=lambda unread: not unread)
     """Messages that were sent to the run, and that no agent came to read. A resume keeps them."""
+    estimate: Estimate | None = Field(default=None, exclude_if=lambda estimate: estimate is None)
+    """Of a map with a `sample`."""
     saved_by_resume_usd: float = Field(default=0, exclude_if=lambda usd: not usd)
     """Of a whole run: the cost of the calls that it took from earlier runs."""
     origin: Origin = Field(default=None, repr=False, exclude_if=lambda origin: origin is None)

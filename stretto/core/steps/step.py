@@ -123,6 +123,7 @@ class Step(Generic[In, Out]):
         *,
         key: str | Callable[[In], object] | None = ...,
         concurrency: int = ...,
+        sample: int | None = ...,
         on_error: Literal["finish", "stop"] = ...,
         within: str | float | timedelta | None = ...,
         name: str | None = ...,
@@ -134,6 +135,7 @@ class Step(Generic[In, Out]):
         *,
         key: str | Callable[[In], object] | None = ...,
         concurrency: int = ...,
+        sample: int | None = ...,
         on_error: Literal["collect"],
         within: str | float | timedelta | None = ...,
         name: str | None = ...,
@@ -144,6 +146,7 @@ class Step(Generic[In, Out]):
         *,
         key: Any = None,
         concurrency: int = CONCURRENCY,
+        sample: int | None = None,
         on_error: str = "finish",
         within: str | float | timedelta | None = None,
         name: str | None = None,
@@ -153,11 +156,16 @@ class Step(Generic[In, Out]):
 
         After a row fails, `finish` runs the others and then fails, `stop` fails at once, and
         `collect` completes with a `Row` for each. `key`, a field or a pure function, names rows.
+        With `sample`, only so many rows run, and the result has an `estimate` for all of them.
         With `within`, such as `"6h"`, model calls go through batch APIs while there is time.
         """
         name = name or f"{self.name}-map"
         by, held = _key(key, name, self.input_type)
-        fields: dict[str, Any] = {"concurrency": concurrency, "on_error": on_error}
+        fields: dict[str, Any] = {
+            "concurrency": concurrency,
+            "on_error": on_error,
+            "sample": sample,
+        }
         fields |= {} if within is None else {"within": within}
         plan = planned(MapPlan, "map", name, step=self.plan, key=by, **fields, **limits)
         each = self.output_type

@@ -188,6 +188,7 @@ class MapPlan(Options):
     key: str | FunctionPlan | None = None
     concurrency: int = Field(default=CONCURRENCY, ge=1, le=MAX_CONCURRENCY)
     on_error: OnError = "finish"
+    sample: int | None = Field(default=None, ge=1)
     within: Span | None = None
 
 

@@ -8,6 +8,7 @@ from stretto.core.data.errors import ErrorInfo, StepError, suggest
 from stretto.core.data.files import File
 from stretto.core.data.origins import Origin, field_key
 from stretto.core.data.plain import Data, Json, as_text, digest
+from stretto.core.data.sampling import Measured, Sample
 from stretto.core.wire.plans import AgentPlan, FlowPlan, LoopPlan, MapPlan, Plan, parts
 
 MAX_ROWS = 200_000
@@ -48,6 +49,9 @@ class Batch(Data):
     seating: str
     """The blob that holds the `ShardRows`."""
     key: str | None = None
+    sample: Sample | None = None
+    sampled: list[Shard] = []
+    """The shards with only the sample's rows, which run in their place."""
 
     @property
     def rows(self) -> int:
@@ -80,6 +84,7 @@ class Report(Data):
     """The index, output and error of each."""
     origins: dict[int, Origin] = {}
     files: list[tuple[int, Key, File]] = []
+    measured: list[Measured] = []
 
 
 class Names:

@@ -95,7 +95,7 @@ async def test_a_resume_lists_only_the_version_that_it_reused(client, models, id
     await client.resume(id, compose("main", a, b.using(instructions="Other.")))
     await indexed(id, 3)
     reused, made = await client.handle(id).calls()
-    assert (reused.reused, reused.duration_ms, made.reused) == (True, 0, False)
+    assert (reused.reused, made.reused) == (True, False)
     same = {"id", "model", "usage", "status", "request", "response"}
     assert reused.model_dump(include=same) == first[0].model_dump(include=same)
     assert made.request["instructions"] == "Other."

@@ -14,6 +14,7 @@ from stretto.core.data.files import File
 from stretto.core.data.origins import Origin, joined, part_of
 from stretto.core.data.plain import Data, Json, as_text
 from stretto.core.data.results import Result
+from stretto.core.data.sampling import Sample, length_of
 from stretto.core.data.values import Value, folder_names, to_json
 from stretto.core.wire.plans import MapPlan, Plan
 from stretto.core.wire.shards import (
@@ -62,30 +63,51 @@ async def _map(plan: MapPlan, value: Value, scope: Scope) -> Result[Any]:
     whole, common = await _named(plan, rows, value, scope)
     layout = _layout(plan, whole.jobs, scope)
     rows_are(scope, layout.salt, whole.jobs, here=not layout.seating, loose=False)
+    if sample := plan.sample and await _sample(rows, plan.sample, scope):
+        whole = whole.model_copy(update={"jobs": [whole.jobs[index] for index in sample.lengths]})
     if layout.seating:
         shards = Shards(plan, scope, common, layout.salt, layout.journal, keep=True)
         reports = await shards.run(list(_divided(whole, layout.seating)))
     else:
         work = Rows(plan, scope, common, layout.salt, whole, keep=True)
         reports = [await work.run(plan.concurrency)]
+    if sample:
+        _estimate(plan, sample, reports, scope)
     return _listed(plan, whole.jobs, reports, scope)
 
 
 def over_batch(step: Plan, value: Value) -> MapPlan:
     """The plan of a run whose input is a file of rows."""
-    concurrency = value.data["concurrency"]
-    return MapPlan(kind="map", name=step.name, step=step, concurrency=concurrency)
+    concurrency, sample = value.data["concurrency"], value.data.get("sample")
+    size = sample and len(sample["lengths"])
+    return MapPlan(kind="map", name=step.name, step=step, concurrency=concurrency, sample=size)
 
 
 async def _batch(plan: MapPlan, batch: Batch, scope: Scope) -> Result[Any]:
     shards = Shards(plan, scope, Value(), scope.ambient.salt, None, keep=False)
-    reports = await shards.run(batch.shards)
-    rows = batch.rows
+    reports = await shards.run(batch.sampled or batch.shards)
+    rows = plan.sample or batch.rows
+    if batch.sample:
+        _estimate(plan, batch.sample, reports, scope)
     completed = sum(report.completed for report in reports)
     failed = sum(report.failed for report in reports)
     return _end(
         plan, {"rows": rows, "completed": completed, "failed": failed}, rows, reports, scope
     )
+
+
+async def _sample(rows: list[Json], size: int, scope: Scope) -> Sample:
+    lengths: list[int] = []
+    for first in range(0, len(rows), _ROWS_PER_TASK):
+        if first:
+            await scope.calls.pause()
+        lengths += [length_of(row) for row in rows[first : first + _ROWS_PER_TASK]]
+    return Sample.of(lengths, size)
+
+
+def _estimate(plan: MapPlan, sample: Sample, reports: list[Report], scope: Scope) -> None:
+    measured = sorted(each for report in reports for each in report.measured)
+    scope.result.estimate = sample.estimate(measured, plan.concurrency)
 
 
 async def _named(
@@ -170,6 +192,11 @@ def _divided(whole: Shard, seating: ShardRows) -> Iterator[Shard]:
 
 def _listed(plan: MapPlan, jobs: list[Job], reports: list[Report], scope: Scope) -> Result[Any]:
     ended = {index: (output, error) for report in reports for index, output, error in report.rows}
+    places = {job[0]: place for place, job in enumerate(jobs)}  # a sample leaves gaps
+    reports = [
+        report.model_copy(update={"origins": {places[n]: of for n, of in report.origins.items()}})
+        for report in reports
+    ]
     if plan.on_error != "collect" and sum(report.completed for report in reports) == len(jobs):
         return _end(plan, [ended[job[0]][0] for job in jobs], len(jobs), reports, scope)
     stopped = ErrorInfo(kind="cancelled", message="another row failed.", step=scope.path)

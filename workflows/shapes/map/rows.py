@@ -12,6 +12,7 @@ from stretto.core.data.failures import RunFailed, describe
 from stretto.core.data.files import File
 from stretto.core.data.origins import Origin
 from stretto.core.data.plain import Json, digest
+from stretto.core.data.sampling import Measured
 from stretto.core.data.values import Value
 from stretto.core.wire.plans import MapPlan
 from stretto.core.wire.reuse import ROW
@@ -62,6 +63,7 @@ class Rows:
         self._rows: list[tuple[int, Json, ErrorInfo | None]] = []
         self._files: list[tuple[int, Key, File]] = []
         self._origins: dict[int, Origin] = {}
+        self._measured: list[Measured] = []
         self.halted: ErrorInfo | None = None
         scope.run.rows += shard.size
 
@@ -104,6 +106,7 @@ class Rows:
             rows=self._rows,
             origins=self._origins,
             files=self._files,
+            measured=self._measured,
         )
 
     @property
@@ -132,6 +135,7 @@ class Rows:
         text = "\n\n".join(filter(None, [self._common.text, value.text])) or None
         value = value.model_copy(update={"text": text, "files": files})
         scope = self._scope.at(row_stem(self._salt) + id, salt=digest(self._salt, id))
+        scope, began = scope.apart() if self._plan.sample else scope, scope.run.log.now()
         try:
             result = await scope(self._plan.step, value)
         except RunFailed as failure:
@@ -150,6 +154,9 @@ class Rows:
         else:
             self._completed, self._streak = self._completed + 1, ("", 0)
             self._files += [(index, key, file) for file in result.files]
+            if self._plan.sample:
+                took = None if scope.tally.account.reused else scope.run.log.now() - began
+                self._measured.append((index, cost, took))
 
     async def _judge(self, error: ErrorInfo) -> None:
         """Stops the rest if they would only fail alike."""
