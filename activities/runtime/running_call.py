@@ -67,7 +67,8 @@ class RunningCall:
         self._cut = cut
         """What it cost in tries that no history has, as on a worker that was stopped."""
         self._recorded = True
-        self._shared = kind in _MAY_START_AHEAD and not queue.startswith(PRIVATE_QUEUE)
+        may_be_ahead = kind in _MAY_START_AHEAD and call.note.ahead is not None
+        self._shared = may_be_ahead and not queue.startswith(PRIVATE_QUEUE)
 
     def start(self, work: Callable[[], Awaitable[Any]], *, look: bool) -> None:
         """In an activity. With `look`, this worker may have made the call before."""

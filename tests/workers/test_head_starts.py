@@ -172,6 +172,17 @@ async def test_activities_that_go_to_any_worker_repeat_no_call(
     assert len(models.requests) == 12 == sum(each.usage.output_tokens for each in results) / 5
 
 
+async def test_rows_that_queue_in_a_wide_map_get_no_head_start(
+    standing_worker, client, models, home, id
+):
+    models.on("m", "said")
+    wide, before = writer.map(concurrency=51), receipts(client)
+    async with standing_worker([wide], id), connect(home=home, task_queue=id) as starter:
+        result = await starter.run(wide, [str(n) for n in range(102)])
+    assert result.output == ["said"] * 102
+    assert len(models.requests) == 102 == len(receipts(client) - before)  # and no trail
+
+
 async def test_a_call_whose_activity_never_comes_is_stopped(
     worker_at, client, models, id, monkeypatch
 ):

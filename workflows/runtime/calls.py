@@ -139,6 +139,7 @@ class Calls:
             ):
                 await self.check_history()
                 release = held or await reserve()
+                decided = self._recorded == run.log.decisions
                 note = CallNote(
                     run=run.id,
                     lineage=run.lineage,
@@ -160,7 +161,7 @@ class Calls:
                     needs=needs,
                     batch="take" if ambient.due and kind == "model" else "",
                     place=ambient.place,
-                    ahead=run.format > 1 and self._recorded == run.log.decisions,
+                    ahead=run.format > 1 and (None if run.crowded else decided),
                 )
                 local, alone = alone and not run.open_work, False
                 outcome = await self._activity(kind, request, note, scope, release, local=local)

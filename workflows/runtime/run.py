@@ -48,6 +48,8 @@ class Run:
         self.transcript: str | None = None
         self.rows = 0
         """How many rows of maps have run in this workflow itself."""
+        self.crowded = False
+        """A shard among many, with rows waiting: the worker's CPU sets its pace, not commits."""
         self.messaging = Messaging(self.open_work)
         self.messaging.handlers["spent"] = self._child_spent
         self._occurrences: Counter[str] = Counter()

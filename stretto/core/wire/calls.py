@@ -93,8 +93,11 @@ class CallNote(Data):
     marks: list[LogEntry] = []
     needs: Needs = Needs()
     place: Place | None = None
-    ahead: bool = False
-    """It may start before its workflow task is committed: all decisions so far are in history."""
+    ahead: bool | None = False
+    """It may start before its workflow task is committed: all decisions so far are in history.
+
+    None where no other try at that task may start it either, so it needs no lease against one.
+    """
 
     @property
     def name(self) -> str:

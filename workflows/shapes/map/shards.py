@@ -168,6 +168,7 @@ async def work_on_shard(plan: MapPlan, value: Value, scope: Scope) -> Result[Any
     if shard.blob:
         shard = Shard.model_validate(await scope.calls.free_call("load", BlobLoad(blob=shard.blob)))
     assert run.request.parent
+    run.crowded = min(plan.concurrency, shard.size) > SHARD_SLOTS
     scope = replace(scope, key=run.request.parent.span, level=order.level).but(quiet=order.quiet)
     rows_are(scope, order.salt, shard.jobs, here=True, loose=True)
     rows = Rows(plan, scope, value, order.salt, shard, keep=order.keep)
