@@ -69,6 +69,29 @@ def test_the_rows_of_a_recorded_batch_are_cases(cli, models, id):
     assert (found, len(models.calls())) == ([(1, 0), (0.125, 0.008)], 16)
 
 
+@pytest.mark.slow
+def test_a_resume_keeps_leave_to_act_only_until_an_edit(cli, write, tmp_path, id):
+    steps = """
+        from stretto import Agent, compose, step
+
+        @step
+        def send(case):
+            with open("sent", "a") as file:
+                file.write("%s")
+
+        job = compose("job", send, Agent("answer", model="openai:good"))
+    """
+    write({"steps.py": steps % "a"})
+    command = ["eval", "job", "--cases", "cases.csv", "--expect", "label", "--concurrency", "1"]
+    assert cli(*command, "--id", id, "--allow", "send", "--budget", "0.015").returncode == 1
+    assert cli("resume", id, "--budget", "1").returncode == 0
+
+    write({"steps.py": steps % "bb"})
+    refused = cli("resume", id)
+    assert refused.returncode == 2 and "add: --redo job/send" in refused.stderr
+    assert (tmp_path / "sent").read_text() == "a" * 8
+
+
 def test_tune_points_at_the_line_of_a_markdown_cascade(cli, write, models):
     write(
         {

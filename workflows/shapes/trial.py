@@ -32,7 +32,9 @@ async def trial(plan: TrialPlan, value: Value, scope: Scope) -> Result[Any]:
         scope.decide(plan.fresh, "draw", plan.variant, plan.sample)
     fresh = plan.fresh or scope.recall("draw", plan.variant, plan.sample)
     draw = digest(fresh, plan.sample) if fresh or plan.sample else ""
-    scope = scope.but(trial=Trial(allow=plan.allow, draw=draw))
+    choices = scope.reuse.choices  # leave is for one run, so no resume or fork inherits it
+    allow = [step for step in choices.new if choices.steps.get(step) != "keep"]
+    scope = scope.but(trial=Trial(allow=allow, draw=draw))
     own = scope.but(salt=case.salt, run_model=plan.variant, prior=case.prior).apart()
     definition = digest(plan.step.model_dump())  # with its limits, which a failure may be due to
     if failed := await own.recall_about(plan.step, definition):

@@ -15,7 +15,7 @@ Effects = dict[str, list[str]]
 """By each one's path: the names of the agents and flows that may ask for it, and its own."""
 
 
-async def effects_in(plan: Plan, model: str | None, services: Services) -> Effects:
+async def effects_in(plan: Plan, model: str | None, services: Services, asker: str) -> Effects:
     """As far as definitions tell. The run itself stops at any other."""
     today, found = services.get(Today), Effects()
     for path, step, askers in _reached(plan, plan.name, [], services, set()):
@@ -26,7 +26,7 @@ async def effects_in(plan: Plan, model: str | None, services: Services) -> Effec
             subject = f"model:{model or step.model or ''}"
             for tool in step.named_tools:
                 found |= {f"{path}/{name}": askers for name in await _acting(tool, services)}
-        if subject and today.subject(plan.name, subject, "").effect:
+        if subject and today.subject(asker, subject, "").effect:
             found[path] = askers
     return found
 

@@ -11,11 +11,12 @@ from typing import Any, TypedDict
 from temporalio.client import WorkflowExecutionStatus
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
+from stretto.activities.today import Today
 from stretto.batch.progress import Progress
 from stretto.batch.storing import as_input, stored_jobs
 from stretto.client.approvals import OnApproval
 from stretto.client.evaluation.cases import Given, Group, given_cases, recorded_cases
-from stretto.client.evaluation.effects import effects_in
+from stretto.client.evaluation.effects import Effects, effects_in
 from stretto.client.handle import Handle
 from stretto.client.history.following import follow_rows
 from stretto.client.history.histories import LiveHistories, start_of
@@ -32,7 +33,8 @@ from stretto.core.data.usage import Budget
 from stretto.core.data.values import to_json
 from stretto.core.steps.step import Step, planned
 from stretto.core.wire.calls import FORKED, origin_of
-from stretto.core.wire.plans import CONCURRENCY, MAX_CONCURRENCY, Plan, TrialPlan
+from stretto.core.wire.plans import CONCURRENCY, MAX_CONCURRENCY, Plan, TrialPlan, walk
+from stretto.core.wire.reuse import Choices
 from stretto.core.wire.runs import FORMAT, RunRequest
 from stretto.core.wire.shards import Batch, Shard, assign_rows, shard_size
 from stretto.core.wire.trials import Case, Sample, Trial
@@ -76,14 +78,19 @@ class Series:
         self._source = LiveHistories(self.client.connection.temporal)
         self._allow = listed(self.options.get("allow") or (), "`allow`")
         self._fresh = uuid.uuid4().hex * bool(self.options.get("fresh"))
+        today = self.client.plugin.services.get(Today)
+        code = [each.code for each, _ in walk(self.step.plan) if hasattr(each, "code")]
+        depends = [today.subject(self._lineage, f"code:{name}", "").depends for name in code]
+        self._stamp = digest(self.step.plan.outline, depends)
         if self.resumed and isinstance(plan := self.resumed.plan, TrialPlan):
-            self._fresh, self._allow = plan.fresh, [*plan.allow, *self._allow]
+            self._fresh, earlier = plan.fresh, self.resumed.choices
+            self._allow += earlier.new if earlier.stamp == self._stamp else []  # not after an edit
         self._slots = CONCURRENCY if (given := self.options.get("concurrency")) is None else given
         if not 1 <= self._slots <= MAX_CONCURRENCY:
             raise UsageError(f"the concurrency is {given}. Choose 1 to {MAX_CONCURRENCY:,}.")
 
     def trial(self, step: Plan, label: str, terms: Json, **fields: Any) -> TrialPlan:
-        fields |= {"step": step, "allow": self._allow, "fresh": self._fresh, "terms": terms}
+        fields |= {"step": step, "fresh": self._fresh, "terms": terms}
         return planned(TrialPlan, "trial", self._name, description=label, **fields)
 
     async def cases(
@@ -140,7 +147,7 @@ class Series:
             await following
         except RunFailed as failure:
             if failure.error.kind == "changed":
-                raise _unasked([failure.error.step], "What has finished is kept.") from None
+                raise self._unasked([failure.error.step], "What has finished is kept.") from None
             raise
         finally:
             following.cancel()
@@ -150,14 +157,13 @@ class Series:
         """A dry run says which steps would not just give their recorded results."""
         from stretto.workers.rehearsal import rehearse
 
-        connection, plugin, leave = (
-            self.client.connection,
-            self.client.plugin,
-            Trial(allow=self._allow),
-        )
+        connection, plugin = self.client.connection, self.client.plugin
+        leave, effects = Trial(allow=self._allow), Effects()
         async with plugin.serving():
-            effects = await effects_in(trial.step, trial.variant, plugin.services)
-            effects |= await effects_in(trial.judge, None, plugin.services) if trial.judge else {}
+            for plan, model in ((trial.step, trial.variant), (trial.judge, None)):
+                effects |= (
+                    await effects_in(plan, model, plugin.services, self._lineage) if plan else {}
+                )
             if all(map(leave.allows, effects)):
                 return
             drafts: dict[str, bytes] = {}
@@ -170,7 +176,7 @@ class Series:
         steps = by_step(found) if found else []
         due = {s.path.rpartition("/")[2].partition("#")[0] for s in steps if s.action != "reuse"}
         if paths := [p for p, by in effects.items() if due & {*by} and not leave.allows(p)]:
-            raise _unasked(paths, "Nothing was spent.")
+            raise self._unasked(paths, "Nothing was spent.")
 
     async def _request(
         self, trial: TrialPlan, groups: list[Group], drafts: dict[str, bytes] | None
@@ -213,6 +219,7 @@ class Series:
             stretto=FORMAT,
             name=self._name,
             plan=trial,
+            choices=Choices(new=self._allow, stamp=self._stamp),
             value=as_input(Batch(concurrency=self._slots, shards=shards, seating=stored)),
             budget=checked_budget(self.options.get("budget")),
             values=to_json(self.options.get("context") or {}),
@@ -225,11 +232,10 @@ class Series:
             f"stretto cancel {self.id}"
         )
 
-
-def _unasked(paths: list[str], kept: str) -> UsageError:
-    names = ", ".join(f'"{path}"' for path in paths)
-    flags = " ".join(f"--allow {shlex.quote(path)}" for path in paths)
-    return UsageError(
-        f"{names} may act on the world, with no recorded result to give instead. {kept}\n"
-        f"  To let it act, add: {flags}\n  If it changes nothing, mark it: read_only=True"
-    )
+    def _unasked(self, paths: list[str], kept: str) -> UsageError:
+        names, flag = ", ".join(f'"{path}"' for path in paths), "redo" if self.resumed else "allow"
+        flags = " ".join(f"--{flag} {shlex.quote(path)}" for path in paths)
+        return UsageError(
+            f"{names} may act on the world, with no recorded result to give instead. {kept}\n"
+            f"  To let it act, add: {flags}\n  If it changes nothing, mark it: read_only=True"
+        )

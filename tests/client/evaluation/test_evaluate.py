@@ -13,6 +13,7 @@ from stretto import (
     File,
     McpServer,
     Price,
+    StepError,
     UsageError,
     compose,
     connect,
@@ -208,6 +209,7 @@ async def test_an_effect_is_named_before_spending_and_then_gives_its_result(
     assert (len(sent), len(models.calls())) == (4, 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["pipeline", "flow", "tool", "delegate"])
 async def test_an_effect_behind_a_new_answer_needs_leave(client, models, send, sent, shape):
     @flow
@@ -277,6 +279,16 @@ async def test_an_mcp_tool_that_may_act_is_named_before_spending(client, models)
         agent = Agent("agent", model="openai:good", tools=["mcp:tools"])
         await client.evaluate(agent, CASES, expect="label")
     assert not models.calls()
+
+
+async def test_a_plain_resume_of_an_evaluation_has_no_leave_to_act(client, sent, failure, id):
+    @step
+    def send(case):
+        sent.append(case)
+        raise StepError("no key", "auth")
+
+    await failure(client.evaluate(send, CASES[:1], expect="label", allow=["send"], id=id))
+    assert ((await failure(client.resume(id))).error.kind, len(sent)) == ("changed", 1)
 
 
 async def test_a_yes_is_for_acting_once(client, send, sent):

@@ -107,9 +107,9 @@ async def tune(
 async def resume(id: str, request: RunRequest, options: dict[str, Any], **shared: Any) -> int:
     """`options` are those of `stretto resume`."""
     plan: Any = request.plan
-    if any(given for name, given in options.items() if name != "budget"):
+    if any(given for name, given in options.items() if name not in ("budget", "redo")):
         raise UsageError(f'"{id}" is an evaluation. For more than a new budget, run that again.')
-    shared["id"] = id
+    shared |= {"id": id, "allow": options["redo"]}
     shared["concurrency"] = shared["concurrency"] or request.value.data["concurrency"]
     kept = {"budget": options["budget"] or request.budget, "context": request.values}
     await _carry_out(plan.step.name, Shared(**shared), plan.terms, request, **kept)

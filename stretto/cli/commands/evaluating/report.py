@@ -30,6 +30,8 @@ def verdicts(found: Evaluation) -> list[str]:
         f"{each.name} is {100 * (best.score - each.score):.1f} points below {best.name}, which is "
         f"{'within chance' if each.p_value >= 0.05 else 'a real difference'} "
         f"(paired test, p = {each.p_value:.2g})."
+        if each.score < best.score
+        else f"{each.name} scores the same as {best.name}, so any difference is within chance."
         for each in found.variants
         if each.p_value is not None
     ]
