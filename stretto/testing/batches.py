@@ -144,12 +144,13 @@ class Batches(list[Batch]):
     async def _work(self, batch: Batch, http: web.BaseRequest, answering: Answering) -> None:
         async def answer(id: str) -> None:
             batch.results[id] = await answering(http, batch.endpoint, batch.bodies[id], id)
+            if len(batch.results) == len(batch.bodies):
+                batch._stop.open()
 
-        everything: Any = asyncio.gather(*map(answer, batch.bodies), return_exceptions=True)
-        stop = asyncio.ensure_future(batch._stop.wait())
-        await asyncio.wait([everything, stop], return_when=asyncio.FIRST_COMPLETED)
-        everything.cancel()
-        stop.cancel()
+        tasks = [asyncio.create_task(answer(id)) for id in batch.bodies]
+        await batch._stop.wait()
+        for task in tasks:
+            task.cancel()
         status = "cancelled" if batch.status == "cancelling" else batch._ending
         if status == "failed":
             batch.given["errors"] = {"data": [{"message": "Enqueued token limit reached."}]}

@@ -133,7 +133,8 @@ class Scope(Caller):
                 if plan.approval:
                     value = await self.approve(plan, value)
                 with host().span(self.run.id, self.path, plan):
-                    answer = await self._within_limits(plan, value)
+                    async with self.calls.batches.unless_hurried(self, plan):
+                        answer = await self._within_limits(plan, value)
             result.output, result.text, result.files = answer.output, answer.text, answer.files
             result.origin, result.tool_calls = answer.origin, result.tool_calls or answer.tool_calls
             return result

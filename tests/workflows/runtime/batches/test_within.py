@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from stretto import Agent, DefinitionError, RunFailed, UsageError, connect, pipeline, step
+from stretto import Agent, DefinitionError, RunFailed, UsageError, connect, pipeline, race, step
 from stretto.testing import Fail, Gate, Sandbox, Say, Stall, Use
 
 GPT, CLAUDE = "openai:gpt-6-luna", "anthropic:claude-haiku-4-5"
@@ -174,6 +174,14 @@ async def test_a_waiting_call_holds_no_activity(client, models, eventually):
     assert (await handle.result()).output == ["done"] * 3
 
 
+async def test_races_short_timeouts_and_short_deadlines_go_directly(client, models):
+    models.on("*", "ok")
+    steps = pipeline("mixed").step(race("quick", [agent(name="a")])).step(agent(timeout=600))
+    await client.run(steps.step(agent(name="patient", timeout=86_400)), "x", within="6h")
+    await client.run(agent(), "x", within=59)
+    assert [request.batched for request in models.requests] == [False, False, True, False]
+
+
 async def test_a_budget_reserves_for_what_is_submitted(client, models, failure):
     models.on("*", Say("ok", usage=(10, 1000)))
     rows = agent(CLAUDE, max_tokens=1000).map()
@@ -182,6 +190,21 @@ async def test_a_budget_reserves_for_what_is_submitted(client, models, failure):
     assert direct(models) == []
     assert 0.02 <= models.bill <= 0.02 + 0.0026
     assert result.usage.cost_usd == pytest.approx(models.bill)
+
+
+async def test_a_batch_keeps_to_the_providers_limit(client, models, monkeypatch):
+    monkeypatch.setattr("stretto.activities.models.batches.apis.OpenAi.most", (2, 10**6))
+    models.on("*", shout)
+    assert (await client.run(agent().map(), ROWS, within="6h")).output == ["A", "B", "C"]
+    assert sorted(sizes(models)) == [1, 2]
+
+
+async def test_a_feature_that_a_batch_refuses_is_left_out_of_the_next(client, models):
+    refusal = Fail(400, "Unsupported parameter: 'temperature'")
+    models.on("*", lambda request: refusal if "temperature" in request.body else shout(request))
+    rows = agent("openai:own", temperature=0).map(concurrency=1)
+    assert (await client.run(rows, ROWS, within="6h")).output == ["A", "B", "C"]
+    assert sizes(models) == [3, 2]
 
 
 async def test_a_plain_client_gives_a_deadline(client, models, standing_worker, id):
