@@ -105,7 +105,7 @@ def test_model_choice_goes_from_a_sample_to_a_tuned_cascade(example, cli, models
         calls.append(len(models.calls()) - sum(calls))
         assert done.returncode == 0, done.stderr
 
-    assert calls == [64, 0, 2 * 24, 2 * 64]
+    assert calls == [8, 56, 2 * 24, 2 * 64]
     assert len((tmp_path / "sorted.csv").read_text().splitlines()) == 1 + 64
     assert "8.3 points below openai:gpt-6.2-sol, which is within chance" in said[2].stdout
     assert "Who on our team can see the invoices?" in (tmp_path / "report.html").read_text()

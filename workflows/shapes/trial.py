@@ -9,7 +9,7 @@ from stretto.core.data.plain import digest
 from stretto.core.data.results import Result
 from stretto.core.data.values import Value
 from stretto.core.wire.plans import TrialPlan
-from stretto.core.wire.trials import Case, Sample, Trial
+from stretto.core.wire.trials import Case, Trial, TrialResult
 from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.verdict import for_judge, rating
 
@@ -53,7 +53,7 @@ async def trial(plan: TrialPlan, value: Value, scope: Scope) -> Result[Any]:
             raise
         if error.kind == "budget":  # the step's own, or else the evaluation's
             await scope.run.budgets.afford(scope.tally)
-    sample = Sample(
+    sample = TrialResult(
         cost_usd=own.tally.spent.usage.cost_usd,
         seconds=own.tally.elapsed,
         paid_usd=scope.tally.account.fresh.usage.cost_usd,

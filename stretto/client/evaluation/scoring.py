@@ -15,7 +15,7 @@ from stretto.core.data.plain import Data, Json
 from stretto.core.steps.functions import Function, in_role
 from stretto.core.steps.prompts import result_type
 from stretto.core.wire.plans import changed
-from stretto.core.wire.trials import Sample
+from stretto.core.wire.trials import TrialResult
 
 MAX_REPEAT = 100
 
@@ -44,7 +44,7 @@ class ScoredCase(Data):
     name: str
     input: str
     expected: Json
-    samples: dict[str, list[Sample]]
+    samples: dict[str, list[TrialResult]]
 
     @property
     def scores(self) -> list[float]:

@@ -37,7 +37,7 @@ from stretto.core.wire.plans import CONCURRENCY, MAX_CONCURRENCY, Plan, TrialPla
 from stretto.core.wire.reuse import Choices
 from stretto.core.wire.runs import FORMAT, RunRequest
 from stretto.core.wire.shards import Batch, Shard, assign_rows, shard_size
-from stretto.core.wire.trials import Case, Sample, Trial
+from stretto.core.wire.trials import Case, Trial, TrialResult
 
 Attend = Callable[[Handle[Any], str, Progress], Awaitable[object]]
 """Stays with one pass over the cases until it ends, and raises `RunFailed` as `result()` does."""
@@ -111,13 +111,13 @@ class Series:
         ]
         return [Group({job[2]: Case(**job[3])}, like) for job, like in sorted(jobs)]
 
-    async def run(self, trials: list[TrialPlan], groups: list[Group]) -> list[list[Sample]]:
+    async def run(self, trials: list[TrialPlan], groups: list[Group]) -> list[list[TrialResult]]:
         """Each trial's sample of each case."""
         for trial in trials:
             await self._refuse_effects(trial, groups)
         return [await self._pass(trial, groups, trial is trials[0]) for trial in trials]
 
-    async def _pass(self, trial: TrialPlan, groups: list[Group], first: bool) -> list[Sample]:
+    async def _pass(self, trial: TrialPlan, groups: list[Group], first: bool) -> list[TrialResult]:
         request, client = await self._request(trial, groups, None), self.client
         if first and request.journal and not self.resumed:  # each evaluation has its own budget
             journal = json.loads(await client.connection.blobs.get(request.journal)) | {"spent": {}}
@@ -151,7 +151,7 @@ class Series:
             raise
         finally:
             following.cancel()
-        return [Sample.model_validate(rows[index]) for index in range(size)]
+        return [TrialResult.model_validate(rows[index]) for index in range(size)]
 
     async def _refuse_effects(self, trial: TrialPlan, groups: list[Group]) -> None:
         """A dry run says which steps would not just give their recorded results."""

@@ -10,7 +10,7 @@ from stretto.client.evaluation.thresholds import Answer, cases_needed, cheapest,
 from stretto.core.data.errors import UsageError
 from stretto.core.data.plain import Data
 from stretto.core.wire.plans import Candidate, ContestPlan, Labels, changed
-from stretto.core.wire.trials import Sample
+from stretto.core.wire.trials import TrialResult
 
 
 class Tuning(Data):
@@ -90,7 +90,7 @@ async def tune(
     )
 
 
-def _answer(sample: Sample, final: Sample, field: str | None, priced: bool) -> Answer:
+def _answer(sample: TrialResult, final: TrialResult, field: str | None, priced: bool) -> Answer:
     """Without prices, the cheapest thresholds are those that spare the last stage most often."""
     cost = sample.cost_usd or 0 if priced else float(sample is final)
     if sample is final or (sample.error and sample.error.kind == "exhausted"):  # it moves on

@@ -230,7 +230,6 @@ class TrialPlan(Options):
     judge: Plan | None = None
     takes: list[str] = []
     """The judge's parameters, if it takes the input, the output or what is expected by name."""
-    allow: list[str] = []
     sample: int = 0
     fresh: str = ""
     terms: dict[str, Json] = {}

@@ -28,7 +28,7 @@ class Case(Data):
     prior: str | None = None
 
 
-class Sample(Data):
+class TrialResult(Data):
     """One try of one case. Cost and time count reused calls too, and leave out the judge."""
 
     output: Json = None

@@ -10,7 +10,7 @@ from stretto.cli.commands.evaluating.report import HEADER, figures, said, sectio
 from stretto.cli.output import counted, printable
 from stretto.client.evaluation.scoring import Evaluation, ScoredCase
 from stretto.core.data.plain import as_text
-from stretto.core.wire.trials import Sample
+from stretto.core.wire.trials import TrialResult
 
 _LEFT, _WIDE, _TOP, _HIGH = 60, 620, 20, 240
 
@@ -40,7 +40,7 @@ def _cells(case: ScoredCase, field: str | None) -> Iterable[str]:
         )
 
 
-def _mark(sample: Sample) -> str:
+def _mark(sample: TrialResult) -> str:
     word = {1.0: "right", 0.0: "wrong"}.get(sample.score or 0, f"{sample.score:.0%}")
     return "failed" if sample.error else word
 

@@ -7,7 +7,7 @@ from stretto.client.evaluation.comparing import part
 from stretto.client.evaluation.scoring import Evaluation, ScoredCase
 from stretto.client.evaluation.tuning import Tuning
 from stretto.core.data.plain import as_text
-from stretto.core.wire.trials import Sample
+from stretto.core.wire.trials import TrialResult
 
 HEADER = ("variant", "score", "95% interval", "failed", "cost", "paid now", "latency")
 _SHOWN, _WIDTH = 10, 160
@@ -48,7 +48,7 @@ def sections(found: Evaluation) -> dict[str, list[ScoredCase]]:
     return {f"{counted(len(some), 'case')} {name}": some for name, some in cases.items() if some}
 
 
-def said(sample: Sample, field: str | None) -> str:
+def said(sample: TrialResult, field: str | None) -> str:
     if error := sample.error:
         return f"failed at {error.step}: {error.message}"
     return as_text(part(sample.output, field))
