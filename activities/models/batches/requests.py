@@ -59,7 +59,7 @@ async def through_batch(model: str, route: Endpoint, draft: Answer, body: bytes)
         error = classify(failure, route, model, call.services.secrets)
         # A direct request has meanwhile found which feature this server refuses.
         failure.in_stream = False
-        if call.note.retries and failure.names(route.api.optional) & request.without:
+        if call.note.retries and failure.names(APIS[stored.api][0].optional) & request.without:
             raise TransientError(str(error), retry_after=0) from None
         if isinstance(error, TransientError):
             raise error from None

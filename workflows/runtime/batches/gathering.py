@@ -308,20 +308,19 @@ class Batches:
         return over
 
     async def _heard(self, id: str, notice: Json) -> bool:
-        if (child := self._children.get(id)) is None:
-            return True
+        child, waiting = self._children.get(id) or _Child(()), None
         latest, child.heard = notice["stamp"] > child.heard, max(child.heard, notice["stamp"])
         if notice["resting"] and latest and (held := child.held):
             child.held = None
             await held.aclose()
-        if "lot" not in notice:
-            if not notice["resting"]:
-                await self._rouse(id)
-            return False
-        self._add(waiting := _Waiting(Due(**notice["due"]), lot=Lot(**notice["lot"])))
-        await waiting.ended.wait()
-        await self._rouse(id)
-        return waiting.due.name in self._over
+        if "lot" in notice and id in self._children:
+            self._add(waiting := _Waiting(Due(**notice["due"]), lot=Lot(**notice["lot"])))
+            await waiting.ended.wait()
+        if waiting or not notice["resting"]:
+            await self._rouse(id)
+        if id not in self._children:  # an answer could overtake its cancellation, and start calls
+            await asyncio.get_running_loop().create_future()
+        return bool(waiting and waiting.due.name in self._over)
 
     async def _rouse(self, id: str) -> None:
         if child := self._children.get(id):

@@ -161,6 +161,29 @@ async def test_cancelling_cancels_the_batch_and_keeps_its_answers(client, models
     assert result.usage.cost_usd == pytest.approx(models.bill)
 
 
+async def test_the_shards_of_a_cancelled_map_ask_nothing_directly(client, models, failure):
+    models.on("*", Stall())
+    handle = await client.start(agent().map(concurrency=60), [*map(str, range(60))], within="6h")
+    await models.wait_for(lambda: models.batches and models.batches[0].polls, 60)
+    await handle.cancel()
+    assert (await failure(handle.result())).status == "cancelled"
+    assert (sizes(models), direct(models)) == ([60], [])
+
+
+async def test_a_cancel_that_crosses_a_completion_loses_nothing(client, models, failure, id):
+    gate = Gate()
+    models.on("*", Say("done", until=gate)).batches.slow_cancel = True
+    handle = await client.start(agent(), "a", within="6h", id=id)
+    await models.wait_for(lambda: models.batches and models.batches[0].polls, 60)
+    await handle.cancel()
+    await models.wait_for(lambda: models.batches[0].status == "cancelling", 60)
+    gate.open()
+    await failure(handle.result())
+    result = await client.run(agent(), "a", id=id)
+    assert (result.output, len(models.requests)) == ("done", 1)
+    assert result.usage.cost_usd == pytest.approx(models.bill)
+
+
 async def test_a_waiting_call_holds_no_activity(client, models, eventually):
     gate = Gate()
     models.on("*", Say("done", until=gate))
@@ -200,9 +223,13 @@ async def test_a_batch_keeps_to_the_providers_limit(client, models, monkeypatch)
 
 
 async def test_a_feature_that_a_batch_refuses_is_left_out_of_the_next(client, models):
-    refusal = Fail(400, "Unsupported parameter: 'temperature'")
-    models.on("*", lambda request: refusal if "temperature" in request.body else shout(request))
-    rows = agent("openai:own", temperature=0).map(concurrency=1)
+    @step
+    def look() -> str:
+        """With a tool, this model must be asked through the Responses API."""
+        return ""
+
+    models.on("*", shout)
+    rows = agent(tools=[look]).map(concurrency=1)
     assert (await client.run(rows, ROWS, within="6h")).output == ["A", "B", "C"]
     assert sizes(models) == [3, 2]
 
