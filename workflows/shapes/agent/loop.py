@@ -32,6 +32,7 @@ class _Checkpoint(Data):
     used: list[str]
     account: Account
     context: int
+    clock: float
 
 
 async def agent(plan: AgentPlan, value: Value, scope: Scope) -> Result[Any]:
@@ -167,6 +168,7 @@ class _Conversation:
                 used=sorted(self._tools.used),
                 account=scope.tally.account,
                 context=scope.tally.context,
+                clock=scope.tally.clock,
             )
             scope.reuse.rollover.checkpoint(scope.ambient.place, f"{scope.key}/turn", state)
 
@@ -179,6 +181,7 @@ class _Conversation:
         scope.result.tool_calls = state.tool_calls
         scope.tally.add(state.account.model_copy(update={"fresh": NOTHING}))
         scope.tally.context = state.context
+        scope.tally.waited_until(state.clock)
         self._go_on_from(state.reply)
         return state
 
