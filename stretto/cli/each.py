@@ -105,8 +105,8 @@ async def resume_each(
     job = _Job(client, request.name, claim, request)
     earlier = Batch.model_validate(request.value.data)
     with job.holding():
-        every_row = {"concurrency": job.slots(concurrency), "sample": None, "sampled": []}
-        batch = earlier.model_copy(update=every_row)
+        slots = job.slots(concurrency)
+        batch = earlier.model_copy(update={"concurrency": slots, "sample": None, "sampled": []})
         if claim.each and exists(claim.each):
             batch = await job.read(claim.each, earlier.key, request.name, concurrency)
         overlap = await job.overlap(batch)

@@ -228,13 +228,19 @@ class Fork(Resume):
     """A resume under a new id."""
 
     async def start(self) -> Handle[Any]:
+        if (plan := self.last.request.plan) and plan.kind == "trial":
+            raise UsageError(
+                f'"{self.was}" is an evaluation. Evaluate again: that reuses its calls.'
+            )
         request, launcher = await self._request(None), self.client.launcher
         blobs = self.client.connection.blobs
         own: dict[str, Any] = {"lineage": forked(self.last.lineage)}
         if so_far := request.conversation:  # it sees what came before, but is no turn itself
             journal = json.loads(await blobs.get(request.journal or ""))
-            waited = journal.get("decisions", {}).get(PRIOR) or {"prior": so_far.prior}
-            own["conversation"] = Conversation(prior=waited["prior"], named=False)
+            if not (waited := journal.get("decisions", {}).get(PRIOR)) and so_far.waits:
+                raise UsageError(f'"{self.was}" never got its turn. Resume it before you fork it.')
+            prior = waited["prior"] if waited else so_far.prior
+            own["conversation"] = Conversation(prior=prior, named=False)
         try:
             return await launcher.launch(
                 self.id, request.model_copy(update=own), self.step, self.task_queue

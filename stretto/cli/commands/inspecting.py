@@ -75,7 +75,8 @@ async def diff(a: RunId, b: RunId, /, *, json: JsonFlag = False) -> None:
     ]
     rows.append(("in all", "", *_figures(found.a, found.b), ""))
     emit_table(("STEP", "STATUS", "CALLS", "COST", "TIME", "CHANGE IN"), rows)
-    emit(f"\nPaid: {dollars(found.a.paid.cost_usd)} → {dollars(found.b.paid.cost_usd)}")
+    paid = " → ".join(dollars(side.paid.cost_usd) for side in (found.a, found.b))
+    emit(f"\nWithout the reused calls: {paid}")
     shown = []
     for step in found.steps:
         shown += (some := step.outputs[:_MOST_ROWS])

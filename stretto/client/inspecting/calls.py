@@ -16,12 +16,12 @@ from stretto.core.data.errors import ErrorInfo
 from stretto.core.data.plain import Json, digest
 from stretto.core.data.results import Result
 from stretto.core.data.usage import Usage
-from stretto.core.wire.calls import FREE_KINDS, REUSED, LogEntry, Outcome
+from stretto.core.wire.calls import REUSED, LogEntry, Outcome
 
-_UNLISTED = (*FREE_KINDS, "seat", "carry", "mcp_tools")
+_LISTED = ("model", "function", "mcp", "skill")
 
 
-class Call(BaseModel):
+class Call(BaseModel, defer_build=True):
     """One request to a model, a function, an MCP tool or a skill, with all its tries.
 
     `id` stays the same in resumes and forks. A `reused` call has the usage and the time that
@@ -111,18 +111,18 @@ class Listing:
         self, record: Record, start: Started, reused: list[Found], restored: dict[str, str]
     ) -> None:
         match record:
-            case CallStarted(kind, note, at, request) if kind not in _UNLISTED:
+            case CallStarted(kind, note, at, request) if kind in _LISTED:
                 found = self._found(start, kind, note.key, note.path, note.span, at)
                 found.request, found.call.status = request, "running"
                 found.call.tries += 1
                 if kind == "model" and note.needs.subjects:
                     found.call.model = note.needs.subjects[0].removeprefix("model:") or None
-            case CallEnded(kind, note, outcome, at) if kind not in _UNLISTED:
+            case CallEnded(kind, note, outcome, at) if kind in _LISTED:
                 found = self._found(start, kind, note.key, note.path, note.span, at)
                 found.call.duration_ms = round((at - found.at) * 1000)
                 found.end(outcome)
             case LogEntry(type=type, path=path, span=span, data=data):
-                if type == REUSED and data["kind"] not in _UNLISTED:
+                if type == REUSED and data["kind"] in _LISTED:
                     found = self._found(start, data["kind"], data["key"], path, span, record.at)
                     reused += [] if found.call.reused else [found]
                     found.call.reused = True

@@ -1,6 +1,8 @@
 """Two runs, step by step."""
 
 import asyncio
+from collections import Counter
+from collections.abc import Iterator
 from typing import Literal
 
 from stretto.client.connection import Connection
@@ -9,7 +11,9 @@ from stretto.client.inspecting.contents import hidden, listing_of, secrets_of
 from stretto.core.data.plain import Data, Json
 from stretto.core.data.usage import Usage
 
-_Rows = dict[str | None, list[Found]]
+_Use = tuple[str | None, str, int]
+"""One run of a step: its row, the nearest span that both runs have, and its number under that."""
+_Uses = dict[_Use, list[Found]]
 
 
 class Side(Data):
@@ -52,17 +56,16 @@ class Diff(Data):
 
 async def diff_of(connection: Connection, a: str, b: str) -> Diff:
     runs = await asyncio.gather(listing_of(connection, a), listing_of(connection, b))
-    secrets, paths = secrets_of(connection), dict[str, tuple[_Rows, _Rows]]()
+    secrets, paths = secrets_of(connection), dict[str, tuple[_Uses, _Uses]]()
     for side, run in enumerate(runs):
-        for each in run.found.values():
-            paths.setdefault(each.call.path, ({}, {}))[side].setdefault(each.call.row, []).append(
-                each
-            )
+        for (path, use), calls in _uses(run, runs[1 - side]):
+            paths.setdefault(path, ({}, {}))[side][use] = calls
     afresh, steps = runs[0].start.request.redo != runs[1].start.request.redo, []
     for path, (old, new) in paths.items():
-        pairs = [(old[row][0], new[row][0]) for row in old if row in new]
+        pairs = [(old[use][0], new[use][0]) for use in old if use in new]
         changes = list({name: None for pair in pairs for name in _changes(*pair, afresh)})
-        ends = ([row, _output(old.get(row)), _output(new.get(row))] for row in old | new)
+        rows = {use: calls[0].call.row for use, calls in (old | new).items()}
+        ends = ([row, _output(old.get(use)), _output(new.get(use))] for use, row in rows.items())
         unequal = hidden(secrets, [each for each in ends if each[1] != each[2]])
         status = "changed" if changes or unequal else "same"
         steps.append(
@@ -78,6 +81,21 @@ async def diff_of(connection: Connection, a: str, b: str) -> Diff:
     x, y = (hidden(secrets, _ending(run)) for run in runs)
     one, other = (_side(list(run.found.values())) for run in runs)
     return Diff(a=one, b=other, outputs=Outputs(row=None, a=x, b=y), steps=steps)
+
+
+def _uses(run: Listing, other: Listing) -> Iterator[tuple[tuple[str, _Use], list[Found]]]:
+    """A step may run many times, in a flow or a loop, and in another order each time."""
+    by_span: dict[str, list[Found]] = {}
+    for each in run.found.values():
+        by_span.setdefault(each.span, []).append(each)
+    seen = Counter[object]()
+    for span, calls in by_span.items():
+        shared, call = span, calls[0].call
+        while shared and shared not in other.spans:
+            shared = run.spans.get(shared, "")
+        row = None if run.row_of(shared) == call.row else call.row  # it may have been renumbered
+        seen[place := (call.path, row, shared)] += 1
+        yield (call.path, (row, shared, seen[place])), calls
 
 
 def _side(found: list[Found]) -> Side:

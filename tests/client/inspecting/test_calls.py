@@ -1,5 +1,6 @@
 """A run's calls, with what they were sent, and two runs side by side."""
 
+import asyncio
 import base64
 import json
 from collections import Counter
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from stretto import Agent, compose, connect, step
+from stretto import Agent, compose, connect, flow, step
 from stretto.client.archive.exports import unpacked
 from stretto.client.inspecting.calls import Listing
 from stretto.testing import Fail, Gate, Use
@@ -173,6 +174,27 @@ async def test_a_diff_pairs_the_rows_of_a_sharded_map(client, models, id):
     )
     assert [(each.row, each.a, each.b) for each in second.outputs] == [("8", "b(a(7))", "odd")]
     assert (diff.b.usage.input_tokens, diff.b.paid.input_tokens) == (1020, 510)
+
+
+async def test_a_diff_knows_a_row_that_has_moved(client, id):
+    await client.run(a.map(), ["x", "y"], id=id)
+    await client.run(a.map(), ["w", "x", "y"], id=f"{id}-b")
+    [step] = (await client.diff(id, f"{id}-b")).steps
+    assert [(each.row, each.a, each.b) for each in step.outputs] == [("1", None, "a(w)")]
+
+
+@flow
+async def thrice(words: list[str]) -> None:
+    await asyncio.gather(*map(compose("row", a, b).run, words))
+
+
+async def test_a_diff_pairs_each_use_of_a_step_in_a_flow(client, models, id):
+    await client.run(thrice, ["x", "y", "z"], id=id)
+    models.on("a", lambda request: "else" if request.prompt == "y" else f"a({request.prompt})")
+    await client.run(thrice, ["z", "y", "x"], id=f"{id}-b")
+    first, second = (await client.diff(id, f"{id}-b")).steps
+    assert (first.changes, [(each.a, each.b) for each in first.outputs]) == ([], [("a(y)", "else")])
+    assert [(each.a, each.b) for each in second.outputs] == [("b(a(y))", "b(else)")]
 
 
 async def test_a_diff_names_added_and_removed_steps_and_a_changed_input(client, models, id):
