@@ -133,7 +133,9 @@ class Scope(Caller):
                 if plan.approval:
                     value = await self.approve(plan, value)
                 with host().span(self.run.id, self.path, plan):
-                    async with self.calls.batches.unless_hurried(self, plan):
+                    async with self.calls.batches.unless_hurried(
+                        self, plan, bool(self._timer(plan))
+                    ):
                         answer = await self._within_limits(plan, value)
             result.output, result.text, result.files = answer.output, answer.text, answer.files
             result.origin, result.tool_calls = answer.origin, result.tool_calls or answer.tool_calls
@@ -301,6 +303,9 @@ class Scope(Caller):
             await self._within_limits(plan, value)
         raise RunFailed(Result(error=error))
 
+    def _timer(self, plan: Plan) -> float | None:
+        return None if not plan.timeout or self.pool or _is_one_call(plan) else plan.timeout
+
     async def _within_limits(self, plan: Plan, value: Value) -> Result[Any]:
         if plan.budget and plan.budget.usd is not None:
             await self.require_prices(plan)
@@ -315,7 +320,7 @@ class Scope(Caller):
             inherited["retries"] = plan.retries
         if plan.model and plan.kind != "agent" and not self.ambient.forced_model:
             inherited["forced_model"] = plan.model
-        timer = None if self.pool or _is_one_call(plan) else plan.timeout
+        timer = self._timer(plan)
         rollover, overdue = self.reuse.rollover, False
         if timer:
             name = f"{self.key}/ends"

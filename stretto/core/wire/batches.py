@@ -29,6 +29,8 @@ class Due(Data):
     end: float
     reserve: float
     """The time that is kept for asking directly."""
+    direct: bool = False
+    """Set inside a step that can't wait for a batch."""
 
     @property
     def cutoff(self) -> float:

@@ -103,15 +103,18 @@ class Batches:
         await until_done(self._close(due, step.tally))
 
     @asynccontextmanager
-    async def unless_hurried(self, step: _Step, plan: Plan) -> AsyncIterator[None]:
-        """A step that can't wait goes directly. Its clock starts once it has its slot."""
+    async def unless_hurried(self, step: _Step, plan: Plan, timed: bool) -> AsyncIterator[None]:
+        """A step that can't wait goes directly. If it is `timed` here, it first takes its slot."""
         due, ends = step.ambient.due, plan.timeout and self._run.log.now() + plan.timeout
         if due and (plan.kind in ("race", "pool") or (ends and ends < due.end)):
-            step.ambient = step.ambient.model_copy(update={"due": None})
-            async with self._working(SLOTS.get()):
-                yield
-        else:
-            yield
+            due = due.model_copy(update={"direct": True})
+            step.ambient = step.ambient.model_copy(update={"due": due})
+            # With no timeout, it could wait for ever for a budget that calls without a slot hold.
+            if timed or not step.tally.capped():
+                async with self._working(SLOTS.get()):
+                    yield
+                return
+        yield
 
     @asynccontextmanager
     async def turn_of(
@@ -189,7 +192,7 @@ class Batches:
         run = self._run
         # However late it is, a batch of an earlier run may have the answer.
         worth_it = run.log.now() < due.cancel_at or run.may_repeat or bool(run.request.journal)
-        return worth_it and due.name not in self._over and model not in self._direct
+        return worth_it and not (due.direct or due.name in self._over or model in self._direct)
 
     async def _wait(self, step: _Step, due: Due, turn: Turn, key: str, needs: Needs) -> None:
         run, ambient = self._run, step.ambient

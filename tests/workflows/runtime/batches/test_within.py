@@ -215,6 +215,13 @@ async def test_a_budget_reserves_for_what_is_submitted(client, models, failure):
     assert result.usage.cost_usd == pytest.approx(models.bill)
 
 
+async def test_direct_and_batched_calls_share_a_tight_budget_and_one_slot(client, models):
+    models.on("*", shout)
+    stages = pipeline("mixed").step(agent(name="slow")).step(agent(timeout=600))
+    result = await client.run(stages.map(concurrency=1), ROWS, within="6h", budget=0.005)
+    assert (result.output, direct(models)) == (["A", "B", "C"], ["A", "B", "C"])
+
+
 async def test_a_batch_keeps_to_the_providers_limit(client, models, monkeypatch):
     monkeypatch.setattr("stretto.activities.models.batches.apis.OpenAi.most", (2, 10**6))
     models.on("*", shout)
