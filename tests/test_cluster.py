@@ -179,7 +179,8 @@ def chaos(options):
 @pytest.mark.timeout(400)
 def test_every_shape_comes_through_kills_and_faults():
     report = chaos(
-        "--runs 66 --seconds 20 --workers 2 --worker-kills 3 --server-kills 1 --task-failures 0.03"
+        "--runs 66 --seconds 20 --workers 2 --worker-kills 3 --server-kills 1 "
+        "--task-failures 0.05 --instant 5"
     )
     assert (report["worker_kills"], report["server_kills"]) == (3, 1)
     assert len(report["faults"]) > 4
@@ -204,7 +205,7 @@ def test_the_runs_of_a_killed_worker_go_on_with_the_other():
     report = chaos(
         "--runs 33 --seconds 4 --latency 2 --fault-rate 0 "
         "--workers 2 --apps 0 --task-failures 0 --worker-kills 1 --blind 0 --no-restart "
-        "--server-kills 0"
+        "--server-kills 0 --instant 5"
     )
     assert report["calls_taken_over"] > 0
     assert report["resumed_after"] == {}

@@ -129,6 +129,7 @@ class _Watch:
         self._connection, self._id, self._run_id = connection, id, run_id
         self._source = LiveHistories(connection.temporal)
         self._warned: set[str] = set()
+        self._failing: dict[str, bool] = {}
         self.stuck, self.waits = "", False
 
     async def keep_checking(self, waits: asyncio.Event | None) -> None:
@@ -147,7 +148,9 @@ class _Watch:
         self.waits |= bool(await run.memo_value(WAITING, 0))
         own = run.task_queue in served_here  # so no mended code can ever take it over
         failing = task.attempt >= (_STUCK_AFTER if own else 2) and id not in self._warned
-        if failing and (cause := await self._task_failure(id, run.run_id)):
+        # Tries also time out while Temporal is out of reach, so the next look must see the same.
+        before, self._failing[id] = self._failing.get(id), failing
+        if failing and (before or not own) and (cause := await self._task_failure(id, run.run_id)):
             if own:
                 self.stuck = f"its workflow code keeps failing: {cause}" * (id == self._id)
                 handle = self._connection.temporal.get_workflow_handle(id, run_id=run.run_id)

@@ -40,6 +40,7 @@ option("--server-kills", type=int, default=10, help="with SIGKILL")
 option("--outage", type=float, default=2, help="seconds for which a killed server stays down")
 option("--fault-rate", type=float, default=0.12, help="the share of requests that fail")
 option("--latency", type=float, default=0.5, help="mean seconds that an answer takes")
+option("--instant", type=float, default=0.25, help="seconds from an answer to its receipt, at most")
 options = parser.parse_args()
 if min(options.runs, options.workers - options.no_restart * options.worker_kills) < 1:
     parser.error("a trial needs a run, and a worker that stays alive")

@@ -66,7 +66,7 @@ class Fleet:
     def __init__(self, folder, env):
         self.home = folder / "home"
         self.killed_at = {}
-        self.outages = []
+        self.outages, self.cut_offs = [], []
         self._folder, self._env = folder, env
         self._started, self._relays = [], []
         self.apps = {}
@@ -128,6 +128,7 @@ class Fleet:
     async def cut_off(self, number, seconds):
         """It lives on, while its tasks time out and its activities go to others."""
         self._relays[number].hold()
+        self.cut_offs.append((time.time(), time.time() + seconds))
         await asyncio.sleep(seconds)
         self._relays[number].release()
 

@@ -7,8 +7,6 @@ from itertools import pairwise
 
 from .answers import task_of
 
-INSTANT = 0.25
-"""Seconds from an answer's last byte to its receipt, on a machine that is overloaded."""
 USAGE = 10, 10_000
 """Of each whole answer. So many output tokens that estimates for cut ones don't add up to it."""
 
@@ -48,9 +46,9 @@ def repeats(requests, killed_at):
     ]
 
 
-def at_a_kill(repeat):
+def at_a_kill(repeat, instant):
     lead = repeat["answered_before_kill_ms"]
-    return lead is not None and lead <= INSTANT * 1000 and repeat["same_key"]
+    return lead is not None and lead <= instant * 1000 and repeat["same_key"]
 
 
 def repeated_effects(effects, killed_at):
@@ -100,7 +98,7 @@ def run_of(request):
 def takeovers(requests, killed_at, outages):
     """Seconds from a worker's death until each of its calls in flight was made by another.
 
-    Waits that overlap an outage of the server are left out.
+    Waits that overlap an outage of the server, or a cut-off, are left out.
     """
     delays = []
     for tries in _grouped(requests, content_of):

@@ -22,9 +22,13 @@ def fail_tasks(share):
     """After their workflow code has run, so that what it started is in no history."""
     encode = temporalio.bridge.worker.encode_completion
     dice = random.Random(os.environ["OPENAI_API_KEY"])
+    failed = set()  # once each, since a client ends a run whose tasks keep failing
 
     async def or_fail(completion, *given, **options):
-        if completion.successful.commands and dice.random() < share:
+        if completion.successful.commands and dice.random() < share * (
+            completion.run_id not in failed
+        ):
+            failed.add(completion.run_id)
             ledger.write("failed task", completion.run_id)
             raise OSError("the trial fails this workflow task")
         return await encode(completion, *given, **options)

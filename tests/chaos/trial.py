@@ -83,7 +83,7 @@ async def trial(options, folder):
     repeats = judge.repeats(models.requests, fleet.killed_at)
     repeats += judge.repeated_effects(effects, fleet.killed_at)
     shared = [request for request in models.requests if judge.run_of(request) not in own]
-    delays = judge.takeovers(shared, fleet.killed_at, fleet.outages)
+    delays = judge.takeovers(shared, fleet.killed_at, fleet.outages + fleet.cut_offs)
     tokens = {id: end["tokens"] for id, end in ends.items() if "tokens" in end}
     return {
         "seed": options.seed,
@@ -118,8 +118,8 @@ async def trial(options, folder):
         "lost_or_wrong": wrong,
         "unapproved": judge.unapproved(models.requests, effects, approvals),
         "mischarged": judge.mischarged(models.requests, tokens),
-        "repeated": [each for each in repeats if not judge.at_a_kill(each)],
-        "repeated_at_a_kill": [each for each in repeats if judge.at_a_kill(each)],
+        "repeated": [each for each in repeats if not judge.at_a_kill(each, options.instant)],
+        "repeated_at_a_kill": [each for each in repeats if judge.at_a_kill(each, options.instant)],
     }
 
 
