@@ -107,12 +107,14 @@ def hidden(secrets: Secrets, data: Json) -> Json:
 
 async def _made(connection: Connection, id: str) -> AsyncIterator[Found]:
     """The calls that the runs under this id have finished, the latest run's first."""
-    source = LiveHistories(connection.temporal)
+    source, read = LiveHistories(connection.temporal), set()
     for run_id in reversed(await source.runs_up_to(await source.describe(id))):
         with suppress(RunNotFound):
-            if (await start_of(source, id, run_id)).request.continued:
-                continue  # it is read with the history before it
-            listing = await Listing.of(source, connection.blobs, id, run_id)
+            first = (await source.first_history(await source.describe_history(id, run_id))).run_id
+            if first in read:
+                continue
+            read.add(first)
+            listing = await Listing.of(source, connection.blobs, id, first)
             for each in listing.found.values():
                 if each.call.status == "completed" and not each.call.reused:
                     yield each

@@ -32,10 +32,10 @@ def echoes(models):
 
 
 @pytest.fixture
-def indexed(client, eventually):
-    """Earlier runs are found through the server's index, which lags."""
+def indexed(eventually):
+    """Earlier runs, and those that a deletion must spare, are found through an index that lags."""
 
-    async def wait(id, runs):
+    async def wait(client, id, runs):
         async def listed():
             found = await client.temporal.count_workflows(f"WorkflowId = '{id}'")
             return found.count >= runs
@@ -94,7 +94,7 @@ async def test_a_resume_lists_only_the_version_that_it_reused(client, models, id
     first = await client.handle(id).calls()
     await client.resume(id, compose("main", a.using(instructions="Else."), b))
     await client.resume(id, compose("main", a, b.using(instructions="Other.")))
-    await indexed(id, 3)
+    await indexed(client, id, 3)
     reused, made = await client.handle(id).calls()
     assert (reused.reused, made.reused) == (True, False)
     same = {"id", "model", "usage", "status", "request", "response"}
@@ -109,13 +109,14 @@ def own_home(tmp_path):
     stop_server(tmp_path)
 
 
-async def test_a_sealed_fork_outlives_its_originals(own_home, models, id, monkeypatch):
+async def test_a_sealed_fork_outlives_its_originals(own_home, models, id, monkeypatch, indexed):
     monkeypatch.setenv("STRETTO_ENCRYPTION_KEY", base64.b64encode(bytes(range(32))).decode())
     long, main = "x" * 20_000, compose("main", a, b)
     async with connect(home=own_home, settings=models.settings) as client:
         await client.run(main, long, id=id)
         await client.fork(id, f"{id}-b", main, from_stage="b")
         await client.fork(f"{id}-b", f"{id}-c", main)
+        await indexed(client, f"{id}-c", 1)
         for gone in (id, f"{id}-b"):
             await client.delete(gone, grace=timedelta(0))
         await client.resume(f"{id}-c", main, budget={"tokens": 100})
