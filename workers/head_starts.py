@@ -4,11 +4,13 @@ import asyncio
 import contextvars
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 from typing import Any, cast
 
 from temporalio.bridge.proto.workflow_activation import WorkflowActivation
 from temporalio.bridge.proto.workflow_commands import ScheduleActivity
-from temporalio.bridge.proto.workflow_completion import WorkflowActivationCompletion
+from temporalio.bridge.proto.workflow_completion import WorkflowActivationCompletion as Completion
+from temporalio.client import Client
 from temporalio.common import RawValue
 from temporalio.worker import (
     Interceptor,
@@ -27,7 +29,12 @@ from stretto.core.wire.calls import CallNote
 from stretto.core.wire.payloads import unpack
 
 _DEFAULT_SLOTS = 100
-_OWN_LIMITS = ("max_activities_per_second", "max_task_queue_activities_per_second", "tuner")
+_OWN_LIMITS = (
+    "max_activities_per_second",
+    "max_task_queue_activities_per_second",
+    "tuner",
+    "no_remote_activities",
+)
 
 
 class HeadStarts(WorkflowRunner):
@@ -36,12 +43,14 @@ class HeadStarts(WorkflowRunner):
     def __init__(self, runner: WorkflowRunner, services: Services) -> None:
         self._runner, self._services = runner, services
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._client: Client | None = None
         self._slots = 0
 
     def serve(self, config: WorkerConfig) -> None:
         """A head start would get past a worker's own limits on activities, and its interceptors."""
-        if not (config.get("no_remote_activities") or any(map(config.get, _OWN_LIMITS))):
-            self._slots = config.get("max_concurrent_activities") or _DEFAULT_SLOTS
+        slots = config.get("max_concurrent_activities") or _DEFAULT_SLOTS
+        if slots >= _DEFAULT_SLOTS and not any(map(config.get, _OWN_LIMITS)):
+            self._slots = slots
         self._client = config["client"]
         given: list[object] = [*self._client.config(active_config=True)["interceptors"]]
         given += config.get("interceptors", ())
@@ -56,18 +65,31 @@ class HeadStarts(WorkflowRunner):
         self._runner.set_worker_level_failure_exception_types(types)
 
     def create_instance(self, det: WorkflowInstanceDetails) -> WorkflowInstance:
-        trail = Trail(self._services.blobs, det.info, self._client, self._slots)
-        self._services.get(Deliveries).trails[trail.run_id] = trail
-        instance = _Watched(self._runner.create_instance(det), trail, self._asked)
+        instance: Any = self._runner.create_instance(det)
+        if self._client:  # unless a later plugin has put a runner of its own around this one
+            trail = Trail(self._services.blobs, det.info, self._client, self._slots)
+            self._services.get(Deliveries).trails[trail.run_id] = trail
+            instance.activate = partial(self._activate, instance.activate, trail)
         return cast(WorkflowInstance, instance)
 
-    def _asked(self, trail: Trail, calls: list[ScheduleActivity]) -> None:
-        if self._loop:
+    def _activate(
+        self, usual: Callable[..., Completion], trail: Trail, activation: WorkflowActivation
+    ) -> Completion:
+        trail.task = activation.history_length
+        completion, calls = usual(activation), dict[int, ScheduleActivity]()
+        for command in () if activation.is_replaying else completion.successful.commands:
+            call = command.schedule_activity
+            if (call.activity_type, call.task_queue) == ("stretto.model", trail.queue):
+                calls[call.seq] = copy(call)  # the SDK is about to encode it in place
+            elif command.HasField("request_cancel_activity"):
+                calls.pop(command.request_cancel_activity.seq, None)
+        if calls and self._loop:
             self._loop.call_soon_threadsafe(self._start, trail, calls, context=self._context)
+        return completion
 
-    def _start(self, trail: Trail, calls: list[ScheduleActivity]) -> None:
+    def _start(self, trail: Trail, calls: dict[int, ScheduleActivity]) -> None:
         services, (schema, handler) = self._services, HANDLERS["model"]
-        for call in calls:
+        for call in calls.values():
             request, raw = map(RawValue, call.arguments)
             note = unpack(CallNote, raw)
             model = "".join(note.needs.subjects[:1]).removeprefix("model:")
@@ -77,33 +99,3 @@ class HeadStarts(WorkflowRunner):
                 services.get(Deliveries).start_ahead(
                     "model", schema, handler, request, note, basis, trail
                 )
-
-
-class _Watched:
-    def __init__(
-        self,
-        instance: WorkflowInstance,
-        trail: Trail,
-        asked: Callable[[Trail, list[ScheduleActivity]], None],
-    ) -> None:
-        self._instance, self._trail, self._asked = instance, trail, asked
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._instance, name)
-
-    def activate(self, activation: WorkflowActivation) -> WorkflowActivationCompletion:
-        trail = self._trail
-        trail.task = activation.history_length
-        completion = self._instance.activate(activation)
-        calls: dict[int, ScheduleActivity] = {}
-        for command in () if activation.is_replaying else completion.successful.commands:
-            match command.WhichOneof("variant"):
-                case "schedule_activity":
-                    call = command.schedule_activity
-                    if (call.activity_type, call.task_queue) == ("stretto.model", trail.queue):
-                        calls[call.seq] = call
-                case "request_cancel_activity":
-                    calls.pop(command.request_cancel_activity.seq, None)
-        if calls:
-            self._asked(trail, [copy(each) for each in calls.values()])  # encoded in place
-        return completion

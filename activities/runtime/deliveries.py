@@ -51,7 +51,9 @@ class Deliveries:
         self._deliveries: set[asyncio.Task[Any]] = set()
         self._groups = Groups()
         self._heartbeats = Heartbeats(services.blobs, self._running)
-        self._closing, self._may_be_local = False, not services.blobs.store.remote
+        self._closing = False
+        self._ahead = not services.blobs.store.remote
+        """A bucket's answers would take longer than the commit that a head start saves."""
         self._orphans: set[asyncio.Task[None]] = set()
         self._overdue: dict[str, asyncio.TimerHandle] = {}
         self._unclaimed: set[str] = set()
@@ -84,7 +86,7 @@ class Deliveries:
             call = Call(note, self._services, basis)
             running = RunningCall(kind, call, run_id, info.task_queue, wasted)
             # A function may have been a local activity in a workflow task that then failed.
-            look = note.name in self._unclaimed or (kind == "function" and self._may_be_local)
+            look = note.name in self._unclaimed or (kind == "function" and self._ahead)
             running.start(lambda: handler(unpack(schema, request), call), look=look)
             self._add(running)
         self._claim(running)
@@ -134,9 +136,8 @@ class Deliveries:
         model has asked of a tool, but they could change any other effect's input.
         """
         running, asked = None, content(request)
-        worth_it = len(asked) <= MEDIUM and self._may_be_local
         safe = not basis.effect or unpack(FunctionCall, request).value.form == "arguments"
-        if trail and worth_it and safe and not self._heartbeats.is_cancelled(note.name):
+        if trail and len(asked) <= MEDIUM and safe and not self._heartbeats.is_cancelled(note.name):
             running = self.start_ahead(
                 "function", FunctionCall, handler, request, note, basis, trail
             )
@@ -161,7 +162,7 @@ class Deliveries:
         shared = not trail.queue.startswith(PRIVATE_QUEUE)
         if kind == "model" and shared and time.monotonic() < self._paused_until:
             return None
-        if self._closing or not note.ahead:
+        if self._closing or not (note.ahead and self._ahead):
             return None
         if note.name in self._running or len(self._running) >= trail.slots:
             return None

@@ -146,7 +146,7 @@ class RunningCall:
             encoded = self._encode(outcome)
         # With no delivery to report it, the receipt is the only record, and goes to disk first.
         noted = not self._working or outcome is self.outcome
-        if outcome is self.outcome and self.trail and self._recorded:
+        if outcome is self.outcome and self.trail and self._recorded and self._working:
             # Its activity may have gone to another worker, which must not make the call after all.
             stopped = outcome.model_copy(update={"origin": f"{origin}{_ABORTED}"})
             noted, encoded = False, self._encode(stopped)

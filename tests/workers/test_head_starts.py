@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from contextlib import asynccontextmanager
+from itertools import pairwise
 
 import pytest
 from temporalio import activity, workflow
@@ -10,55 +11,38 @@ from temporalio.client import Client
 from temporalio.worker import ActivityInboundInterceptor, Interceptor, Worker
 
 from stretto import Agent, Budget, StrettoPlugin, compose, connect, flow, pipeline, step
+from stretto.activities.storage.blobs import receipts_folder
 from stretto.testing import Gate, Say, Use
 from stretto.workers.worker import make_worker
 
+from ..chaos.relay import Relay, temporal_at
 
-class Line:
-    """A relay to Temporal. While it is `held`, nothing that its client sends arrives."""
-
-    held = armed = False
-
-    def __init__(self):
-        self.acts = []
-
-    def hold_once(self):
-        self.held, self.armed = self.held or self.armed, False
-
-    async def carry(self, source, sink, upward):
-        with contextlib.suppress(ConnectionError), contextlib.closing(sink):
-            while data := await source.read(2**16):
-                while upward and self.held:
-                    await asyncio.sleep(0.01)
-                sink.write(data)
-
-
-line = Line()
 writer = Agent("writer", model="openai:m")
+holds, acts = [], []
+
+
+def hold_commits():
+    """From workflow code or a local activity, so before the commit of the task that runs it."""
+    while holds:
+        holds.pop()()
 
 
 @pytest.fixture
-async def far(client):
-    """A Temporal client at the end of `line`."""
-    line.__init__()
-    line.held, line.armed, relays = False, True, []
-    host, port = client.temporal.service_client.config.target_host.rsplit(":", 1)
-
-    async def relay(reader, sink):
-        source, upward = await asyncio.open_connection(host, int(port))
-        both = line.carry(reader, upward, True), line.carry(source, sink, False)
-        relays.extend(map(asyncio.create_task, both))
-
-    server = await asyncio.start_server(relay, "127.0.0.1", 0)
-    yield await Client.connect(f"127.0.0.1:{server.sockets[0].getsockname()[1]}")
-    server.close()
-    for task in relays:
-        task.cancel()
+def relay(client):
+    with Relay(client.temporal.service_client.config.target_host) as started:
+        holds[:], acts[:] = [started.hold], []
+        yield started
+        holds.clear()
 
 
 @pytest.fixture
-def worker_at(far, client, models, id):
-    """`async with worker_at(kind, step) as start:` serves the step from the end of the line."""
+async def far(relay):
+    return await temporal_at(relay.address)
+
+
+@pytest.fixture
+def worker_at(far, relay, client, models, id):
+    """`async with worker_at(kind, step) as start:` serves the step from behind the relay."""
 
     @asynccontextmanager
     async def serve(kind, step):
@@ -75,7 +59,7 @@ def worker_at(far, client, models, id):
                     make_worker(far, plugin, id) if standing else Worker(own, task_queue=id)
                 )
                 starter = await enter(connect(temporal=client.temporal, task_queue=id, **options))
-            stack.callback(setattr, line, "held", False)
+            stack.callback(relay.release)
             yield lambda **more: starter.start(step, "x", id=id, **more)
 
     return serve
@@ -89,8 +73,13 @@ def always_quick(monkeypatch):
 
 @flow
 async def cut_off(text):
-    line.hold_once()
+    hold_commits()
     return (await writer.run(text)).text
+
+
+def receipts(client, handle):
+    stored = client.connection.blobs.store.list(receipts_folder(handle.run_id))
+    return [key for key in stored if "." not in key]
 
 
 def scheduled(events):
@@ -98,20 +87,16 @@ def scheduled(events):
     return [each.activity_type.name for each in found if each.activity_type.name]
 
 
-def receipts(client):
-    return {key for key in client.connection.blobs.store.list("receipts") if "." not in key}
-
-
 @pytest.mark.parametrize("kind", ["private", "standing", "own"])
 async def test_a_model_is_asked_before_the_commit_and_its_activity_joins_the_call(
-    worker_at, models, history, id, kind
+    worker_at, relay, client, models, history, id, kind
 ):
     models.on("m", "said")
     async with worker_at(kind, cut_off) as start:
         handle = await start()
         await models.wait_for(models.calls, 60)
-        assert line.held
-        line.held = False
+        assert not scheduled((await client.temporal.get_workflow_handle(id).fetch_history()).events)
+        relay.release()
         result = await handle.result()
     assert (result.text, result.usage.output_tokens, len(models.requests)) == ("said", 5, 1)
     assert scheduled(await history(id)) == ["stretto.model"]
@@ -122,13 +107,12 @@ async def test_a_resume_reuses_or_charges_a_call_that_never_reached_history(
     worker_at, client, models, eventually, id, edited
 ):
     models.on("*", "said")
-    before = receipts(client)
 
     async def has_receipt():
-        return len(receipts(client) - before) == 2  # with its trail
+        return len(receipts(client, handle)) == 2  # with its trail
 
     async with worker_at("private", cut_off) as start:
-        await start()
+        handle = await start()
         await eventually(has_receipt)
         await client.temporal.get_workflow_handle(id).terminate()
     result = await client.resume(id, cut_off, model="openai:other" if edited else None)
@@ -136,8 +120,9 @@ async def test_a_resume_reuses_or_charges_a_call_that_never_reached_history(
     assert result.usage.output_tokens == 5 * len(models.requests)
 
 
+@pytest.mark.slow
 async def test_another_worker_takes_a_task_that_timed_out_and_waits_for_its_call(
-    worker_at, standing_worker, client, models, eventually, id
+    worker_at, standing_worker, client, models, id
 ):
     models.on("m", Say("said", until=(gate := Gate())))
 
@@ -149,7 +134,8 @@ async def test_another_worker_takes_a_task_that_timed_out_and_waits_for_its_call
         handle = await start()
         await models.wait_for(models.calls, 60)
         async with standing_worker([cut_off], id):
-            await eventually(is_delivered)
+            while not await is_delivered():
+                await asyncio.sleep(0.1)
             gate.open()
             result = await handle.result()
     assert (result.text, result.usage.output_tokens, len(models.requests)) == ("said", 5, 1)
@@ -176,15 +162,16 @@ async def test_rows_that_queue_in_a_wide_map_get_no_head_start(
     standing_worker, client, models, home, id
 ):
     models.on("m", "said")
-    wide, before = writer.map(concurrency=51), receipts(client)
+    wide = writer.map(concurrency=51)
     async with standing_worker([wide], id), connect(home=home, task_queue=id) as starter:
-        result = await starter.run(wide, [str(n) for n in range(102)])
+        handle = await starter.start(wide, [str(n) for n in range(102)])
+        result = await handle.result()
     assert result.output == ["said"] * 102
-    assert len(models.requests) == 102 == len(receipts(client) - before)  # and no trail
+    assert len(models.requests) == 102 == len(receipts(client, handle))  # and no trail
 
 
 async def test_a_call_whose_activity_never_comes_is_stopped(
-    worker_at, client, models, id, monkeypatch
+    worker_at, relay, client, models, id, monkeypatch
 ):
     monkeypatch.setattr("stretto.activities.runtime.deliveries._ORPHAN_CHECK", 0.1)
     models.on("m", Say("said", until=Gate()))
@@ -192,7 +179,7 @@ async def test_a_call_whose_activity_never_comes_is_stopped(
         await start()
         [request] = await models.wait_for(models.calls, 60)
         await client.temporal.get_workflow_handle(id).terminate()
-        line.held = False
+        relay.release()
         await models.wait_for(lambda: request.disconnected, 60)
 
 
@@ -228,10 +215,20 @@ async def test_an_activity_interceptor_comes_before_the_call(standing_worker, ho
     assert seen == [0]
 
 
+async def test_a_workers_own_limit_on_activities_holds(standing_worker, home, models, id):
+    models.on("m", Say("said", delay=0.05))
+    async with (
+        standing_worker([writer], id, max_concurrent_activities=1),
+        connect(home=home, task_queue=id) as starter,
+    ):
+        await starter.run(writer.map(), list("abc"))
+    assert all(a.started_at + 0.04 < b.started_at for a, b in pairwise(models.requests))
+
+
 def refund(order: int) -> str:
     """Refund an order."""
-    line.hold_once()
-    line.acts.append(order)
+    hold_commits()
+    acts.append(order)
     return "refunded"
 
 
@@ -242,7 +239,7 @@ def asks_for_a_refund(request):
 async def test_a_quick_tool_is_a_local_activity_that_all_readers_see(
     client, models, history, always_quick, id
 ):
-    line.acts.clear()
+    acts.clear()
     models.on("m", asks_for_a_refund)
     clerk = Agent("clerk", model="openai:m", tools=[refund])
     handle = await client.start(clerk, "x", id=id)
@@ -255,9 +252,11 @@ async def test_a_quick_tool_is_a_local_activity_that_all_readers_see(
         "call_finished",
         "step_finished",
     ]
+    [call] = [each for each in await handle.calls() if each.kind == "function"]
+    assert (call.path, call.status) == ("clerk/refund", "completed")
     assert not (await client.replay(id)).divergences
     assert {each.action for each in await client.plan_resume(id, clerk)} == {"reuse"}
-    assert line.acts == [7]
+    assert acts == [7]
 
 
 async def test_a_tool_whose_task_was_never_committed_does_not_act_again_after_an_edit(
@@ -270,7 +269,7 @@ async def test_a_tool_whose_task_was_never_committed_does_not_act_again_after_an
         await client.temporal.get_workflow_handle(id).terminate()
     edited = Agent("clerk", model="openai:m", instructions="Be brief.", tools=[refund])
     assert (await client.resume(id, edited)).text == "done"
-    assert line.acts == [7]
+    assert acts == [7]
 
 
 async def test_a_slow_function_becomes_an_ordinary_activity_and_runs_once(
