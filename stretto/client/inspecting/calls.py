@@ -62,7 +62,8 @@ class Found:
     def end(self, outcome: Outcome) -> None:
         call, error, self.outcome = self.call, outcome.error, outcome
         call.status = "cancelled" if error and error.kind == "cancelled" else "failed"
-        call.usage, call.error = call.usage + outcome.spend.usage, error
+        usage = outcome.spend.usage
+        call.usage, call.error = call.usage + usage if call.tries > 1 else usage, error
         if not error:
             call.status, call.duration_ms = "completed", outcome.ms or call.duration_ms
             call.model = outcome.value["model"] if call.kind == "model" else None

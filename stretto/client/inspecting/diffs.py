@@ -100,11 +100,12 @@ def _uses(run: Listing, other: Listing) -> Iterator[tuple[tuple[str, _Use], list
 
 def _side(found: list[Found]) -> Side:
     calls = [each.call for each in found]
+    paid = sum((call.usage for call in calls if not call.reused), Usage())
     return Side(
         calls=len(calls),
         reused=sum(call.reused for call in calls),
-        usage=sum((call.usage for call in calls), Usage()),
-        paid=sum((call.usage for call in calls if not call.reused), Usage()),
+        usage=sum((call.usage for call in calls if call.reused), paid),
+        paid=paid,
         duration_ms=sum(call.duration_ms for call in calls),
     )
 
