@@ -28,6 +28,7 @@ _DAYS = {
     + [form.replace("M", month) for form in ("%d M %Y", "M %d %Y") for month in ("%b", "%B")],
 }
 _TIME = re.compile(r"[ T,]+(\d{1,2})(:\d\d(?::\d\d(?:\.\d+)?)?) ?([AP]M)?$", re.IGNORECASE)
+BY_VALUE = (int, float, Decimal, date, datetime)
 
 
 class Exact(str):
@@ -38,7 +39,7 @@ class Column:
     """The cells of one typed field: `see` them all, then `read` each."""
 
     def __init__(self, hint: Any) -> None:
-        self._hint, self._kind = hint, _bare(hint)
+        self._hint, self._kind = hint, plain_type(hint)
         self._ways: set[str] = set()
 
     @staticmethod
@@ -86,11 +87,11 @@ class Column:
         return _numbers(cell, self._kind is int) if self._kind in (int, float, Decimal) else {}
 
 
-def _bare(hint: Any) -> Any:
+def plain_type(hint: Any) -> Any:
     hint = unwrapped(hint)
     inner = [each for each in get_args(hint) if each is not type(None)]
     alone = get_origin(hint) is Annotated or (is_union(hint) and len(inner) == 1)
-    return _bare(inner[0]) if alone else hint
+    return plain_type(inner[0]) if alone else hint
 
 
 def _numbers(cell: str, whole: bool) -> dict[str, str]:

@@ -159,8 +159,14 @@ class Client:
         """Carry on a run with today's definitions, reusing each call that they leave unchanged.
 
         `from_stage`, a number from 1 or a name, runs afresh from there. If a step has changed since
-        it acted, the run fails as `changed` until `redo` or `keep` names that step.
+        it acted, the run fails as `changed` until `redo` or `keep` names that step. An
+        evaluation is finished with all its variants, and the output is what it found.
         """
+        if (request := (await start_of(self._source, id, None)).request).is_evaluation:
+            from stretto.client.evaluation.finishing import finish
+
+            given = {**options, "from_stage": from_stage, "on_approval": on_approval}
+            return Result(id=id, output=await finish(self, id, request, step, given))
         handle = await self.start_resume(id, step, from_stage=from_stage, **options)
         return await handle.result(on_approval=on_approval)
 
@@ -241,8 +247,6 @@ class Client:
         step: Step[Any, Any] | str,
         cases: Given | None = None,
         *,
-        expect: str | None = None,
-        field: str | None = None,
         judge: Step[Any, Any] | Callable[..., object] | str | None = None,
         models: Sequence[str] | None = None,
         repeat: int = 1,
@@ -254,18 +258,14 @@ class Client:
         """
         from stretto.client.evaluation import scoring, series
 
-        batch = series.Series(self, self._named(step), options)
-        return await scoring.evaluate(
-            batch, cases, expect, field, self._named(judge), models, repeat
-        )
+        batch = series.Series(self, self._named(step), cases, options)
+        return await scoring.evaluate(batch, self._named(judge), models, repeat)
 
     async def tune(
         self,
         step: Step[Any, Any] | str,
         cases: Given | None = None,
         *,
-        expect: str | None = None,
-        field: str | None = None,
         agreement: float = 0.95,
         confidence: float = 0.95,
         **options: Unpack[SeriesOptions],
@@ -276,8 +276,8 @@ class Client:
         """
         from stretto.client.evaluation import series, tuning
 
-        batch = series.Series(self, self._named(step), options)
-        return await tuning.tune(batch, cases, expect, field, agreement, confidence)
+        batch = series.Series(self, self._named(step), cases, options)
+        return await tuning.tune(batch, agreement, confidence)
 
     def _named(self, step: Any) -> Any:
         return self.plugin.host.catalog[step] if isinstance(step, str) else step

@@ -18,9 +18,10 @@ from stretto.client.archive.deleting import GRACE, Deleted, delete_conversation
 from stretto.client.handle import Handle
 from stretto.client.history.heads import Seen, Turns
 from stretto.client.history.turns import extended
+from stretto.client.launcher import Starter
 from stretto.client.liveness import has_worker, latest_state
 from stretto.client.projects import Owner
-from stretto.client.resuming import Changes, Resume, Starter
+from stretto.client.resuming import Changes, Resume
 from stretto.core.data.errors import StrettoError, UsageError
 from stretto.core.data.limits import check_size
 from stretto.core.data.plain import whole_text

@@ -6,7 +6,7 @@ import gc
 import shlex
 from contextlib import AsyncExitStack
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.worker import Worker
@@ -108,6 +108,13 @@ class Launcher:
             self._stack.push_async_callback(_stop, worker, serving)
             self._own_queue = queue
         return self._own_queue
+
+
+class Starter(Protocol):
+    connection: Connection
+    plugin: StrettoPlugin
+    launcher: Launcher
+    task_queue: str | None
 
 
 def _served_by_one_process(id: str) -> str:

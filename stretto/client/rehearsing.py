@@ -1,4 +1,4 @@
-"""Asks a standing worker what a resume would do, since only it has today's code and settings."""
+"""Asks the worker what a resume would do, since only it has today's code and settings."""
 
 import asyncio
 import uuid
@@ -11,7 +11,7 @@ from temporalio.client import WorkflowFailureError
 from temporalio.common import RawValue
 from temporalio.service import RPCError
 
-from stretto.client.connection import Connection
+from stretto.client.launcher import Starter
 from stretto.client.liveness import has_worker
 from stretto.core.data.errors import UsageError
 from stretto.core.wire.payloads import pack, unpack
@@ -21,11 +21,16 @@ from stretto.core.wire.runs import REHEARSAL, RunRequest
 _WEIGHT = ("reuse", "unknown", "run", "changed")
 
 
-async def rehearse_there(
-    connection: Connection, task_queue: str, id: str, request: RunRequest, drafts: dict[str, bytes]
+async def rehearsed(
+    client: Starter, task_queue: str | None, id: str, request: RunRequest, drafts: dict[str, bytes]
 ) -> Rehearsal | None:
     """None without a worker. The workflow that carries the question is deleted afterwards."""
-    temporal = connection.temporal
+    connection, temporal = client.connection, client.connection.temporal
+    if not task_queue:
+        from stretto.workers.rehearsal import rehearse
+
+        async with client.plugin.serving():
+            return await rehearse(temporal, client.plugin.services, id, request, drafts)
     for content in drafts.values():
         await connection.blobs.put(content)
     asking = await temporal.start_workflow(

@@ -4,20 +4,19 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, Protocol, TypedDict
+from typing import Any, TypedDict
 
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from stretto.client.archive.export_file import Export
-from stretto.client.connection import Connection
 from stretto.client.handle import Handle
 from stretto.client.history.histories import Histories, LiveHistories, records, start_of
 from stretto.client.history.journal import write_journal
 from stretto.client.history.records import Planned, Started
 from stretto.client.inspecting.forking import forked, inherited
-from stretto.client.launcher import Launcher
-from stretto.client.rehearsing import by_step, rehearse_there
+from stretto.client.launcher import Starter
+from stretto.client.rehearsing import by_step, rehearsed
 from stretto.client.waiting import closed
 from stretto.core.data.errors import DefinitionError, StepError, UsageError, listed, suggest
 from stretto.core.data.limits import checked_budget, checked_span
@@ -29,15 +28,7 @@ from stretto.core.wire.calls import LogEntry
 from stretto.core.wire.plans import PipelinePlan, Plan, parts, walk
 from stretto.core.wire.reuse import Choices, PlannedStep, Rehearsal
 from stretto.core.wire.runs import FORMAT, PRIOR, Conversation, RunRequest
-from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import is_private
-
-
-class Starter(Protocol):
-    connection: Connection
-    plugin: StrettoPlugin
-    launcher: Launcher
-    task_queue: str | None
 
 
 class ResumeOptions(TypedDict, total=False):
@@ -180,18 +171,13 @@ class Resume:
     async def _rehearse(self) -> Rehearsal | None:
         """None if its task queue has no worker to ask."""
         drafts: dict[str, bytes] = {}
-        request, connection = await self._request(drafts), self.client.connection
-        if self.task_queue:
-            return await rehearse_there(connection, self.task_queue, self.id, request, drafts)
-        from stretto.workers.rehearsal import rehearse
-
-        async with self.client.plugin.serving():
-            return await rehearse(
-                connection.temporal, self.client.plugin.services, self.id, request, drafts
-            )
+        request = await self._request(drafts)
+        return await rehearsed(self.client, self.task_queue, self.id, request, drafts)
 
     async def _request(self, drafts: dict[str, bytes] | None) -> RunRequest:
         source, id, run_id, earlier = self.source, self.was, self.run_ids[-1], self.last.request
+        if earlier.is_evaluation and drafts is None and isinstance(source, LiveHistories):
+            raise UsageError(f'"{id}" is an evaluation. Use `resume`, or evaluate again.')
         plan, redo = self.step.plan if self.step else earlier.plan, dict(earlier.redo)
         request, choices = self.changes.made_to(earlier), self.changes.choices
         try:
@@ -208,7 +194,7 @@ class Resume:
         return request.model_copy(
             update={
                 "stretto": FORMAT,
-                "old_keys": earlier.old_keys or await _began_in_format_1(source, id, run_id),
+                "old_keys": earlier.old_keys or await began_in_format_1(source, id, run_id),
                 "plan": plan,
                 "lineage": self.last.lineage,
                 "journal": journal,
@@ -228,10 +214,6 @@ class Fork(Resume):
     """A resume under a new id."""
 
     async def start(self) -> Handle[Any]:
-        if (plan := self.last.request.plan) and plan.kind == "trial":
-            raise UsageError(
-                f'"{self.was}" is an evaluation. Evaluate again: that reuses its calls.'
-            )
         request, launcher = await self._request(None), self.client.launcher
         blobs = self.client.connection.blobs
         own: dict[str, Any] = {"lineage": forked(self.last.lineage)}
@@ -273,7 +255,7 @@ async def _check_names(
             raise UsageError(f'run "{id}" has no step "{name}".{suggest(name, known - {""})}')
 
 
-async def _began_in_format_1(source: Histories, id: str, run_id: str) -> bool:
+async def began_in_format_1(source: Histories, id: str, run_id: str) -> bool:
     async for record in records(source, id, run_id):
         match record:
             case Started(request) | Planned(request) if request.plan or request.stretto == 1:

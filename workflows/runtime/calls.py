@@ -115,7 +115,7 @@ class Calls:
         for _ in range(_MAX_DETOURS):
             if (outcome := await self._activity(kind, request, note, None)).origin != ELSEWHERE:
                 break
-        return _succeeded(outcome).value
+        return value_of(outcome)
 
     async def make(
         self,
@@ -126,7 +126,7 @@ class Calls:
         needs: Needs,
         retries: int,
     ) -> Outcome:
-        """Raises a `StepError` once no try is left."""
+        """The outcome of its last try."""
         run, ambient = self._run, scope.ambient
         attempt, detours = 1, 0
         self._asked += 1
@@ -170,7 +170,7 @@ class Calls:
             # A worker may have aborted it for a workflow task that then didn't count.
             spurious = outcome.error is not None and outcome.origin == "aborted"
             if not spurious and (outcome.retry_in is None or attempt > retries):
-                return _succeeded(outcome)
+                return outcome
             if outcome.retry_in:
                 await workflow.sleep(outcome.retry_in, summary=f"retry {scope.path}")
             attempt += 1
@@ -249,6 +249,8 @@ class Calls:
 
         handle = None if local else schedule()
         self.in_flight += 1
+        if scope and scope.ambient.trial:
+            scope.tally.await_bills(1)
 
         async def ended() -> Outcome:
             nonlocal handle
@@ -271,6 +273,8 @@ class Calls:
                 outcome = _failure(error)
             finally:
                 self.in_flight -= 1
+                if scope and scope.ambient.trial:
+                    scope.tally.await_bills(-1)
             if scope and kind != "mcp_tools":
                 scope.tally.add(Account(total=outcome.spend, fresh=outcome.spend, made=1))
             if release:  # only now, since a cancelled call spends until it has ended
@@ -309,10 +313,10 @@ async def _locally(name: str, arguments: list[RawValue], summary: str | None) ->
     return unpack(LocalCall, made).outcome
 
 
-def _succeeded(outcome: Outcome) -> Outcome:
+def value_of(outcome: Outcome) -> Json:
     if error := outcome.error:
         raise StepError(error.message, error.kind, transient=error.transient)
-    return outcome
+    return outcome.value
 
 
 def _failure(error: ActivityError) -> Outcome:

@@ -6,6 +6,7 @@ from typing import Any, Self
 from stretto.core.data.errors import ErrorInfo, StepError
 from stretto.core.data.failures import RunFailed
 from stretto.core.data.results import Attempt, Result
+from stretto.core.data.usage import Account, Spend
 from stretto.core.data.values import Value
 from stretto.core.steps.prompts import pick
 from stretto.core.wire.plans import ContestPlan, Labels
@@ -50,6 +51,8 @@ class Contest:
             self.earlier[each.index] = each
             if each.outcome in ("failed", "cancelled") or (self._racing and each.outcome != "won"):
                 self._scope.leave_out(each.step, as_before=True)
+                if self._scope.ambient.trial:  # whose cost is that of a run from scratch
+                    self._scope.tally.add(Account(total=Spend(usage=each.usage)))
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -63,8 +66,13 @@ class Contest:
         candidate, label = self._plan.candidates[index], self.labels[index]
         scope = self._scope.but(**ambient).apart()
         attempt = Attempt(step=label, index=index, outcome="cancelled")
-        # A loser's cost arrives after the contest has ended.
-        scope.tally.on_change = lambda: setattr(attempt, "usage", scope.tally.spent.usage)
+
+        def charged() -> None:  # a loser's cost arrives after the contest has ended
+            attempt.usage = scope.tally.spent.usage
+            if self._racing and self._draft.winner and scope.ambient.trial:
+                self._remember()
+
+        scope.tally.on_change = charged
         self._draft.attempts.append(attempt)
         try:
             result = self.results[index] = await scope(candidate.step, self._value, label)
@@ -126,6 +134,9 @@ class Contest:
         self._draft.attempts.sort(key=lambda each: each.index)
         self._scope.emit("attempt_finished", step=attempt.step, outcome=attempt.outcome)
         if attempt.outcome == ("won" if self._racing else "failed"):
-            kept = [a.model_dump() for a in self._draft.attempts if self._racing or a.error]
-            self._scope.decide_about(self._plan, kept)
+            self._remember()
         return attempt
+
+    def _remember(self) -> None:
+        kept = [a.model_dump() for a in self._draft.attempts if self._racing or a.error]
+        self._scope.decide_about(self._plan, kept)

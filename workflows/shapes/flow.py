@@ -27,7 +27,8 @@ from stretto.workflows.shapes.flow_memory import Memory
 
 async def flow(plan: FlowPlan, value: Value, scope: Scope) -> Result[Any]:
     signature: Signature = registry.find(plan.code)
-    memory = Memory(scope)
+    stamp = scope.ambient.trial and await scope.reuse.today.stamp(plan, scope.ambient)
+    memory = Memory(scope, digest(stamp, scope.variant) if stamp else "")
     steps = _FlowRunner(scope, memory, handed := Handed(value.data, value.origin))
     context = _context(scope) if signature.contexts else None
     entered = runner.in_flow.set(steps)

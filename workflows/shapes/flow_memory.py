@@ -30,16 +30,19 @@ _WORTH_AN_EVENT = 1.0
 
 
 class Memory:
-    """Timers and signals come again in their order, each after as many steps as the first time."""
+    """Timers and signals come again in their order, each after as many steps as the first time.
 
-    def __init__(self, scope: Scope) -> None:
-        self.scope = scope
+    In an evaluation, a timer that beat a running step comes again only in the same `version`.
+    """
+
+    def __init__(self, scope: Scope, version: str) -> None:
+        self.scope, self._version = scope, version
         self._loop: Any = asyncio.get_running_loop()
         self._running = self._ended = 0
-        saw = (scope.recall("saw", n, *scope.variant) for n in count())
-        self._ahead: list[Json] = list(takewhile(bool, saw))
+        saw: list[Json] = list(takewhile(bool, (scope.recall("saw", n) for n in count())))
+        self._ahead = [seen for seen in saw if not version or seen.get("beat", version) == version]
         self._ahead.sort(key=lambda seen: seen["after"])
-        self._numbers = count(len(self._ahead))
+        self._numbers = count(len(saw))
         self._timeouts: list[Json] = []
         self._timers: dict[str, tuple[asyncio.Handle, Callable[[], object]]] = {}
         self.handlers: dict[str | None, Context] = {}
@@ -85,7 +88,7 @@ class Memory:
             handle = asyncio.Handle(callback, (), loop, context)
             self._timers[name] = handle, partial(loop.call_soon, callback, context=context)
             return handle
-        if is_sleep and delay > _WORTH_AN_EVENT:
+        if is_sleep and delay > _WORTH_AN_EVENT and not self._version:
             if (began := self.scope.recall(name)) is None:
                 self.scope.decide(loop.time(), name)
                 self.scope.run.log.flush()
@@ -93,9 +96,10 @@ class Memory:
                 delay = max(0.001, began + delay - loop.time())
 
         def fire() -> None:
+            beat = {"beat": self._version} if self._running else {}
             # A timeout that ends the flow starts afresh on resume, so it is kept only later.
             (self._keep if is_sleep else self._timeouts.append)(
-                {"timer": name, "after": self._ended}
+                {"timer": name, "after": self._ended, **beat}
             )
             callback()
 
@@ -113,7 +117,7 @@ class Memory:
             self._deliver(seen)
 
     def _keep(self, seen: Json) -> None:
-        self.scope.decide(seen, "saw", next(self._numbers), *self.scope.variant)
+        self.scope.decide(seen, "saw", next(self._numbers))
 
     def _keep_timeouts(self) -> None:
         while self._timeouts:

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from temporalio import workflow
+
 from stretto.core.data.errors import StepError
 from stretto.core.data.failures import RunFailed, describe
 from stretto.core.data.plain import digest
@@ -14,15 +16,6 @@ from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.verdict import for_judge, rating
 
 _NO_FAULT_OF_THE_CASE = ("auth", "quota", "connection", "config", "cancelled", "blob_store")
-_BAD_ANSWERS = (
-    "invalid_output",
-    "missing_output",
-    "truncated",
-    "refused",
-    "max_turns",
-    "exhausted",
-)
-"""These stand. Asking again at each evaluation would let a score creep up."""
 
 
 async def trial(plan: TrialPlan, value: Value, scope: Scope) -> Result[Any]:
@@ -36,9 +29,6 @@ async def trial(plan: TrialPlan, value: Value, scope: Scope) -> Result[Any]:
     allow = [step for step in choices.new if choices.steps.get(step) != "keep"]
     scope = scope.but(trial=Trial(allow=allow, draw=draw))
     own = scope.but(salt=case.salt, run_model=plan.variant, prior=case.prior).apart()
-    definition = digest(plan.step.model_dump())  # with its limits, which a failure may be due to
-    if failed := await own.recall_about(plan.step, definition):
-        return Result(output=failed | {"paid_usd": 0.0})
     found: dict[str, Any] = {}
     try:
         result = await own(plan.step, case.input)
@@ -53,15 +43,14 @@ async def trial(plan: TrialPlan, value: Value, scope: Scope) -> Result[Any]:
             raise
         if error.kind == "budget":  # the step's own, or else the evaluation's
             await scope.run.budgets.afford(scope.tally)
+    await workflow.wait_condition(lambda: not scope.tally.unbilled)  # as for a race's losers
     sample = TrialResult(
         cost_usd=own.tally.spent.usage.cost_usd,
         seconds=own.tally.elapsed,
         paid_usd=scope.tally.account.fresh.usage.cost_usd,
         **found,
-    ).model_dump()
-    if "output" not in found and error.kind in _BAD_ANSWERS and not error.transient:
-        own.decide_about(plan.step, sample, definition)
-    return Result(output=sample)
+    )
+    return Result(output=sample.model_dump())
 
 
 async def _judged(plan: TrialPlan, case: Case, result: Result[Any], scope: Scope) -> float:

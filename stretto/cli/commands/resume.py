@@ -51,13 +51,12 @@ async def resume(
     """
     options: dict[str, Any] = read_terms(terms) | {"from_stage": from_stage}
     latest, request = await _earlier(id)
-    if latest and request.plan and request.plan.kind == "trial" and not dry_run:
+    if latest and request.is_evaluation and not dry_run:
         from stretto.cli.commands.evaluating import commands
 
         options |= {"detach": detach, "task_queue": task_queue, "out": out}
-        return await commands.resume(
-            id, request, options, project=project, json=json, concurrency=concurrency
-        )
+        options["concurrency"] = concurrency
+        return await commands.resume(id, request, options, project, json)
     if latest is None and request.value.form == "batch" and out is None and not dry_run:
         raise UsageError(f"{id} is a run with --each. Say where its results go, with --out.")
     if request.value.form != "batch" and (out or concurrency is not None):

@@ -2,18 +2,17 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import date, datetime
-from decimal import Decimal
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from stretto.batch.cells import Column
+from stretto.batch.cells import BY_VALUE, Column
 from stretto.batch.columns import Columns, bare
 from stretto.batch.reading import read_rows, unit_of
 from stretto.client.connection import Connection
 from stretto.client.history.following import follow_rows
 from stretto.client.history.histories import LiveHistories, end_of, start_of
 from stretto.client.history.journal import write_journal
+from stretto.client.resuming import began_in_format_1
 from stretto.core.data.errors import UsageError, suggest
 from stretto.core.data.plain import Json, digest
 from stretto.core.data.values import Value, to_json
@@ -26,18 +25,11 @@ Given = str | os.PathLike[str] | Iterable[Any]
 MAX_RUNS = 500
 
 
-class Group(NamedTuple):
-    """Cases by their ids. Recorded ones run in a workflow that starts `like` the recorded one."""
-
-    cases: dict[str, Case]
-    like: dict[str, Json]
-
-
 async def given_cases(
-    connection: Connection, given: Given, step: Step[Any, Any], expect: str | None, kind: Any = Any
-) -> list[Group]:
+    connection: Connection, given: Given, step: Step[Any, Any], expect: str | None, kind: Any
+) -> list[Case]:
     """`kind` is the type of what is expected. Raises `UsageError`."""
-    columns, names, cases = Columns(step.input_type), Names(), {}
+    columns, names, cases = Columns(step.input_type), Names(), []
     if expect and any(bare(expect) == bare(keys[0]) for keys in columns.needed):
         raise UsageError(f'"{step.name}" needs "{expect}" as input, so that can\'t be expected.')
     rows, column = list(_rows(given, expect, columns)), Column(kind)
@@ -49,7 +41,7 @@ async def given_cases(
         if expect:
             if expected == "":
                 raise UsageError(f'{name} has nothing in "{expect}". Fill it in, or drop the case.')
-            if kind in (int, float, Decimal, date, datetime):
+            if kind in BY_VALUE:
                 try:
                     expected = column.read(expected, decimal_point=columns.decimal_point)
                 except ValueError as error:
@@ -60,19 +52,16 @@ async def given_cases(
             [row] = row.values()
         value = await connection.blobs.put_value(row)
         id = names.unkeyed(value.key)
-        cases[id] = Case(name=name, input=value, expected=to_json(expected), salt=id)
-    return [Group(cases, {})]
+        cases.append(Case(id=id, name=name, input=value, expected=to_json(expected), salt=id))
+    return cases
 
 
 def _rows(given: Given, expect: str | None, columns: Columns) -> Iterator[tuple[str, Json, Any]]:
     if isinstance(given, str | os.PathLike):
         unit = unit_of(path := Path(given))
         for number, cell, row in read_rows(path, expect, columns):
-            yield (
-                (cell if unit == "file" and not expect else f"{unit} {number}"),
-                expect and cell,
-                row,
-            )
+            name = cell if unit == "file" and not expect else f"{unit} {number}"
+            yield name, expect and cell, row
         return
     for number, row in enumerate(given, 1):
         cells = row if isinstance(row, dict) else {}
@@ -82,9 +71,9 @@ def _rows(given: Given, expect: str | None, columns: Columns) -> Iterator[tuple[
         yield f"case {number}", expect and cells[expect], row
 
 
-async def recorded_cases(connection: Connection, ids: Sequence[str], step: str) -> list[Group]:
+async def recorded_cases(connection: Connection, ids: Sequence[str], step: str) -> list[Case]:
     """What a run gave is what is expected. Each completed row of a batch is a case."""
-    source, blobs, groups = LiveHistories(connection.temporal), connection.blobs, []
+    source, blobs, cases = LiveHistories(connection.temporal), connection.blobs, []
     if not 0 < len(ids) <= MAX_RUNS:
         raise UsageError(f'there are {len(ids)} runs of "{step}" to take. Name 1 to {MAX_RUNS}.')
     for id in dict.fromkeys(ids):
@@ -96,12 +85,13 @@ async def recorded_cases(connection: Connection, ids: Sequence[str], step: str) 
         if ended is None or (ended.result.error and not is_batch):
             raise UsageError(f'run "{id}" has not completed. Resume it, or leave it out.')
         journal = await write_journal(source, blobs, id, [run_id], None)
-        like = request.model_dump(include={"values", "redo", "old_keys"}, exclude_defaults=True)
+        like = request.model_dump(include={"values", "redo"}, exclude_defaults=True)
         like["lineage"] = started.lineage
+        like["old_keys"] = request.old_keys or await began_in_format_1(source, id, run_id)
         if not is_batch:
-            prior = request.conversation and request.conversation.prior
-            case = Case(name=id, input=request.value, expected=ended.result.output, prior=prior)
-            groups.append(Group({digest(run_id): case}, like | {"journal": journal}))
+            prior, output = request.conversation and request.conversation.prior, ended.result.output
+            own: Json = {"id": digest(run_id), "like": like | {"journal": journal}}
+            cases.append(Case(name=id, input=request.value, expected=output, prior=prior, **own))
             continue
         rows: list[Json] = []
         await follow_rows(source, id, run_id, step, rows.append)
@@ -109,19 +99,19 @@ async def recorded_cases(connection: Connection, ids: Sequence[str], step: str) 
         children = Journal.model_validate_json(await blobs.get(journal)).children
         for number, shard in enumerate(Batch.model_validate(request.value.data).shards):
             shard = Shard.model_validate_json(await blobs.get(shard.blob or ""))
-            cases = {
-                digest(run_id, row): Case(
+            cases += [
+                Case(
+                    id=digest(run_id, row),
                     name=f"{id}, row {key}",
                     input=Value.of_row(data, shard.origins.get(index)),
                     expected=outputs[index],
                     salt=digest("", row),
                     path=step,
+                    like=like | {"journal": children.get(digest("shard", "", number))},
                 )
                 for index, key, row, data in shard.jobs
                 if index in outputs
-            }
-            own = {"journal": children.get(digest("shard", "", number))}
-            groups += [Group(cases, like | own)] if cases else []
-    if not groups:
+            ]
+    if not cases:
         raise UsageError("no row of these runs has completed. Resume them, or name others.")
-    return groups
+    return cases

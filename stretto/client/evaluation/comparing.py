@@ -1,53 +1,66 @@
 """Whether an output is what was expected."""
 
-import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from stretto.batch.cells import BY_VALUE, plain_type
 from stretto.batch.columns import bare
-from stretto.core.code.hints import adapter, fields_of
+from stretto.core.code.hints import fields_of
+from stretto.core.code.plain_data import validated
 from stretto.core.data.errors import UsageError, suggest
 from stretto.core.data.plain import Json, as_text
 from stretto.core.steps.step import Step
 
 
-def declared_fields(step: Step[Any, Any]) -> dict[str, Any]:
-    """The type of each field of its output, as far as its definition tells."""
-    schema = getattr(step.plan, "output", None) or {}
-    typed = {keys[0]: hint for hint, keys in (fields_of(step.output_type) or {}).values()}
-    return typed or dict.fromkeys(schema.get("properties", ()), Any)
-
-
-def field_among(fields: Iterable[str], field: str | None, expect: str | None = None) -> str | None:
-    """`field`, which must be one of them, or else the one that is named like `expect`."""
-    if field and (fields := list(fields)) and field.partition(".")[0] not in fields:
+def field_of(
+    step: Step[Any, Any], options: Any, outputs: Sequence[Json] = (), expected: Json = None
+) -> str | None:
+    """The one that was given, or else the one named like `expect`. `outputs` may show more."""
+    field, expect = options.get("field"), options.get("expect") or ""
+    declared = (getattr(step.plan, "output", None) or {}).get("properties")
+    seen = {key: None for each in outputs if isinstance(each, dict) for key in each}
+    fields = _typed_fields(step.output_type) or declared or seen
+    absent = outputs and all(part(each, field, ...) is ... for each in outputs)
+    if field and (absent or (fields and field.partition(".")[0] not in fields)):
         raise UsageError(f'the output has no field "{field}".{suggest(field, fields)}')
-    return field or next((name for name in fields if expect and bare(name) == bare(expect)), None)
+    field = field or next((name for name in fields if bare(name) == bare(expect)), None)
+    if fields and not field and expected is not None and as_text(expected).lstrip()[:1] != "{":
+        raise UsageError(
+            f"the output has several parts. Pick one with --field: {', '.join(fields)}"
+        )
+    return field
 
 
-def part(output: Json, field: str | None) -> Json:
+def type_of(step: Step[Any, Any], field: str | None) -> Any:
+    kind = plain_type(step.output_type)
     for name in field.split(".") if field else ():
-        output = output.get(name) if isinstance(output, dict) else None
+        kind = plain_type(_typed_fields(kind).get(name, Any))
+    return kind
+
+
+def part(output: Json, field: str | None, missing: Any = None) -> Json:
+    for name in field.split(".") if field else ():
+        output = output.get(name, missing) if isinstance(output, dict) else missing
     return output
 
 
-def same(output: Json, expected: Json) -> bool:
-    """Case and spacing don't count in text. A cell is read as the type that the output has."""
-    if isinstance(output, str) and not isinstance(expected, str):
-        output, expected = expected, output
-    if isinstance(output, str):
-        return output.casefold().split() == as_text(expected).casefold().split()
-    if isinstance(expected, str):
-        with suppress(ValueError):
-            if isinstance(output, int | float):
-                kind = bool if isinstance(output, bool) else float
-                return bool(output == adapter(kind).validate_python(expected.strip()))
-            expected = json.loads(expected)
-    if isinstance(output, dict) and isinstance(expected, dict):
-        return output.keys() == expected.keys() and all(
-            same(output[k], expected[k]) for k in output
-        )
-    if isinstance(output, list) and isinstance(expected, list):
-        return len(output) == len(expected) and all(map(same, output, expected))
-    return bool(output == expected)
+def same(a: Json, b: Json, kind: Any = Any) -> bool:
+    """Case and spacing don't count in text. Other text is read as the type that it must match."""
+    with suppress(ValueError):
+        if kind in BY_VALUE:
+            return bool(validated(a, kind) == validated(b, kind))
+        if isinstance(a, str) != isinstance(b, str):
+            text, value = (a, b) if isinstance(a, str) else (b, a)
+            return same(value, validated(text.strip(), type(value)))
+    if isinstance(a, str) and isinstance(b, str):
+        return a.casefold().split() == b.casefold().split()
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(same, a, b))
+    return bool(a == b)
+
+
+def _typed_fields(kind: Any) -> dict[str, Any]:
+    return {keys[0]: hint for hint, keys in (fields_of(kind) or {}).values()}

@@ -7,47 +7,43 @@ from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.services import Services
 from stretto.activities.today import Today
 from stretto.core.wire.calls import CallNote, McpListing
-from stretto.core.wire.plans import AgentPlan, FlowPlan, FunctionPlan, NamedTool, Plan, parts
+from stretto.core.wire.plans import AgentPlan, FlowPlan, FunctionPlan, NamedTool, Plan, TrialPlan
 from stretto.core.wire.reuse import Basis
 from stretto.project.flows import FlowSource
-
-Effects = dict[str, list[str]]
-"""By each one's path: the names of the agents and flows that may ask for it, and its own."""
+from stretto.workflows.runtime.resume.course import labelled
 
 
-async def effects_in(plan: Plan, model: str | None, services: Services, asker: str) -> Effects:
-    """As far as definitions tell. The run itself stops at any other."""
-    today, found = services.get(Today), Effects()
-    for path, step, askers in _reached(plan, plan.name, [], services, set()):
-        subject = None
-        if isinstance(step, FunctionPlan) and not step.read_only:
-            subject = f"code:{step.code}"
-        elif isinstance(step, AgentPlan):
-            subject = f"model:{model or step.model or ''}"
-            for tool in step.named_tools:
-                found |= {f"{path}/{name}": askers for name in await _acting(tool, services)}
-        if subject and today.subject(asker, subject, "").effect:
-            found[path] = askers
+async def effects_in(trial: TrialPlan, services: Services, asker: str) -> list[str]:
+    """Their paths, as far as definitions tell. The run itself stops at any other."""
+    today, found = services.get(Today), []
+    for root, model in ((trial.step, trial.variant), (trial.judge, None)):
+        for path, step in _reached(root, root.name, services, set()) if root else ():
+            subject = None
+            if isinstance(step, FunctionPlan) and not step.read_only:
+                subject = f"code:{step.code}"
+            elif isinstance(step, AgentPlan):
+                subject = f"model:{model or step.model or ''}"
+                for tool in step.named_tools:
+                    found += [f"{path}/{name}" for name in await _acting(tool, services)]
+            if subject and today.subject(asker, subject, "").effect:
+                found.append(path)
     return found
 
 
 def _reached(
-    plan: Plan, path: str, askers: list[str], services: Services, within: set[str]
-) -> Iterator[tuple[str, Plan, list[str]]]:
-    own = [*askers, path.rpartition("/")[2]]
-    yield path, plan, own
-    inside = [(part.name, part) for part in parts(plan)]
+    plan: Plan, path: str, services: Services, within: set[str]
+) -> Iterator[tuple[str, Plan]]:
+    yield path, plan
+    inside = labelled(plan)
     if isinstance(plan, FlowPlan):
         inside = [(step.name, step.plan) for step in FlowSource(plan).steps]
     elif isinstance(plan, AgentPlan):
         named = (services.catalog.steps.get(tool.step) for tool in plan.named_tools)
         inside = [(tool.name, tool.step) for tool in plan.tools]
         inside += [(step.name, step.plan) for step in named if step]
-    else:
-        own = askers
     for label, part in inside:
         if (known := f"{part.name} {part.fingerprint}") not in within:
-            yield from _reached(part, f"{path}/{label}", own, services, within | {known})
+            yield from _reached(part, f"{path}/{label}", services, within | {known})
 
 
 async def _acting(tool: NamedTool, services: Services) -> list[str]:

@@ -1,20 +1,19 @@
 """Scores a step's variants on the same cases."""
 
-import inspect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from statistics import fmean, median
 from typing import Any
 
-from stretto.client.evaluation.cases import Given
-from stretto.client.evaluation.comparing import declared_fields, field_among, part, same
+from stretto.client.evaluation.comparing import field_of, part, same, type_of
 from stretto.client.evaluation.series import Series
 from stretto.client.evaluation.statistics import interval, paired_chance
+from stretto.core.code import registry
 from stretto.core.data.errors import UsageError, listed
 from stretto.core.data.plain import Data, Json
-from stretto.core.steps.functions import Function, in_role
+from stretto.core.steps.functions import in_role
 from stretto.core.steps.prompts import result_type
-from stretto.core.wire.plans import changed
+from stretto.core.wire.plans import Plan, changed
 from stretto.core.wire.trials import TrialResult
 
 MAX_REPEAT = 100
@@ -61,75 +60,51 @@ class Evaluation(Data):
     cases: list[ScoredCase]
 
 
-async def evaluate(
-    series: Series,
-    cases: Given | None,
-    expect: str | None = None,
-    field: str | None = None,
-    judge: Any = None,
-    models: Sequence[str] | None = None,
-    repeat: int = 1,
-) -> Evaluation:
+async def evaluate(series: Series, judge: Any, models: Any, repeat: int) -> Evaluation:
     step, models = series.step, list(dict.fromkeys(listed(models or (), "`models`")))
+    options, expect = series.options, series.options.get("expect")
     if not 1 <= repeat <= MAX_REPEAT:
         raise UsageError(f"--repeat is {repeat}. Choose 1 to {MAX_REPEAT}.")
-    if cases is not None and not (expect or judge):
+    if series.given is not None and not (expect or judge):
         raise UsageError("say what is right: add --expect COLUMN, or --judge STEP.")
-    if (judge and field) or (expect and series.options.get("runs")):
+    if (judge and options.get("field")) or (expect and options.get("runs")):
         raise UsageError("--field doesn't go with --judge, nor --expect with --runs. Drop one.")
-    terms = {"expect": expect, "field": field, "models": models, "repeat": repeat}
-    fields = declared_fields(step)
-    field = None if judge else field_among(fields, field, expect)
-    groups = await series.cases(cases, expect, fields.get(field or "", step.output_type))
-    known = [case for group in groups for case in group.cases.values()]
-    recorded = any(group.like for group in groups)
-    if expect and not (judge or field):
-        _check_whole(fields, known[0].expected)
-    judging: dict[str, Any] = {}
+    field = None if judge else field_of(step, options)
+    cases, judging = await series.cases(type_of(step, field)), dict[str, Any]()
     if judge:
         judge = in_role(judge, f"{step.name}/judge", result_type(step.output_type))
-        judging, terms["judge"] = {"judge": judge.plan, "takes": _takes(judge)}, judge.name
+        judging = {"judge": judge.plan, "takes": _takes(judge.plan)}
+    elif expect:
+        field_of(step, options, expected=cases[0].expected)  # refuses a misfit before spending
+    terms = {"models": models, "repeat": repeat}
     variants = {model: changed(step.plan, model=model) for model in models}
     trials = [
         series.trial(plan, name, terms, variant=name if models else None, sample=n, **judging)
         for name, plan in (variants or {step.name: step.plan}).items()
         for n in range(repeat)
     ]
-    passes = await series.run(trials, groups)
-    if not (judge or fields):  # only now is it known what it gives
+    passes, scored = await series.run(trials, cases), []
+    if not judge:  # only now may it be known what the step gives
         outputs = [each.output for found in passes for each in found if not each.error]
-        fields = {key: Any for each in outputs if isinstance(each, dict) for key in each}
-        if not (field := field_among(fields, field, expect)) and expect:
-            _check_whole(fields, known[0].expected)
-        if field and outputs and not fields:
-            raise UsageError(f'the output has no fields, so no "{field}". Leave out --field.')
-    scored = []
-    for index, case in enumerate(known):
-        expected, samples = part(case.expected, field if recorded else None), dict[str, Any]()
-        for trial, found in zip(trials, passes, strict=True):
-            sample = found[index]
+        field = field_of(step, options, outputs, cases[0].expected if expect else None)
+    kind = type_of(step, field)
+    for case, *found in zip(cases, *passes, strict=True):
+        expected, samples = part(case.expected, field if case.like else None), dict[str, Any]()
+        for trial, sample in zip(trials, found, strict=True):
             if sample.error or not judge:
-                right = not sample.error and same(part(sample.output, field), expected)
+                right = not sample.error and same(part(sample.output, field), expected, kind)
                 sample = sample.model_copy(update={"score": float(right)})
-            samples[trial.description] = [*samples.get(trial.description, ()), sample]
+            samples.setdefault(trial.description, []).append(sample)
         input = case.input.prompt or ", ".join(file.path for file in case.input.files)
         scored.append(ScoredCase(name=case.name, input=input, expected=expected, samples=samples))
-    return Evaluation(
-        id=series.id, step=step.name, field=field, variants=_variants(scored, repeat), cases=scored
-    )
+    figures = _variants(scored, repeat)
+    return Evaluation(id=series.id, step=step.name, field=field, variants=figures, cases=scored)
 
 
-def _check_whole(fields: Iterable[str], expected: Json) -> None:
-    if fields and not (isinstance(expected, dict) or str(expected).lstrip().startswith("{")):
-        raise UsageError(
-            f"the output has several parts. Pick one with --field: {', '.join(fields)}"
-        )
-
-
-def _takes(judge: Any) -> list[str]:
+def _takes(judge: Plan) -> list[str]:
     """A function that names `output` and more gets those by name."""
-    names = inspect.signature(judge.__wrapped__).parameters if isinstance(judge, Function) else ()
-    takes = [name for name in names if name in ("input", "output", "expected")]
+    parameters = registry.find(judge.code).parameters if hasattr(judge, "code") else ()
+    takes = [each.name for each in parameters if each.name in ("input", "output", "expected")]
     return takes if len(takes) > 1 else []
 
 

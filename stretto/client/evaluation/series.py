@@ -6,6 +6,7 @@ import shlex
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, TypedDict
 
 from temporalio.client import WorkflowExecutionStatus
@@ -13,24 +14,23 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from stretto.activities.today import Today
 from stretto.batch.progress import Progress
-from stretto.batch.storing import as_input, stored_jobs
+from stretto.batch.storing import as_input
 from stretto.client.approvals import OnApproval
-from stretto.client.evaluation.cases import Given, Group, given_cases, recorded_cases
-from stretto.client.evaluation.effects import Effects, effects_in
+from stretto.client.evaluation.cases import Given, given_cases, recorded_cases
+from stretto.client.evaluation.effects import effects_in
 from stretto.client.handle import Handle
 from stretto.client.history.following import follow_rows
 from stretto.client.history.histories import LiveHistories, start_of
 from stretto.client.history.journal import write_journal
 from stretto.client.ids import checked_id, id_taken
+from stretto.client.launcher import Starter
 from stretto.client.liveness import has_worker
-from stretto.client.rehearsing import by_step, rehearse_there
-from stretto.client.resuming import Starter
+from stretto.client.rehearsing import rehearsed
+from stretto.client.resuming import Changes
 from stretto.core.data.errors import RunNotFound, UsageError, listed, suggest
 from stretto.core.data.failures import RunFailed
-from stretto.core.data.limits import checked_budget
 from stretto.core.data.plain import Json, digest
 from stretto.core.data.usage import Budget
-from stretto.core.data.values import to_json
 from stretto.core.steps.step import Step, planned
 from stretto.core.wire.calls import FORKED, origin_of
 from stretto.core.wire.plans import CONCURRENCY, MAX_CONCURRENCY, Plan, TrialPlan, walk
@@ -44,6 +44,9 @@ Attend = Callable[[Handle[Any], str, Progress], Awaitable[object]]
 
 
 class SeriesOptions(TypedDict, total=False):
+    expect: str | None
+    """The column with the right answer, which the step never sees."""
+    field: str | None
     runs: Sequence[str] | None
     """Recorded runs of the step, by id, to take as the cases."""
     fresh: bool
@@ -64,6 +67,7 @@ class Series:
 
     client: Starter
     step: Step[Any, Any]
+    given: Given | None
     options: SeriesOptions
     attend: Attend | None = None
     resumed: RunRequest | None = None
@@ -88,37 +92,38 @@ class Series:
         self._slots = CONCURRENCY if (given := self.options.get("concurrency")) is None else given
         if not 1 <= self._slots <= MAX_CONCURRENCY:
             raise UsageError(f"the concurrency is {given}. Choose 1 to {MAX_CONCURRENCY:,}.")
+        new = Changes(
+            {"budget": self.options.get("budget"), "context": self.options.get("context")}
+        )
+        self._base = new.made_to(self.resumed or RunRequest(stretto=FORMAT, name=self._name))
 
     def trial(self, step: Plan, label: str, terms: Json, **fields: Any) -> TrialPlan:
-        fields |= {"step": step, "fresh": self._fresh, "terms": terms}
+        kept = {name: self.options.get(name) for name in ("expect", "field", "concurrency")}
+        fields |= {"step": step, "fresh": self._fresh, "terms": terms | {"options": kept}}
         return planned(TrialPlan, "trial", self._name, description=label, **fields)
 
-    async def cases(
-        self, given: Given | None, expect: str | None = None, kind: Any = Any
-    ) -> list[Group]:
-        connection, runs = self.client.connection, self.options.get("runs")
-        if not self.resumed:
-            if (given is None) == (runs is None):
-                raise UsageError("give the cases either with --cases FILE or with --runs.")
-            if given is None:
-                return await recorded_cases(connection, listed(runs, "`runs`"), self.step.name)
-            return await given_cases(connection, given, self.step, expect, kind)
-        batch, blobs = Batch.model_validate(self.resumed.value.data), connection.blobs
-        jobs = [
-            (job, shard.like)
-            for shard in batch.shards
-            async for job in stored_jobs(blobs, batch.model_copy(update={"shards": [shard]}))
-        ]
-        return [Group({job[2]: Case(**job[3])}, like) for job, like in sorted(jobs)]
+    async def cases(self, kind: Any = Any) -> list[Case]:
+        connection, runs, given = self.client.connection, self.options.get("runs"), self.given
+        if self.resumed:
+            cases: dict[int, Case] = {}
+            for shard in Batch.model_validate(self.resumed.value.data).shards:
+                jobs = json.loads(await connection.blobs.get(shard.blob or ""))["jobs"]
+                cases |= {index: Case(**case, like=shard.like) for index, _, _, case in jobs}
+            return [cases[index] for index in sorted(cases)]
+        if (given is None) == (runs is None):
+            raise UsageError("give the cases either with --cases FILE or with --runs.")
+        if given is None:
+            return await recorded_cases(connection, listed(runs, "`runs`"), self.step.name)
+        return await given_cases(connection, given, self.step, self.options.get("expect"), kind)
 
-    async def run(self, trials: list[TrialPlan], groups: list[Group]) -> list[list[TrialResult]]:
+    async def run(self, trials: list[TrialPlan], cases: list[Case]) -> list[list[TrialResult]]:
         """Each trial's sample of each case."""
         for trial in trials:
-            await self._refuse_effects(trial, groups)
-        return [await self._pass(trial, groups, trial is trials[0]) for trial in trials]
+            await self._refuse_effects(trial, cases)
+        return [await self._pass(trial, cases, trial is trials[0]) for trial in trials]
 
-    async def _pass(self, trial: TrialPlan, groups: list[Group], first: bool) -> list[TrialResult]:
-        request, client = await self._request(trial, groups, None), self.client
+    async def _pass(self, trial: TrialPlan, cases: list[Case], first: bool) -> list[TrialResult]:
+        request, client = await self._request(trial, cases, None), self.client
         if first and request.journal and not self.resumed:  # each evaluation has its own budget
             journal = json.loads(await client.connection.blobs.get(request.journal)) | {"spent": {}}
             blob = await client.connection.blobs.put(json.dumps(journal).encode())
@@ -129,8 +134,7 @@ class Series:
             )
         except WorkflowAlreadyStartedError:
             raise self._busy() from None
-        size, rows = sum(len(group.cases) for group in groups), dict[int, Json]()
-        progress = Progress(size, size)
+        rows, progress = dict[int, Json](), Progress(len(cases), len(cases))
 
         def on_row(row: dict[str, Json]) -> None:
             rows[row["index"]] = row["output"]
@@ -151,35 +155,26 @@ class Series:
             raise
         finally:
             following.cancel()
-        return [TrialResult.model_validate(rows[index]) for index in range(size)]
+        return [TrialResult.model_validate(rows[index]) for index in range(len(cases))]
 
-    async def _refuse_effects(self, trial: TrialPlan, groups: list[Group]) -> None:
+    async def _refuse_effects(self, trial: TrialPlan, cases: list[Case]) -> None:
         """A dry run says which steps would not just give their recorded results."""
-        from stretto.workers.rehearsal import rehearse
-
-        connection, plugin = self.client.connection, self.client.plugin
-        leave, effects = Trial(allow=self._allow), Effects()
-        async with plugin.serving():
-            for plan, model in ((trial.step, trial.variant), (trial.judge, None)):
-                effects |= (
-                    await effects_in(plan, model, plugin.services, self._lineage) if plan else {}
-                )
-            if all(map(leave.allows, effects)):
-                return
-            drafts: dict[str, bytes] = {}
-            request = await self._request(trial, groups, drafts)
-            found = await (
-                rehearse_there(connection, queue, self.id, request, drafts)
-                if (queue := self.client.task_queue)
-                else rehearse(connection.temporal, plugin.services, self.id, request, drafts)
-            )
-        steps = by_step(found) if found else []
-        due = {s.path.rpartition("/")[2].partition("#")[0] for s in steps if s.action != "reuse"}
-        if paths := [p for p, by in effects.items() if due & {*by} and not leave.allows(p)]:
+        client, leave = self.client, Trial(allow=self._allow)
+        async with client.plugin.serving():
+            effects = await effects_in(trial, client.plugin.services, self._lineage)
+        if not (effects := [path for path in effects if not leave.allows(path)]):
+            return
+        drafts: dict[str, bytes] = {}
+        request = await self._request(trial, cases, drafts)
+        found = await rehearsed(client, client.task_queue, self.id, request, drafts)
+        steps = found.steps if found else []
+        due = {step.path.rpartition("/")[2] for step in steps if step.action != "reuse"}
+        # An agent or a flow that is due may ask for any effect inside it.
+        if paths := [path for path in effects if due.intersection(path.split("/"))]:
             raise self._unasked(paths, "Nothing was spent.")
 
     async def _request(
-        self, trial: TrialPlan, groups: list[Group], drafts: dict[str, bytes] | None
+        self, trial: TrialPlan, cases: list[Case], drafts: dict[str, bytes] | None
     ) -> RunRequest:
         client, blobs, seating = self.client, self.client.connection.blobs, []
         so_far: dict[str, Any] = {"lineage": self._lineage}
@@ -198,33 +193,27 @@ class Series:
             journal = await write_journal(self._source, blobs, self.id, [latest.run_id], drafts)
             so_far = {"lineage": last.lineage, "journal": journal, "doubt": True}
             seating = json.loads(await blobs.get(last.request.value.data["seating"]))
-        jobs, likes = dict[str, Json](), {}
-        for cases, like in groups:
-            for id, case in cases.items():
-                jobs[id] = [len(jobs), len(jobs) + 1, id, case.model_dump(exclude_defaults=True)]
-                likes[id] = like
-            seating = assign_rows(seating, cases, len(cases)) if like else seating
+        jobs = {
+            case.id: (index, index + 1, case.id, case.model_dump(exclude_defaults=True))
+            for index, case in enumerate(cases)
+        }
+        for like, alike in groupby(cases, lambda case: case.like):
+            if like:  # they get a shard of their own, which starts from the recorded journal
+                seating = assign_rows(seating, [case.id for case in alike], len(cases))
         size = shard_size(trial, len(jobs), len(json.dumps(jobs)), self._slots)
         shards = []
         for number, ids in enumerate(seating := assign_rows(seating, jobs, size)):
             own = sorted(jobs[id] for id in ids if id in jobs)
             blob = await blobs.put(json.dumps({"size": len(own), "jobs": own}).encode())
-            like = likes[own[0][2]] if own else {}
+            like = cases[own[0][0]].like if own else {}
             if like:  # runs with equal inputs have equal keys, and must share no receipts
                 lineage = origin_of(like["lineage"]) + FORKED + digest(so_far["lineage"], number)
                 like = like | {"lineage": lineage}
             shards.append(Shard(size=len(own), blob=blob, like=like))
         stored = await blobs.put(json.dumps(seating).encode())
-        return RunRequest(
-            stretto=FORMAT,
-            name=self._name,
-            plan=trial,
-            choices=Choices(new=self._allow, stamp=self._stamp),
-            value=as_input(Batch(concurrency=self._slots, shards=shards, seating=stored)),
-            budget=checked_budget(self.options.get("budget")),
-            values=to_json(self.options.get("context") or {}),
-            **so_far,
-        )
+        value = as_input(Batch(concurrency=self._slots, shards=shards, seating=stored))
+        so_far["choices"] = Choices(new=self._allow, stamp=self._stamp)
+        return self._base.model_copy(update=so_far | {"plan": trial, "value": value})
 
     def _busy(self) -> UsageError:
         return UsageError(

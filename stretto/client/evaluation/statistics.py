@@ -28,13 +28,6 @@ def paired_chance(a: Sequence[float], b: Sequence[float]) -> float:
 
 def at_most(k: int, n: int, p: float) -> float:
     """The binomial distribution's lower tail."""
-    return sum(
-        math.exp(
-            math.lgamma(n + 1)
-            - math.lgamma(i + 1)
-            - math.lgamma(n - i + 1)
-            + i * math.log(p)
-            + (n - i) * math.log1p(-p)
-        )
-        for i in range(k + 1)
-    )
+    ways = (math.lgamma(n + 1) - math.lgamma(i + 1) - math.lgamma(n - i + 1) for i in range(k + 1))
+    hit, miss = math.log(p), math.log1p(-p)
+    return sum(math.exp(each + i * hit + (n - i) * miss) for i, each in enumerate(ways))

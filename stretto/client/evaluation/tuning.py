@@ -2,8 +2,7 @@
 
 import math
 
-from stretto.client.evaluation.cases import Given
-from stretto.client.evaluation.comparing import declared_fields, field_among, part, same
+from stretto.client.evaluation.comparing import field_of, part, same, type_of
 from stretto.client.evaluation.scoring import total
 from stretto.client.evaluation.series import Series
 from stretto.client.evaluation.thresholds import Answer, cases_needed, cheapest, outcome
@@ -30,14 +29,7 @@ class Tuning(Data):
     paid_usd: float | None
 
 
-async def tune(
-    series: Series,
-    cases: Given | None,
-    expect: str | None = None,
-    field: str | None = None,
-    agreement: float = 0.95,
-    confidence: float = 0.95,
-) -> Tuning:
+async def tune(series: Series, agreement: float, confidence: float) -> Tuning:
     plan, labels = series.step.plan, Labels()
     if not isinstance(plan, ContestPlan) or plan.kind != "cascade":
         raise UsageError(f'"{plan.name}" is a {plan.kind}. Name a cascade.')
@@ -45,30 +37,35 @@ async def tune(
         raise UsageError(f'no stage of "{plan.name}" before the last has a `score`. Give one.')
     if not (0 < agreement < 1 and 0 < confidence < 1):
         raise UsageError("--agreement and --confidence lie between 0 and 1, as 0.95 does.")
-    field = field_among(declared_fields(series.step), field, expect)
-    groups = await series.cases(cases, expect)
-    size = sum(len(group.cases) for group in groups)
+    field_of(series.step, series.options)  # refuses a wrong one before spending
+    size = len(cases := await series.cases())
     if size < (needed := cases_needed(tunable, agreement, confidence)):
         raise UsageError(
             f"{size:,} cases are too few: an agreement of {agreement:g} at a confidence of "
             f"{confidence:g} needs at least {needed:,}. Add cases, or ask for less."
         )
-    terms, trials = {"field": field, "agreement": agreement, "confidence": confidence}, []
+    terms, trials = {"agreement": agreement, "confidence": confidence}, []
     for each in plan.candidates:  # alone in the cascade, its calls keep the keys they have there
         step = changed(each.step, name=labels(each.step))
         last = each is plan.candidates[-1]
         alone = Candidate(step=step) if last else changed(each, step=step, threshold=None)
         trials.append(series.trial(changed(plan, candidates=[alone]), step.name, terms))
-    passes = await series.run(trials, groups)
+    passes = await series.run(trials, cases)
     if not (finals := [each.output for each in passes[-1] if not each.error]):
         raise UsageError(f"the last stage failed on every case: {passes[-1][0].error}")
-    if field and all(part(output, field) is None for output in finals):
-        raise UsageError(f'the last stage never gave a field "{field}". Check --field.')
+    kind = type_of(series.step, field := field_of(series.step, series.options, finals))
     priced = total(each.cost_usd for found in passes for each in found)
-    answers = [
-        [_answer(each, case[-1], field, bool(priced)) for each in case]
-        for case in zip(*passes, strict=True)
-    ]
+
+    def answer(sample: TrialResult, final: TrialResult) -> Answer:
+        """Without prices, the cheapest thresholds spare the last stage most often."""
+        cost = sample.cost_usd or 0 if priced else float(sample is final)
+        if sample is final or (sample.error and sample.error.kind == "exhausted"):  # it moves on
+            return Answer(-math.inf, True, cost)
+        agrees = not (sample.error or final.error)
+        agrees = agrees and same(part(sample.output, field), part(final.output, field), kind)
+        return Answer(math.inf if sample.score is None else sample.score, agrees, cost)
+
+    answers = [[answer(each, case[-1]) for each in case] for case in zip(*passes, strict=True)]
     if (thresholds := cheapest(answers, tunable, agreement, confidence)) is None:
         agreed = size - outcome(answers, (None,) * len(tunable))[0]
         raise UsageError(
@@ -88,13 +85,3 @@ async def tune(
         agreed=size - misses,
         paid_usd=total(each.paid_usd for found in passes for each in found),
     )
-
-
-def _answer(sample: TrialResult, final: TrialResult, field: str | None, priced: bool) -> Answer:
-    """Without prices, the cheapest thresholds are those that spare the last stage most often."""
-    cost = sample.cost_usd or 0 if priced else float(sample is final)
-    if sample is final or (sample.error and sample.error.kind == "exhausted"):  # it moves on
-        return Answer(-math.inf, True, cost)
-    agrees = not (sample.error or final.error)
-    agrees = agrees and same(part(sample.output, field), part(final.output, field))
-    return Answer(math.inf if sample.score is None else sample.score, agrees, cost)

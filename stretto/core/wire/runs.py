@@ -192,6 +192,10 @@ class RunRequest(Data):
     """Effects that the workflows above this child have recorded, and will not come to."""
     parent: Parent | None = None
 
+    @property
+    def is_evaluation(self) -> bool:
+        return self.plan is not None and self.plan.kind == "trial"
+
     def turn(self, id: str) -> int | None:
         """Its number in a conversation, if it runs under this id."""
         found = re.fullmatch(r".+/([1-9][0-9]*)", id)

@@ -1,5 +1,7 @@
 """What an evaluation hands to a trial of one case, and what it gets back."""
 
+from pydantic import Field
+
 from stretto.core.data.errors import ErrorInfo
 from stretto.core.data.plain import Data, Json
 from stretto.core.data.values import Value
@@ -20,12 +22,15 @@ class Trial(Data):
 class Case(Data):
     """With the `salt`, `path` and `prior` of a recorded run, its calls have that run's keys."""
 
+    id: str
     name: str
     input: Value
     expected: Json = None
     salt: str = ""
     path: str = ""
     prior: str | None = None
+    like: dict[str, Json] = Field(default={}, exclude=True)
+    """Of a recorded one: what its shard takes from that run."""
 
 
 class TrialResult(Data):

@@ -1,6 +1,9 @@
 import asyncio
+import json
 import sys
-from datetime import timedelta
+from contextlib import suppress
+from datetime import datetime, timedelta
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -9,15 +12,18 @@ from temporalio import activity, workflow
 
 from stretto import (
     Agent,
+    Budget,
     Context,
     File,
     McpServer,
     Price,
     StepError,
     UsageError,
+    cascade,
     compose,
     connect,
     flow,
+    graph,
     pipeline,
     race,
     step,
@@ -96,6 +102,16 @@ async def test_variants_are_compared_and_each_is_paid_for_once(client, models, h
     await history(found.id)
 
 
+@pytest.mark.slow
+async def test_cases_in_many_shards_may_be_added_removed_and_reordered(client, models):
+    cases = [{"n": n, "label": ("even", "odd")[n % 2]} for n in range(56)]
+    models.on("good", lambda request: ("even", "odd")[json.loads(request.prompt)["n"] % 2])
+    for some in (cases[:52], cases[:9:-1], cases):  # 52 at once take two shards
+        found = await client.evaluate(parity, some, expect="label", concurrency=52)
+        assert (scores(found), len(found.cases)) == ([("parity", 1)], len(some))
+    assert len(models.calls()) == 56
+
+
 async def test_equal_cases_repeats_and_fresh_draws_are_separate_samples(client, models):
     models.on("good", lambda request: str(len(models.calls())))
 
@@ -132,6 +148,92 @@ async def test_an_invalid_answer_gets_no_more_repairs_after_an_edit_elsewhere(cl
     assert len(models.calls()) == 2
 
 
+async def test_a_cut_off_answer_in_a_flow_stands_until_its_limit_is_raised(client, models):
+    def job(agent):
+        @flow
+        async def job(case):
+            return (await agent.run(case)).output
+
+        return job
+
+    models.on("good", Say("ev", finish="length"))
+    for paid in (0.01, 0):
+        [cut] = (await client.evaluate(job(parity), CASES[:1], expect="label")).variants
+        assert (cut.failed, cut.cost_usd, cut.paid_usd) == (1, 0.01, paid)
+    models.on("good", "even")
+    found = await client.evaluate(job(parity.using(max_tokens=99)), CASES[:1], expect="label")
+    assert scores(found) == [("job", 1)]
+
+
+async def test_an_agent_out_of_turns_is_not_asked_again(client, models):
+    @step(read_only=True)
+    def look(input: str):
+        return input
+
+    models.on("good", Use("look", {"input": "x"}))
+    endless = Agent("endless", model="openai:good", tools=[look], max_turns=2)
+    for paid in (0.02, 0):
+        [found] = (await client.evaluate(endless, CASES[:1], expect="label")).variants
+        assert (found.failed, found.cost_usd, found.paid_usd) == (1, 0.02, paid)
+
+
+async def test_a_failed_stage_is_part_of_the_cost_also_when_passed_over(client, models):
+    models.on("poor", Say("ev", finish="length"))
+    tiers = cascade("tiers", [Agent("small", model="openai:poor"), parity])
+    for paid in (0.02, 0):
+        [found] = (await client.evaluate(tiers, CASES[:1], expect="label")).variants
+        assert (found.score, found.cost_usd, found.paid_usd) == (1, 0.02, paid)
+
+
+async def test_a_races_loser_is_part_of_the_cost(client, models):
+    models.on("poor", Say("odd", until=Gate())).on("good", Say("even", until=(gate := Gate())))
+    quick = race("quick", [Agent("slow", model="openai:poor"), parity])
+    running = asyncio.create_task(client.evaluate(quick, CASES[:1], expect="label"))
+    await models.wait_for(lambda: len(models.calls()) == 2, 60)
+    gate.open()
+    [first] = (found := await running).variants
+    bill = (await client.handle(found.id).result()).usage.cost_usd
+    [again] = (await client.evaluate(quick, CASES[:1], expect="label")).variants
+    assert first.paid_usd == first.cost_usd == again.cost_usd == bill and again.paid_usd == 0
+
+
+@pytest.mark.parametrize("timer", ["timeout", "sleep"])
+async def test_a_flows_timeout_holds_for_one_version_only(client, models, timer):
+    def job(model):
+        agent = parity.using(model=model)
+
+        @flow
+        async def job(case):
+            asking = asyncio.create_task(agent.run(case))
+            if timer == "timeout":
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(asking, 1.1)
+            else:
+                sleeping = asyncio.create_task(asyncio.sleep(1.1))
+                await workflow.wait([asking, sleeping], return_when=asyncio.FIRST_COMPLETED)
+            return "late"
+
+        return job
+
+    async def waited(job, **options):
+        """Whether the flow has really started its timer, in full."""
+        found = await client.evaluate(job, CASES[:1], expect="label", **options)
+        [shard] = [
+            event.child_workflow_execution_started_event_attributes.workflow_execution.workflow_id
+            async for event in client.temporal.get_workflow_handle(found.id).fetch_history_events()
+            if event.HasField("child_workflow_execution_started_event_attributes")
+        ]
+        events = (await client.temporal.get_workflow_handle(shard).fetch_history()).events
+        timers = [each.timer_started_event_attributes.start_to_fire_timeout for each in events]
+        return 1100 in [each.ToMilliseconds() for each in timers]
+
+    models.on("*", Say("even", until=Gate()))
+    assert await waited(job("openai:poor"))
+    assert not await waited(job("openai:poor"))
+    assert await waited(job("openai:poor"), models=["openai:judge"])
+    assert await waited(job("openai:good"))
+
+
 async def test_a_refused_key_is_no_wrong_answer(client, models, failure):
     models.on("good", Fail(401))
     assert (await failure(client.evaluate(parity, CASES, expect="label"))).error.kind == "auth"
@@ -143,6 +245,21 @@ async def test_the_budget_covers_all_variants_of_one_evaluation(client, models, 
     assert (stopped.error.kind, len(models.calls())) == ("budget", 6)
     found = await client.evaluate(parity, CASES, budget=0.025, **options)
     assert [each.paid_usd for each in found.variants] == [0, 0.02]
+
+
+async def test_a_resume_finishes_all_variants_and_keeps_the_other_cap(client, models, failure, id):
+    def near(output, expected):
+        return output.strip().lower() == expected
+
+    options = {"expect": "label", "models": ["openai:good", "openai:poor"], "concurrency": 1}
+    budget = Budget(usd=0.015, tokens=45)
+    await failure(client.evaluate(parity, CASES, judge=near, id=id, budget=budget, **options))
+    assert "tokens" in (await failure(client.resume(id, budget=1))).error.message
+    for refused in (client.start_resume(id), client.fork(id), client.resume(id, model="openai:x")):
+        with pytest.raises(UsageError, match="is an evaluation"):
+            await refused
+    found = (await client.resume(id, budget=Budget(tokens=10_000))).output
+    assert (scores(found), len(models.calls())) == ([("openai:good", 1), ("openai:poor", 0.5)], 8)
 
 
 async def test_a_steps_own_budget_is_not_used_up_by_other_variants(client):
@@ -191,6 +308,30 @@ async def test_a_cell_is_read_as_the_field_that_it_is_compared_with(client, mode
         with pytest.raises(UsageError, match=cause):
             await client.evaluate(bill, file, **options)
     assert not models.calls()
+
+
+class Payment(BaseModel):
+    amount: Decimal
+    at: datetime
+    fee: float | None
+    bill: Bill
+
+
+async def test_numbers_and_dates_are_compared_by_value(client, models, tmp_path):
+    bill = {"total": 1234.5, "paid": True}
+    models.on("good", {"amount": "12.50", "at": "2026-01-31T10:00:00", "fee": 1.5, "bill": bill})
+    payment, file = parity.using(output=Payment), tmp_path / "cases.csv"
+    for field, cell in [
+        ("amount", "12,5"),
+        ("at", "31.01.2026 10:00"),
+        ("fee", "1,5"),
+        ("bill.total", "1.234,50"),
+    ]:
+        file.write_text(f"text;right\na;{cell}\n")
+        found = await client.evaluate(payment, file, expect="right", field=field)
+        assert (field, found.variants[0].score) == (field, 1)
+    with pytest.raises(UsageError, match=r'no field "bill\.totl"'):
+        await client.evaluate(payment, file, expect="right", field="bill.totl")
 
 
 async def test_an_effect_is_named_before_spending_and_then_gives_its_result(
@@ -243,6 +384,13 @@ async def test_an_effect_behind_a_new_answer_needs_leave(client, models, send, s
     assert (len(sent), len(models.calls())) == (2, 2 * paid)
 
 
+async def test_an_effect_is_named_by_the_label_that_it_runs_under(client, models, send):
+    job = graph("job").node("ask", parity).node("notify", send, after="ask")
+    with pytest.raises(UsageError, match=r'"job/notify" may act.*Nothing was spent'):
+        await client.evaluate(job, CASES, expect="label")
+    assert not models.calls()
+
+
 async def test_an_effect_that_no_definition_shows_stops_the_run(client, send, sent):
     hidden = {"last": send}
 
@@ -281,14 +429,19 @@ async def test_an_mcp_tool_that_may_act_is_named_before_spending(client, models)
     assert not models.calls()
 
 
-async def test_a_plain_resume_of_an_evaluation_has_no_leave_to_act(client, sent, failure, id):
-    @step
-    def send(case):
-        sent.append(case)
-        raise StepError("no key", "auth")
+async def test_a_resume_has_leave_to_act_only_until_an_edit(client, sent, failure, id):
+    def job(mark):
+        @step
+        def send(case):
+            sent.append(mark)
+            raise StepError("no key", "auth")
 
-    await failure(client.evaluate(send, CASES[:1], expect="label", allow=["send"], id=id))
-    assert ((await failure(client.resume(id))).error.kind, len(sent)) == ("changed", 1)
+        return send
+
+    await failure(client.evaluate(job("a"), CASES[:1], expect="label", allow=["send"], id=id))
+    with pytest.raises(UsageError, match="--redo send"):
+        await client.resume(id, job("b"))
+    assert sent == ["a"]
 
 
 async def test_a_yes_is_for_acting_once(client, send, sent):

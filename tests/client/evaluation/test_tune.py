@@ -54,6 +54,13 @@ async def test_it_finds_the_lowest_safe_threshold_and_eval_reuses_its_calls(clie
     assert tuned.cost_usd == pytest.approx(30 * 0.0001 * (1 - found.saving))
 
 
+async def test_a_resume_finishes_all_stages(client, models, failure, id):
+    cases, terms = [f"case {n}" for n in range(10, 14)], {"agreement": 0.5, "confidence": 0.9}
+    await failure(client.tune(tiers(), cases, field="label", id=id, budget=0, **terms))
+    found = (await client.resume(id, tiers(), budget=1)).output
+    assert (found.thresholds, len(models.calls())) == ([0.1], 8)
+
+
 async def test_what_cannot_be_tuned_is_refused_before_spending(client, models):
     many = [f"case {n}" for n in range(59)]
     for step, cases, options, cause in [

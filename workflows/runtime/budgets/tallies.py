@@ -25,6 +25,8 @@ class Tally:
     model: str | None = None
     context = 0
     """Of an agent: the tokens of its last call, which its next one reads again."""
+    unbilled = 0
+    """In an evaluation: the calls under it, cancelled ones too, whose cost is yet to come."""
 
     def __init__(self, outer: Tally | None, budget: Budget | None = None, owner: str = "") -> None:
         self.outer = outer
@@ -45,6 +47,10 @@ class Tally:
     def waited_until(self, clock: float) -> None:
         for tally in self.chain():
             tally.clock = max(tally.clock, clock)
+
+    def await_bills(self, more: int) -> None:
+        for tally in self.chain():
+            tally.unbilled += more
 
     @property
     def spent(self) -> Spend:

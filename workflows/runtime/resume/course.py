@@ -49,7 +49,7 @@ class Course:
             if at in self.ended and not self._open[at]:
                 return None
             if label[0] not in (ROW, ROUND):
-                inside = dict(_labelled(plan))
+                inside = dict(labelled(plan))
                 plan = inside.get(label) or inside.get(label.rpartition("#")[0])
         return plan
 
@@ -60,12 +60,12 @@ class Course:
             if isinstance(plan, FlowPlan | AgentPlan | SavedPlan | LoopPlan):
                 yield from _leaves(path, plan)
             elif not isinstance(plan, MapPlan):
-                for label, part in _labelled(plan):
+                for label, part in labelled(plan):
                     if (at := site + STEP + label) not in self.ended and not self._open[at]:
                         yield from _leaves(f"{path}/{label}", part)
 
 
-def _labelled(plan: Plan) -> list[tuple[str, Plan]]:
+def labelled(plan: Plan) -> list[tuple[str, Plan]]:
     if isinstance(plan, GraphPlan):
         return [(node.name, node.step) for node in plan.nodes]
     if isinstance(plan, MapPlan):
@@ -75,7 +75,7 @@ def _labelled(plan: Plan) -> list[tuple[str, Plan]]:
 
 
 def _leaves(path: str, plan: Plan) -> Iterator[str]:
-    if not (inside := _labelled(plan)):
+    if not (inside := labelled(plan)):
         yield path
     for label, part in inside:
         yield from _leaves(f"{path}/{label}", part)

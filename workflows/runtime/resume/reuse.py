@@ -26,8 +26,7 @@ from stretto.core.wire.reuse import (
     Place,
 )
 from stretto.core.wire.runs import Journal
-from stretto.core.wire.trials import Trial
-from stretto.workflows.runtime.calls import Caller, Calls
+from stretto.workflows.runtime.calls import Caller, Calls, value_of
 from stretto.workflows.runtime.host import host
 from stretto.workflows.runtime.open_work import OpenWork
 from stretto.workflows.runtime.resume.course import Course
@@ -41,6 +40,8 @@ from stretto.workflows.runtime.resume.versions import as_seen_by, unallowed, ver
 from stretto.workflows.runtime.run import Run
 
 _CHOICES = "choices"
+_BAD_ANSWERS = ("invalid_output", "missing_output", "truncated", "refused")
+"""In an evaluation these stand. Asking again each time would let a score creep up."""
 
 
 class Reuse:
@@ -118,8 +119,35 @@ class Reuse:
         needs: Needs,
         retries: int,
     ) -> Json:
-        if trial := caller.ambient.trial:
-            own = await self._in_trial(caller, trial, kind, own, needs)
+        if not (trial := caller.ambient.trial):
+            return value_of(await self._outcome(caller, kind, request, own, needs, retries))
+        today, journal, key = await self.today.basis(needs), self._run.journal, self._used(own)
+        if trial.draw and (kind == "model" or not today.effect):
+            key = digest(key, trial.draw)
+        # The request has the limits, which a bad answer may be due to.
+        asked = digest(key, today.depends, request.model_dump(mode="json", exclude={"cache"}))
+        if stands := journal.decisions.get(asked):
+            outcome = Outcome.model_validate(stands)
+            caller.tally.add(Account(total=outcome.spend))
+            return value_of(outcome)
+        key = version_key(key, today, journal)
+        if today.effect and key not in journal.calls and not trial.allows(caller.path):
+            await self.stop(unallowed(caller.path))
+        outcome = await self._outcome(caller, kind, request, key, needs, retries)
+        if (error := outcome.error) and error.kind in _BAD_ANSWERS and not error.transient:
+            self._decide(asked, outcome.model_dump(mode="json", include={"error", "spend"}))
+        caller.tally.waited_until(caller.tally.clock + outcome.ms / 1000)
+        return value_of(outcome)
+
+    async def _outcome(
+        self,
+        caller: Caller,
+        kind: CallKind,
+        request: BaseModel,
+        own: str,
+        needs: Needs,
+        retries: int,
+    ) -> Outcome:
         journal, key, outcome, reason = self._run.journal, own, None, "it has not run"
         if self._run.request.journal or self.effects or caller.ambient.pinned:
             key, outcome, reason = await self._recorded(caller, own, needs)
@@ -136,7 +164,7 @@ class Reuse:
                 self.rehearsal.note(caller.path, "reuse", reason)
             if not (own_call or self.rollover.catching_up or self.rehearsal or kind == "seat"):
                 self._run.log.reused(caller.path, caller.span, {"key": key, "kind": kind})
-            return _value(caller, outcome)
+            return outcome
         if self._run.old_keys and self._run.origin != self._run.lineage:
             await self._before_old_forks_call(caller, needs)
         if self.changes and not self.rehearsal:
@@ -150,17 +178,7 @@ class Reuse:
             reason = f"has acted, and {has_changed(today.differences(made.depends))}"
             if (again := await self.choose(caller, own, today, reason)) != key:
                 made = await self._calls.make(caller, kind, request, again, needs, retries)
-        return _value(caller, made)
-
-    async def _in_trial(
-        self, caller: Caller, trial: Trial, kind: CallKind, own: str, needs: Needs
-    ) -> str:
-        """The key of today's version. Stops before an effect that has neither record nor leave."""
-        today, journal = await self.today.basis(needs), self._run.journal
-        key = version_key(self._used(own), kind, today, trial, journal)
-        if today.effect and key not in journal.calls and not trial.allows(caller.path):
-            await self.stop(unallowed(caller.path))
-        return key
+        return made
 
     async def _recorded(
         self, caller: Caller, own: str, needs: Needs
@@ -231,7 +249,8 @@ class Reuse:
 
     async def _before_old_forks_call(self, caller: Caller, needs: Needs) -> None:
         """Format 1 recorded no effects, so any new one in a fork may be a repeat."""
-        if self.choices.about(caller.path)[0] != "redo" and (await self.today.basis(needs)).effect:
+        has_leave = caller.ambient.trial or self.choices.about(caller.path)[0] == "redo"
+        if not has_leave and (await self.today.basis(needs)).effect:
             reason = "would act, and the original is too old to say whether it has"
             await self.stop(Change(path=caller.path, reason=reason, can_keep=False))
 
@@ -382,12 +401,6 @@ class Reuse:
 
     def _decide(self, key: str, decision: Json) -> None:
         self._run.log.add("decision", "", "", {"key": key, "value": decision})
-
-
-def _value(caller: Caller, outcome: Outcome) -> Json:
-    if caller.ambient.trial:
-        caller.tally.waited_until(caller.tally.clock + outcome.ms / 1000)
-    return outcome.value
 
 
 def has_changed(names: list[str]) -> str:

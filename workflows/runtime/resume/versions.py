@@ -4,11 +4,9 @@ Nothing counts as passed over there. Instead, no effect at all is made without l
 """
 
 from stretto.core.data.plain import digest
-from stretto.core.wire.calls import CallKind
 from stretto.core.wire.plans import MapPlan
 from stretto.core.wire.reuse import Basis, Change
 from stretto.core.wire.runs import Journal, RunRequest
-from stretto.core.wire.trials import Trial
 
 
 def as_seen_by(request: RunRequest, journal: Journal) -> Journal:
@@ -25,9 +23,7 @@ def unallowed(path: str) -> Change:
     return Change(path=path, reason="would act, and the evaluation has no leave", can_keep=False)
 
 
-def version_key(key: str, kind: CallKind, today: Basis, trial: Trial, journal: Journal) -> str:
+def version_key(key: str, today: Basis, journal: Journal) -> str:
     """The first version has the key that the call would have in any run."""
-    if trial.draw and (kind == "model" or not today.effect):
-        key = digest(key, trial.draw)
     first, own = journal.calls.get(key), digest(key, today.depends)
     return own if own in journal.calls or (first and today.differences(first.depends)) else key

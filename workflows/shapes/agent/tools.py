@@ -33,6 +33,7 @@ from stretto.core.wire.plans import (
 )
 from stretto.core.wire.reuse import Needs
 from stretto.core.wire.turns import ToolSpec
+from stretto.workflows.runtime.calls import value_of
 from stretto.workflows.runtime.children import in_child
 from stretto.workflows.runtime.host import host
 from stretto.workflows.runtime.scope import Scope
@@ -291,7 +292,7 @@ async def _listing(server: str, scope: Scope) -> McpTools:
     try:
         needs = Needs(depends={"run": workflow.info().run_id})  # so no receipt answers for it
         return McpTools(
-            **(await scope.calls.make(scope, "mcp_tools", request, key, needs, 2)).value
+            **value_of(await scope.calls.make(scope, "mcp_tools", request, key, needs, 2))
         )
     except StepError:
         if not recorded:

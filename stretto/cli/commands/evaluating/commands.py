@@ -1,23 +1,27 @@
 """`stretto eval` and `stretto tune`, and `stretto resume` for their runs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from stretto.batch.progress import Progress
+from stretto.cli.attending import budget_flag, cancelling_on_interrupt, ending_of
+from stretto.cli.commands.evaluating.page import page
+from stretto.cli.commands.evaluating.report import report
 from stretto.cli.connecting import load_steps, open_client, step_named
 from stretto.cli.failures import FAILED
 from stretto.cli.inputs import read_budget, read_context
 from stretto.cli.options import Context, JsonFlag, ProjectFolder
-from stretto.cli.output import command, emit_json, note
+from stretto.cli.output import command, note
+from stretto.cli.views.each_progress import showing
+from stretto.client.evaluation import scoring, tuning
+from stretto.client.evaluation.finishing import finish
+from stretto.client.evaluation.series import Series, SeriesOptions
+from stretto.client.handle import Handle
 from stretto.core.data.errors import UsageError
 from stretto.core.data.failures import RunFailed
-
-if TYPE_CHECKING:
-    from stretto.core.wire.runs import RunRequest
 
 
 @Parameter(name="*")
@@ -79,10 +83,8 @@ async def evaluate(
     if html and (html.is_dir() or not html.parent.is_dir()):
         raise UsageError(f"--html {html} can't be written. Name a file in a folder that exists.")
     terms = {"judge": judge, "models": model, "repeat": repeat}
-    found = await _carry_out(name, shared or Shared(), terms)
+    found = await _carry_out(scoring.evaluate, name, shared, **terms)
     if html:
-        from stretto.cli.commands.evaluating.page import page
-
         html.write_text(page(found), "utf-8")
         note(f"Wrote {html}")
     short = [each.name for each in found.variants if each.score < (min_score or 0) - 1e-9]
@@ -101,38 +103,23 @@ async def tune(
         agreement: The share of inputs that must get the last stage's answer.
         confidence: How sure that must be.
     """
-    await _carry_out(name, shared or Shared(), {"agreement": agreement, "confidence": confidence})
+    await _carry_out(tuning.tune, name, shared, agreement=agreement, confidence=confidence)
 
 
-async def resume(id: str, request: RunRequest, options: dict[str, Any], **shared: Any) -> int:
+async def resume(id: str, request: Any, options: Any, folder: Path | None, json: bool) -> int:
     """`options` are those of `stretto resume`."""
-    plan: Any = request.plan
-    if any(given for name, given in options.items() if name not in ("budget", "redo")):
-        raise UsageError(f'"{id}" is an evaluation. For more than a new budget, run that again.')
-    shared |= {"id": id, "allow": options["redo"]}
-    shared["concurrency"] = shared["concurrency"] or request.value.data["concurrency"]
-    kept = {"budget": options["budget"] or request.budget, "context": request.values}
-    await _carry_out(plan.step.name, Shared(**shared), plan.terms, request, **kept)
+    step = step_named(request.plan.step.name, project := load_steps(folder))
+    async with open_client(project, named=folder) as client:
+        report(await finish(client, id, request, step, options, _attend), step, json=json)
     return 0
 
 
-async def _carry_out(
-    name: str, shared: Shared, terms: Any, resumed: RunRequest | None = None, **kept: Any
-) -> Any:
-    from stretto.cli.commands.evaluating import report
-    from stretto.client.evaluation import scoring, tuning
-    from stretto.client.evaluation.series import Series
-
-    options: Any = {
-        **{name: vars(shared)[name] for name in ("runs", "fresh", "allow", "concurrency", "id")},
-        "budget": read_budget(shared.budget, shared.budget_tokens),
-        "context": read_context(shared.context or ()),
-    } | kept
-    project, terms = (
-        load_steps(shared.project),
-        {"expect": shared.expect, "field": shared.field} | terms,
-    )
-    step = step_named(name, project)
+async def _carry_out(work: Any, name: str, shared: Shared | None, **terms: Any) -> Any:
+    shared = shared or Shared()
+    options: Any = {k: v for k, v in vars(shared).items() if k in SeriesOptions.__annotations__}
+    options["budget"] = read_budget(shared.budget, shared.budget_tokens)
+    options["context"] = read_context(shared.context or ())
+    step = step_named(name, project := load_steps(shared.project))
     if terms.get("judge"):
         terms["judge"] = step_named(terms["judge"], project)
     async with open_client(project, named=shared.project) as client:
@@ -141,22 +128,12 @@ async def _carry_out(
                 status="completed", step=name, project=project.folder, limit=100
             )
             options["runs"] = [run.id for run in runs]
-        series = Series(client, step, options, _attend, resumed)
-        work: Any = tuning.tune if "agreement" in terms else scoring.evaluate
-        found = await work(series, shared.cases, **terms)
-    if shared.json:
-        emit_json(found)
-    elif isinstance(found, tuning.Tuning):
-        report.tuning(found, step)
-    else:
-        report.evaluation(found)
+        found = await work(Series(client, step, shared.cases, options, _attend), **terms)
+    report(found, step, json=shared.json)
     return found
 
 
-async def _attend(handle: Any, label: str, progress: Any) -> None:
-    from stretto.cli.attending import budget_flag, cancelling_on_interrupt, ending_of
-    from stretto.cli.views.each_progress import showing
-
+async def _attend(handle: Handle[Any], label: str, progress: Progress) -> None:
     note(f"run {handle.id}: {label}")
     again = command("resume", handle.id)
     with cancelling_on_interrupt(handle, again), showing(progress, handle) as paused:

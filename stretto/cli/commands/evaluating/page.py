@@ -12,7 +12,7 @@ from stretto.client.evaluation.scoring import Evaluation, ScoredCase
 from stretto.core.data.plain import as_text
 from stretto.core.wire.trials import TrialResult
 
-_LEFT, _WIDE, _TOP, _HIGH = 60, 620, 20, 240
+_WIDE, _HIGH = 620, 240
 
 
 def page(found: Evaluation) -> str:
@@ -56,27 +56,23 @@ def _plot(found: Evaluation) -> str:
     if most:  # so that each quarter of the axis is a round sum
         unit = 10 ** math.floor(math.log10(most))
         most = next(unit * n for n in (2, 4, 6, 8, 10) if unit * n >= most)
-    floor = max(
-        each for each in (0, 0.2, 0.4, 0.6, 0.8) if each <= min(v.low for v in found.variants)
-    )
+    floor = min(4, int(5 * min(each.low for each in found.variants))) / 5
 
     def y(score: float) -> float:
-        return round(_TOP + _HIGH * (1 - score) / (1 - floor), 1)
+        return round(_HIGH * (1 - score) / (1 - floor), 1)
 
     drawn = []
     for share in (0, 0.25, 0.5, 0.75, 1):
-        score, x = floor + share * (1 - floor), _LEFT + share * _WIDE
-        drawn.append(
-            f'<path d="M{_LEFT} {y(score)}h{_WIDE}"/>'
-            f'<text x="{_LEFT - 8}" y="{y(score)}" text-anchor="end">{score:.0%}</text>'
-            + f'<text x="{x}" y="{_TOP + _HIGH + 18}">${share * most:,g}</text>'
-            * bool(most)
-        )
+        at = y(score := floor + share * (1 - floor))
+        drawn.append(f'<path d="M0 {at}h{_WIDE}"/>')
+        drawn.append(f'<text x="-8" y="{at}" text-anchor="end">{score:.0%}</text>')
+        if most:
+            drawn.append(f'<text x="{share * _WIDE}" y="{_HIGH + 18}">${share * most:,g}</text>')
     taken = -99.0
     for each in sorted(found.variants, key=lambda each: -each.score):
-        x = _LEFT + _WIDE * (each.cost_usd or 0) / (most or 1)
+        x = _WIDE * (each.cost_usd or 0) / (most or 1)
         taken = max(y(each.score), taken + 15)
-        side, anchor = (-10, "end") if x > _LEFT + _WIDE / 2 else (10, "start")
+        side, anchor = (-10, "end") if x > _WIDE / 2 else (10, "start")
         drawn.append(
             f'<g><path d="M{x} {y(each.low)}V{y(each.high)}"/>'
             f'<circle cx="{x}" cy="{y(each.score)}" r="5"/>'

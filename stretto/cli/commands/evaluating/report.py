@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stretto.cli.output import counted, dollars, emit, emit_table, one_line
+from stretto.cli.output import counted, dollars, emit, emit_json, emit_table, one_line
 from stretto.client.evaluation.comparing import part
 from stretto.client.evaluation.scoring import Evaluation, ScoredCase
 from stretto.client.evaluation.tuning import Tuning
@@ -11,6 +11,15 @@ from stretto.core.wire.trials import TrialResult
 
 HEADER = ("variant", "score", "95% interval", "failed", "cost", "paid now", "latency")
 _SHOWN, _WIDTH = 10, 160
+
+
+def report(found: Evaluation | Tuning, step: Any, *, json: bool) -> None:
+    if json:
+        emit_json(found)
+    elif isinstance(found, Tuning):
+        _tuning(found, step)
+    else:
+        _evaluation(found)
 
 
 def figures(found: Evaluation) -> list[list[str]]:
@@ -54,7 +63,7 @@ def said(sample: TrialResult, field: str | None) -> str:
     return as_text(part(sample.output, field))
 
 
-def evaluation(found: Evaluation) -> None:
+def _evaluation(found: Evaluation) -> None:
     emit_table(HEADER, figures(found))
     lines = ["", *verdicts(found)] if len(found.variants) > 1 else []
     for heading, cases in sections(found).items():
@@ -74,7 +83,7 @@ def evaluation(found: Evaluation) -> None:
         emit("\n".join(lines))
 
 
-def tuning(found: Tuning, cascade: Any) -> None:
+def _tuning(found: Tuning, cascade: Any) -> None:
     last, lines = found.stages[-1], []
     for name, new, stage, place in zip(
         found.stages, found.thresholds, cascade.plan.candidates, cascade.places, strict=False
