@@ -276,4 +276,5 @@ def _ending(result: Result[Any], unfinished: int, seconds: float, out: Path, aga
         return f"{text}\n{RunFailed(result)}"
     if result.error.kind == "budget":
         again += f" {budget_flag(result.error)}"
-    return f"{text}\n{RunFailed(result)}\n  To run the rows that have not completed: {again}"
+    which = "every row, not only the sample" if estimate else "the rows that have not completed"
+    return f"{text}\n{RunFailed(result)}\n  To run {which}: {again}"

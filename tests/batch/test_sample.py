@@ -82,3 +82,10 @@ async def test_a_failed_row_says_nothing_of_the_bill(home, models, id, failure):
         tag = Agent("tag", model="openai:m").map(sample=5)
         result = await failure(client.run(tag, ["x"] * 100, id=id))
     assert (len(result.output), result.estimate.cost_usd) == (5, pytest.approx(1))
+
+
+def test_a_failed_sample_says_that_a_resume_runs_every_row(cli, project, models, id):
+    models.on("m", Fail(401))
+    ran = cli("run", "tag", "--each", "rows.jsonl", "--out", "out.jsonl", "--id", id, "--sample", 4)
+    assert (ran.returncode, len(keys(project / "out.jsonl"))) == (1, 4)
+    assert f"To run every row, not only the sample: stretto resume {id}" in ran.stderr
