@@ -13,7 +13,7 @@ from stretto.client.history.following import follow_rows
 from stretto.client.history.histories import LiveHistories, end_of, start_of
 from stretto.client.history.journal import write_journal
 from stretto.client.resuming import began_in_format_1
-from stretto.core.data.errors import UsageError, suggest
+from stretto.core.data.errors import UsageError, listed, suggest
 from stretto.core.data.plain import Json, digest
 from stretto.core.data.values import Value, to_json
 from stretto.core.steps.step import Step
@@ -47,7 +47,8 @@ async def given_cases(
                 except ValueError as error:
                     raise UsageError(f'{name}, column "{expect}": {error}.') from None
             hidden = (bare(expect), bare(columns.name(expect)))
-            row = {key: cell for key, cell in row.items() if bare(key) not in hidden}
+            if not (row := {k: cell for k, cell in row.items() if bare(str(k)) not in hidden}):
+                raise UsageError(f'{name} has only "{expect}". Add a column with the input.')
         if step.input_type in (str, int, float) and isinstance(row, dict) and len(row) == 1:
             [row] = row.values()
         value = await connection.blobs.put_value(row)
@@ -63,7 +64,8 @@ def _rows(given: Given, expect: str | None, columns: Columns) -> Iterator[tuple[
             name = cell if unit == "file" and not expect else f"{unit} {number}"
             yield name, expect and cell, row
         return
-    for number, row in enumerate(given, 1):
+    rows = [given] if isinstance(given, dict) else listed(given, "`cases`")
+    for number, row in enumerate(rows, 1):
         cells = row if isinstance(row, dict) else {}
         if expect and expect not in cells:
             hint = suggest(expect, cells) or " Make it a dict."

@@ -63,7 +63,7 @@ class Evaluation(Data):
 async def evaluate(series: Series, judge: Any, models: Any, repeat: int) -> Evaluation:
     step, models = series.step, list(dict.fromkeys(listed(models or (), "`models`")))
     options, expect = series.options, series.options.get("expect")
-    if not 1 <= repeat <= MAX_REPEAT:
+    if repeat not in range(1, MAX_REPEAT + 1):
         raise UsageError(f"--repeat is {repeat}. Choose 1 to {MAX_REPEAT}.")
     if series.given is not None and not (expect or judge):
         raise UsageError("say what is right: add --expect COLUMN, or --judge STEP.")
@@ -102,10 +102,10 @@ async def evaluate(series: Series, judge: Any, models: Any, repeat: int) -> Eval
 
 
 def _takes(judge: Plan) -> list[str]:
-    """A function that names `output` and more gets those by name."""
+    """A function that names `output`, or two of these, gets them by name."""
     parameters = registry.find(judge.code).parameters if hasattr(judge, "code") else ()
     takes = [each.name for each in parameters if each.name in ("input", "output", "expected")]
-    return takes if len(takes) > 1 else []
+    return takes if len(takes) > 1 or "output" in takes else []
 
 
 def _variants(cases: list[ScoredCase], repeat: int) -> list[Variant]:

@@ -282,6 +282,8 @@ async def test_a_judge_keeps_its_own_model_and_is_not_part_of_the_cost(client, m
 
     assert scores(await client.evaluate(parity, CASES, expect="label", judge=near))[0][1] == 0.75
     assert scores(await client.evaluate(parity, ["1"], judge=lambda r: "O" in r.text))[0][1] == 1
+    found = await client.evaluate(parity, ["1"], judge=lambda output: output == "Odd ")
+    assert scores(found) == [("parity", 1)]
 
 
 class Bill(BaseModel):
@@ -307,6 +309,8 @@ async def test_a_cell_is_read_as_the_field_that_it_is_compared_with(client, mode
     ]:
         with pytest.raises(UsageError, match=cause):
             await client.evaluate(bill, file, **options)
+    with pytest.raises(UsageError, match='case 1 has only "total"'):
+        await client.evaluate(bill, {"total": 1}, expect="total")
     assert not models.calls()
 
 
