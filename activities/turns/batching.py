@@ -11,9 +11,9 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from stretto.activities.models.api import ModelRequest
 from stretto.activities.models.batches.apis import APIS
-from stretto.activities.models.batches.course import Course
 from stretto.activities.models.batches.requests import Gathered, read
-from stretto.activities.models.batches.shelf import Part, Record, Shelf
+from stretto.activities.models.batches.store import BatchStore, Part, Record
+from stretto.activities.models.batches.submission import Submission
 from stretto.activities.models.failures import Failure
 from stretto.activities.models.prices import has_price
 from stretto.activities.runtime.call import Call
@@ -44,12 +44,12 @@ async def perform(request: RawValue, note: RawValue, services: Services) -> RawV
     heart = asyncio.create_task(beat())
     try:
         action = {"gather": _gather, "plan": _plan, "follow": _follow, "settle": _settle}
-        return pack(await action[work.action](work, call, Shelf(call)))
+        return pack(await action[work.action](work, call, BatchStore(call)))
     finally:
         heart.cancel()
 
 
-async def _gather(work: BatchWork, call: Call, shelf: Shelf) -> Outcome:
+async def _gather(work: BatchWork, call: Call, store: BatchStore) -> Outcome:
     """For each call, its part. Empty if it is to be made at once, and None if all like it are."""
     names: list[str | None] = []
     filling: dict[tuple[str, str], tuple[str, Part, int]] = {}
@@ -59,7 +59,7 @@ async def _gather(work: BatchWork, call: Call, shelf: Shelf) -> Outcome:
             await take_turn(turn, Call(note, call.services))
             names.append("")
         except Gathered as request:
-            if not request.line or await shelf.answer(request.id):
+            if not request.line or await store.answer(request.id):
                 names.append("" if request.line else None)
                 continue
             fresh = f"{work.due.name}/{call.note.key}-{number}"
@@ -70,17 +70,17 @@ async def _gather(work: BatchWork, call: Call, shelf: Shelf) -> Outcome:
             if (size := size + len(request.line)) < _PART_BYTES:
                 filling[kind] = name, part, size
             else:
-                await shelf.put(name, part)
+                await store.put(name, part)
         except StepError:  # the call itself will say so
             names.append("")
     for name, part, _ in filling.values():
-        await shelf.put(name, part)
+        await store.put(name, part)
     return Outcome(value=names)
 
 
-async def _plan(work: BatchWork, call: Call, shelf: Shelf) -> Outcome:
+async def _plan(work: BatchWork, call: Call, store: BatchStore) -> Outcome:
     """The records to follow. A request that is in an open one, of any run, goes into no other."""
-    due, records = work.due, await shelf.records()
+    due, records = work.due, await store.records()
     records = {name: record for name, record in records.items() if record.state == "open"}
     homes = {id: name for name, record in records.items() for id in record.ids}
     late = time.time() >= due.cancel_at
@@ -88,10 +88,10 @@ async def _plan(work: BatchWork, call: Call, shelf: Shelf) -> Outcome:
     filling: dict[tuple[str, str], str] = {}
     new: dict[str, Record] = {}
     for source in work.parts:
-        if (part := await shelf.get(Part, source)) is None:
+        if (part := await store.get(Part, source)) is None:
             continue
         kind, (most, room) = (part.model, part.api), APIS[part.api][1].most
-        async for id, answer in shelf.answers(part.lines):
+        async for id, answer in store.answers(part.lines):
             if answer is None and id in homes:
                 followed.add(homes[id])
             elif answer is None and not late:
@@ -103,21 +103,21 @@ async def _plan(work: BatchWork, call: Call, shelf: Shelf) -> Outcome:
                 record.size += size
                 record.parts += [source] * (source not in record.parts[-1:])
     for name, record in new.items():
-        await shelf.put(name, record)
+        await store.put(name, record)
     return Outcome(value=sorted({*followed, *new}))
 
 
-async def _follow(work: BatchWork, call: Call, shelf: Shelf) -> Outcome:
+async def _follow(work: BatchWork, call: Call, store: BatchStore) -> Outcome:
     """Whether what the batch left unanswered is worth another. Fails, to be retried, until then."""
     due, info = work.due, activity.info()
     began = info.scheduled_time.timestamp()
-    course, record = Course(work.record, call, due.poll), None
+    submission, record = Submission(work.record, call, due.poll), None
     with suppress(Exception):  # such as a blob store that is down, which the next look may find up
         # A submission that is cut short could leave a batch that can't be told from another's.
-        record = await asyncio.shield(course.advance(time.time() >= due.cancel_at, due.name))
+        record = await asyncio.shield(submission.advance(time.time() >= due.cancel_at, due.name))
         if record is None or record.state == "closed":
             return Outcome(value=record and record.again)
-    if (now := time.time()) > max(due.cancel_at, began) + 2 * CANCELLING or course.locked_out:
+    if (now := time.time()) > max(due.cancel_at, began) + 2 * CANCELLING or submission.locked_out:
         return Outcome()
     wait = min(max((now - began) / 4, 0.25), due.poll)
     raise ApplicationError(
@@ -127,17 +127,17 @@ async def _follow(work: BatchWork, call: Call, shelf: Shelf) -> Outcome:
     )
 
 
-async def _settle(work: BatchWork, call: Call, shelf: Shelf) -> Outcome:
+async def _settle(work: BatchWork, call: Call, store: BatchStore) -> Outcome:
     """Its spend is that of the answers that were paid for, and that no call has taken."""
     due, run_id, spend = work.due, activity.info().workflow_run_id or "", NOTHING
-    records = await shelf.records()
+    records = await store.records()
     own = [name for name, record in records.items() if record.due == due.name]
 
     async def end(name: str) -> None:
-        course, until = Course(name, call, due.poll), 0.0
+        submission, until = Submission(name, call, due.poll), 0.0
         while records[name].state != "closed" and not 0 < until < time.time():
             await asyncio.sleep(0.25 * bool(until))
-            records[name] = await course.advance(True, due.name) or records[name]
+            records[name] = await submission.advance(True, due.name) or records[name]
             until = until or time.time() + _LAST_LOOK
 
     with suppress(TimeoutError):
@@ -146,15 +146,15 @@ async def _settle(work: BatchWork, call: Call, shelf: Shelf) -> Outcome:
     if any(records[name].state == "open" for name in own):
         spend = Spend(usage=Usage(estimated=True))  # what it will have finished is not known yet
     models = {id: records[name].model for name in own for id in records[name].ids}
-    async for id, answer in shelf.answers(models):
+    async for id, answer in store.answers(models):
         if answer and not answer.taken and answer.counted_by in ("", run_id):
             await has_price(models[id], call.services.settings)
             with suppress(Failure):
                 answer.counted_by = ""
                 read(models[id], answer, _NO_REQUEST, call)
                 spend, answer.counted_by = spend + call.meter(), run_id
-                await shelf.put_answer(id, answer)
-    await shelf.sync()
-    for name in await shelf.names(due.name):
-        await shelf.remove(name)
+                await store.put_answer(id, answer)
+    await store.sync()
+    for name in await store.names(due.name):
+        await store.remove(name)
     return Outcome(spend=spend)

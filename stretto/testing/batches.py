@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from secrets import token_hex
 from typing import Any, Literal
 
 from aiohttp import web
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 from stretto.core.data.plain import Json
 from stretto.testing.apis import BY_ENDPOINT
@@ -155,18 +157,18 @@ class Batches(list[Batch]):
         if status == "failed":
             batch.given["errors"] = {"data": [{"message": "Enqueued token limit reached."}]}
         elif batch.endpoint != "/v1/messages":
-            files = dict[str, list[bytes]]()
+            files = defaultdict[str, list[Json]](list)
             for id in sorted(batch.bodies):  # the order is not that of the requests
                 code, body = batch.results.get(id, (0, None))
-                line = {"id": f"batch_req_{id}", "custom_id": id, "response": None, "error": None}
+                line: Json = {"id": f"req_{id}", "custom_id": id, "response": None, "error": None}
                 if code:
-                    line["response"] = {"status_code": code, "request_id": id, "body": body}  # type: ignore[assignment]
+                    line["response"] = {"status_code": code, "request_id": id, "body": body}
                 else:
-                    line["error"] = {"code": f"batch_{status}", "message": "It was not executed."}  # type: ignore[assignment]
-                files.setdefault("output" if code == 200 else "error", []).append(to_json(line))
+                    line["error"] = {"code": f"batch_{status}", "message": "It was not executed."}
+                files["output" if code == 200 else "error"].append(line)
             for name, lines in files.items():
                 file = batch.given[f"{name}_file_id"] = f"file-{token_hex(8)}"
-                self.files[file] = f"{batch.id}_{name}.jsonl", "batch_output", b"\n".join(lines)
+                self.files[file] = f"{batch.id}_{name}.jsonl", "batch_output", _jsonl(lines)
         batch.status = status
 
     def _one(self, method: str, id: str, action: str, claude: bool) -> Any:
@@ -185,10 +187,8 @@ class Batches(list[Batch]):
         elif action == "results" or method == "DELETE":
             require(not is_open, f"Batch {id} has not finished processing.")
             if action:
-                lines = (
-                    {"custom_id": n, "result": _result(batch, n)} for n in sorted(batch.bodies)
-                )
-                return b"".join(to_json(line) + b"\n" for line in lines)
+                ids = sorted(batch.bodies)
+                return _jsonl({"custom_id": id, "result": _result(batch, id)} for id in ids)
             batch.deleted = True
             return {"id": id, "type": "message_batch_deleted"}
         else:
@@ -219,6 +219,11 @@ def _check(lines: list[Json], bodies: dict[str, Json], url: str, claude: bool) -
         alike = all((line["method"], line["url"]) == ("POST", url) for line in lines)
         require(alike, "The URL of a request does not match the batch's endpoint.")
         require(len({body["model"] for body in bodies.values()}) == 1, "One model for a batch.")
+
+
+def _jsonl(lines: Iterable[Json]) -> bytes:
+    text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+    return text.encode(errors="backslashreplace")  # half a character can only be escaped
 
 
 def _result(batch: Batch, id: str) -> Json:

@@ -10,11 +10,12 @@ from urllib.parse import quote
 
 from stretto.activities.models.anthropic import Messages
 from stretto.activities.models.api import ModelApi
-from stretto.activities.models.batches.shelf import Answered, Record
+from stretto.activities.models.batches.store import Answered, Record
 from stretto.activities.models.chat import ChatCompletions
 from stretto.activities.models.failures import Failure
 from stretto.activities.models.providers import Endpoint
 from stretto.activities.models.responses import Responses
+from stretto.activities.runtime.model_text import whole_characters
 from stretto.activities.runtime.services import Services
 from stretto.core.data.plain import Json, as_text
 
@@ -101,9 +102,14 @@ class BatchApi(ABC):
             async for chunk in got.aiter_bytes():  # as text, U+2028 would end a line too
                 *lines, rest = (rest + chunk).split(b"\n")
                 for line in filter(bytes.strip, lines):
-                    yield json.loads(line)
+                    yield _parsed(line)
             if rest.strip():
-                yield json.loads(rest)
+                yield _parsed(rest)
+
+
+def _parsed(line: bytes) -> Json:
+    """Half a character could not be stored, and would hold up every answer after it."""
+    return json.loads(whole_characters(json.dumps(json.loads(line), ensure_ascii=False)))
 
 
 class OpenAi(BatchApi):

@@ -6,7 +6,7 @@ import json
 from stretto.activities.models.answer import Answer
 from stretto.activities.models.api import ModelRequest, ServerFault
 from stretto.activities.models.batches.apis import APIS
-from stretto.activities.models.batches.shelf import Answered, Shelf
+from stretto.activities.models.batches.store import Answered, BatchStore
 from stretto.activities.models.failures import Failure, classify
 from stretto.activities.models.listings import BATCH
 from stretto.activities.models.prices import has_price
@@ -45,15 +45,15 @@ async def through_batch(model: str, route: Endpoint, draft: Answer, body: bytes)
             raise Gathered
         fields = {k: v for k, v in json.loads(body).items() if not k.startswith("stream")}
         raise Gathered(model, api, id, APIS[api][1].line(id, api, fields))
-    shelf = Shelf(call)
-    if (stored := await shelf.answer(id)) is None:
+    store = BatchStore(call)
+    if (stored := await store.answer(id)) is None:
         return None
     await has_price(model, call.services.settings)
     try:
         answer = read(model, stored, request, call)
         message = answer.message()
     except (Failure, StepError) as failure:
-        await shelf.remove(f"answers/{id}")  # so that the next try is asked anew
+        await store.remove(f"answers/{id}")  # so that the next try is asked anew
         if isinstance(failure, StepError):
             raise
         error = classify(failure, route, model, call.services.secrets)
@@ -65,7 +65,7 @@ async def through_batch(model: str, route: Endpoint, draft: Answer, body: bytes)
             raise error from None
         return None  # where it can do without that feature, or fails at no cost
     call.answered = True
-    await shelf.put_answer(id, stored.model_copy(update={"taken": True}))
+    await store.put_answer(id, stored.model_copy(update={"taken": True}))
     return message
 
 

@@ -212,7 +212,7 @@ async def test_a_gateway_that_refuses_hints_is_asked_without_them(client, models
         return Fail(400, f"Unknown field {name}") if "cache" in str(request.body) else "Done"
 
     models.on("*", refuse)
-    await client.run(agent(model).map(), ROWS[:3])
+    await client.run(agent(model).map(concurrency=1), ROWS[:3])
     assert [request.status for request in models.requests] == [400, 200, 200, 200]
 
 

@@ -23,8 +23,8 @@ from stretto.core.wire.plans import Plan
 from stretto.core.wire.reuse import ROW, STEP, Needs
 from stretto.core.wire.runs import Ambient
 from stretto.core.wire.turns import Turn
-from stretto.workflows.runtime.batches.desk import Desk, perform
 from stretto.workflows.runtime.batches.slots import SLOTS, Slot
+from stretto.workflows.runtime.batches.submitter import Submitter, perform
 from stretto.workflows.runtime.budgets.reservations import Release
 from stretto.workflows.runtime.budgets.tallies import Tally
 from stretto.workflows.runtime.host import host
@@ -66,7 +66,7 @@ class _Child:
 class Batches:
     def __init__(self, run: Run, in_flight: Callable[[], int]) -> None:
         self._run, self._in_flight = run, in_flight
-        self._desks: dict[str, Desk] = {}
+        self._submitters: dict[str, Submitter] = {}
         self._waiting: list[_Waiting] = []
         self._children: dict[str, _Child] = {}
         self._busy = self._changes = 0
@@ -89,11 +89,11 @@ class Batches:
             yield
             return
         self._begin()
-        desk = self._desks[due.name] = Desk(self._run, due)
+        submitter = self._submitters[due.name] = Submitter(self._run, due)
         step.ambient = step.ambient.model_copy(update={"due": due})
         try:
             yield
-            await desk.wind_down()
+            await submitter.wind_down()
         except Exception:
             await until_done(self._close(due, step.tally))
             raise
@@ -186,7 +186,7 @@ class Batches:
 
     def _close(self, due: Due, tally: Tally) -> asyncio.Task[None]:
         self._over.add(due.name)
-        return self._run.open_work.start(self._desks[due.name].settle(tally))
+        return self._run.open_work.start(self._submitters[due.name].settle(tally))
 
     def _may_wait(self, due: Due, model: str | None) -> bool:
         run = self._run
@@ -239,7 +239,7 @@ class Batches:
                 own = [each for each in waiting if each.due == due and not each.ended.is_set()]
                 rounds.append((due, own, await self._gather(due, own)))
             for due, own, lot in rounds:
-                rests = lot.parts and due.name not in self._desks and self._owes_rest()
+                rests = lot.parts and due.name not in self._submitters and self._owes_rest()
                 self._awake = self._awake and not rests
                 asyncio.create_task(self._round(due, own, lot, resting=bool(rests)))  # noqa: RUF006
             if not rounds and self._owes_rest():
@@ -282,11 +282,9 @@ class Batches:
         return Lot(parts=list(dict.fromkeys(parts)), rows=count)
 
     async def _round(self, due: Due, waiting: list[_Waiting], lot: Lot, *, resting: bool) -> None:
-        if not lot.parts:
-            pass
-        elif desk := self._desks.get(due.name):
-            await desk.see_through(lot)
-        elif await self._ask_parent(resting=resting, lot=lot):
+        if lot.parts and (submitter := self._submitters.get(due.name)):
+            await submitter.see_through(lot)
+        elif lot.parts and await self._ask_parent(resting=resting, lot=lot):
             self._over.add(due.name)
         too_long = workflow.info().get_current_history_length() > _LONG_HISTORY
         if too_long or self._run.log.now() >= due.cancel_at:

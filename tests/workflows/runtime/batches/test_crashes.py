@@ -16,9 +16,9 @@ GPT, CLAUDE = "openai:gpt-6-luna", "anthropic:claude-haiku-4-5"
 
 @pytest.fixture
 def command(tmp_path, id):
-    def written(model, within):
+    def written(model, within, rows="ab"):
         (tmp_path / "steps.py").write_text(STEPS.format(model=model))
-        (tmp_path / "in.jsonl").write_text('"a"\n"b"\n')
+        (tmp_path / "in.jsonl").write_text("".join(f'"{row}"\n' for row in rows))
         files = "--each", "in.jsonl", "--out", "out.jsonl"
         return "run", "reply", *files, "--within", within, "--id", id, "--json"
 
@@ -58,6 +58,14 @@ def test_a_resume_finds_the_batch_of_a_killed_run(models, spawn, cli, command, t
     assert json.loads(done.stdout)["usage"]["cost_usd"] == pytest.approx(models.bill)
 
 
+def test_the_end_of_a_run_and_show_say_what_batching_saved(models, cli, tmp_path, id):
+    (tmp_path / "steps.py").write_text(STEPS.format(model=CLAUDE))
+    models.on("*", Say("Hi", usage=(10_000, 0)))
+    ending = cli("run", "draft", "Go", "--within", "6h", "--id", id).stderr
+    for said in (ending, cli("show", id).stdout):
+        assert "\n  Batching saved $0.0050.\n" in said
+
+
 def test_a_batch_that_never_ends_gives_way_to_direct_calls(models, cli, command, tmp_path):
     late = Gate()
 
@@ -68,10 +76,11 @@ def test_a_batch_that_never_ends_gives_way_to_direct_calls(models, cli, command,
         return Say(f"{request.prompt}+", until=late if request.batched else None)
 
     models.on("*", answer).batches.slow_cancel = True
-    done = cli(*command(GPT, "1m"))
-    assert outputs(tmp_path) == ["a++", "b++"]
+    # One row, since so short a deadline doesn't wait long for a second to join its batch.
+    done = cli(*command(GPT, "1m", rows="a"))
+    assert outputs(tmp_path) == ["a++"]
     assert [batch.status for batch in models.batches] == ["cancelled"]
-    assert len([request for request in models.requests if request.finished]) > 4
+    assert len([request for request in models.requests if request.finished]) == 3
     usage = json.loads(done.stdout)["usage"]
     assert usage["estimated"] or usage["cost_usd"] == pytest.approx(models.bill)
-    assert "2 waiting at the provider, due by " in done.stderr
+    assert "1 waiting at the provider, due by " in done.stderr

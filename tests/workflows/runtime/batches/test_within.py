@@ -1,13 +1,17 @@
 """`within=`: model calls go through the providers' batch APIs while there is time."""
 
 import asyncio
+import base64
 from collections import Counter
 from datetime import timedelta
 
 import pytest
+from aiohttp import web
 
 from stretto import Agent, DefinitionError, RunFailed, UsageError, connect, pipeline, race, step
+from stretto.core.data.settings import Provider
 from stretto.testing import Fail, Gate, Sandbox, Say, Stall, Use
+from stretto.workflows.runtime.resume import rollover
 
 GPT, CLAUDE = "openai:gpt-6-luna", "anthropic:claude-haiku-4-5"
 both = pytest.mark.parametrize("model", [GPT, CLAUDE])
@@ -102,6 +106,115 @@ async def test_a_cut_off_answer_is_counted_and_a_resume_asks_anew(client, models
     result = await client.run(agent(), "a", id=id)
     assert (result.output, sizes(models)) == ("whole", [1, 1])
     assert result.usage.cost_usd == pytest.approx(models.bill)
+
+
+async def test_raising_max_tokens_asks_again_only_what_was_cut_off(client, models, failure, id):
+    def answer(request):
+        cut_off = request.prompt in "ac" and request.body["max_tokens"] == 10
+        return Say("half", finish="length") if cut_off else shout(request)
+
+    def rows(most):
+        return agent(CLAUDE, max_tokens=most).map(concurrency=1)
+
+    models.on("*", answer)
+    first = await failure(client.run(rows(10), [*"abcdefgh"], within="6h", id=id))
+    assert first.error.kind == "truncated"
+    result = await client.resume(id, rows(100))
+    assert (result.output, sizes(models), direct(models)) == ([*"ABCDEFGH"], [8, 2], [])
+    assert result.usage.cost_usd == pytest.approx(models.bill)
+
+
+async def test_an_answer_to_other_instructions_is_not_served(client, models, failure, id):
+    gate = Gate()
+    models.on("*", lambda request: Say(request.instructions, until=gate)).batches.slow_cancel = True
+    handle = await client.start(agent(instructions="old"), "a", within="6h", id=id)
+    await models.wait_for(lambda: models.batches and models.batches[0].polls, 60)
+    await handle.cancel()
+    await models.wait_for(lambda: models.batches[0].status == "cancelling", 60)
+    gate.open()
+    await failure(handle.result())
+    result = await client.resume(id, agent(instructions="new"))
+    assert (result.output, sizes(models)) == ("new", [1, 1])
+    assert result.usage.cost_usd == pytest.approx(models.bill)
+
+
+@both
+async def test_half_a_character_in_one_answer_holds_up_no_batch(client, models, model):
+    models.on("*", shout).on("*", "B\ud83d", prompt="b")
+    result = await client.run(agent(model).map(), ROWS, within="6h")
+    assert (result.output, sizes(models), direct(models)) == (["A", "B\ufffd", "C"], [3], [])
+
+
+@pytest.mark.parametrize("status", [401, 404])
+async def test_a_look_that_is_refused_once_gives_up_no_batch(client, models, monkeypatch, status):
+    serve, refusals = models.batches.serve, [web.Response(status=status)]
+
+    async def faltering(http, answering):
+        look = "/batches/" in http.path and refusals
+        return refusals.pop() if look else await serve(http, answering)
+
+    monkeypatch.setattr(models.batches, "serve", faltering)
+    models.on("*", shout)
+    assert (await client.run(agent(), "a", within="6h")).output == "A"
+    assert (refusals, len(models.requests), left_at_provider(models)) == ([], 1, [])
+
+
+async def test_a_batch_that_is_gone_is_submitted_again(client, models):
+    async def lose(batch):
+        models.batches.on_create, batch.deleted = None, True
+
+    models.on("*", shout).batches.on_create = lose
+    assert (await client.run(agent(CLAUDE), "a", within="6h")).output == "A"
+    assert (sizes(models), direct(models)) == ([1, 1], [])
+
+
+async def test_a_fresh_history_keeps_the_deadline_and_repeats_nothing(
+    client, models, monkeypatch, history, id
+):
+    noted = []
+
+    def note(number: int) -> str:
+        noted.append(number)
+        return "noted"
+
+    monkeypatch.setattr(rollover, "MAX_EVENTS", 60)
+    models.on("*", *(Use("note", {"number": number}) for number in range(2)), "Done")
+    result = await client.run(agent(CLAUDE, tools=[note]), "Go", within="6h", id=id)
+    assert (result.output, noted, sizes(models), direct(models)) == ("Done", [0, 1], [1] * 3, [])
+    assert result.usage.cost_usd == pytest.approx(models.bill)
+    started = (await history(id))[0].workflow_execution_started_event_attributes
+    assert started.continued_execution_run_id
+
+
+async def test_each_run_submits_with_its_own_key_and_stores_none(home, models, tmp_path):
+    def key(ctx):
+        return f"sk-0123456789abcdef-{ctx.values['user']}"
+
+    providers = {"own": Provider(base_url=f"{models.url}/v1", api_key=key)}
+    settings = models.settings.model_copy(update={"providers": providers})
+    models.on("*", lambda request: request.headers["authorization"])
+    async with connect(home=home, settings=settings, blobs=tmp_path) as client:
+        runs = (client.run(agent("own:m"), n, within="6h", context={"user": n}) for n in "ab")
+        assert [run.output for run in await asyncio.gather(*runs)] == ["Bearer [secret]"] * 2
+    assert all(r.batched and r.headers["authorization"][-1] == r.prompt for r in models.requests)
+    assert not any(b"sk-0123" in f.read_bytes() for f in tmp_path.rglob("*") if f.is_file())
+
+
+async def test_what_waits_for_a_batch_is_encrypted(home, models, monkeypatch, tmp_path):
+    def telling():
+        files = [path for path in tmp_path.rglob("*.json") if "batches" in path.parts]
+        assert files
+        return [path for path in files if b"xylophone" in path.read_bytes()]
+
+    monkeypatch.setenv("STRETTO_ENCRYPTION_KEY", base64.b64encode(bytes(range(32))).decode())
+    models.on("*", Say("xylophone", until=(gate := Gate())))
+    async with connect(home=home, settings=models.settings, blobs=tmp_path) as client:
+        handle = await client.start(agent(), "xylophone", within="6h")
+        await models.wait_for(lambda: models.batches and models.batches[0].polls, 60)
+        assert not telling()
+        gate.open()
+        assert (await handle.result()).output == "xylophone"
+    assert not telling() and not direct(models)
 
 
 @both

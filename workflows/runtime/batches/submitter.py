@@ -44,7 +44,7 @@ async def perform(run: Run, due: Due, action: str, **fields: Any) -> Outcome:
     return unpack(Outcome, found)
 
 
-class Desk:
+class Submitter:
     def __init__(self, run: Run, due: Due) -> None:
         self._run, self._due = run, due
         self._planning = asyncio.Lock()
@@ -95,9 +95,8 @@ class Desk:
     def _poller(self, record: str) -> asyncio.Task[Outcome]:
         if record not in self._pollers or self._pollers[record].done():
             follow = perform(self._run, self._due, "follow", record=record)
-            self._pollers[record] = asyncio.create_task(
-                follow
-            )  # a fresh history needn't wait for it
+            # Not open work, since a fresh history needn't wait for it.
+            self._pollers[record] = asyncio.create_task(follow)
         return self._pollers[record]
 
     def _is_idle(self) -> bool:

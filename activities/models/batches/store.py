@@ -36,8 +36,10 @@ class Record(BaseModel):
     after: float = 0
     """By the provider's clock, when the latest batch before this one was made."""
     sent_at: float = 0
-    """When it was submitted, or may have been."""
+    """When it was submitted, or last may have been."""
     id: str | None = None
+    denials: int = 0
+    """The looks in a row at which the provider did not know it, or the key."""
     cancelled: bool = False
     state: Literal["open", "collected", "closed"] = "open"
     again: bool = False
@@ -53,7 +55,7 @@ class Answered(BaseModel):
     """The workflow run that counted its cost because no call had taken it."""
 
 
-class Shelf:
+class BatchStore:
     def __init__(self, call: Call) -> None:
         self._blobs, self._secrets = call.services.blobs, call.services.secrets
         self._folder = f"{receipts_folder(call.note.lineage)}/batches"

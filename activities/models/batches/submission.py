@@ -6,7 +6,7 @@ import time
 
 from stretto.activities.models.batches.apis import APIS, Batch, BatchApi
 from stretto.activities.models.batches.requests import NoBatchApi
-from stretto.activities.models.batches.shelf import Part, Record, Shelf
+from stretto.activities.models.batches.store import BatchStore, Part, Record
 from stretto.activities.models.failures import Failure
 from stretto.activities.models.providers import provider_for
 from stretto.activities.models.run_keys import key_for_run
@@ -17,26 +17,28 @@ from stretto.core.data.usage import NOTHING
 
 _TRIES, _WRITES_AT_ONCE = 16, 64
 _NO_SUCH_API = (404, 405, 501)
+_DENIALS = 4
+"""One 401 or 404 may be a gateway's slip, and to give up a batch is to pay for it twice."""
 
 log = logging.getLogger("stretto")
 
 
-class Course:
+class Submission:
     def __init__(self, name: str, call: Call, patience: float) -> None:
         """A submission that isn't in the provider's list after `patience` seconds never came."""
         self._name, self._call, self._patience = name, call, patience
-        self._shelf, self._label = Shelf(call), name.rpartition("/")[2]
+        self._store, self._label = BatchStore(call), name.rpartition("/")[2]
         self.locked_out = False
         """The provider refuses the key, as a direct call will then say."""
 
     async def advance(self, cancel: bool, owner: str) -> Record | None:
         """As far as it can go now. Only one worker at a time does, or two might submit it."""
-        lease = Lease(self._call.services.blobs, self._shelf.key(self._name), lambda: NOTHING)
+        lease = Lease(self._call.services.blobs, self._store.key(self._name), lambda: NOTHING)
         while (await lease.holder()).alive or not await lease.claim():
             await asyncio.sleep(0.2)
         lease.keep()
         try:
-            if (record := await self._shelf.get(Record, self._name)) and record.state != "closed":
+            if (record := await self._store.get(Record, self._name)) and record.state != "closed":
                 if record.due != owner:  # an edit has moved `within`
                     record.due = owner
                     await self._save(record)
@@ -44,6 +46,10 @@ class Course:
                     await self._advance(record, cancel)
                 except (Failure, StepError, ValueError, LookupError, TypeError) as error:
                     await self._failed(record, error)
+                else:
+                    if record.denials:
+                        record.denials = 0
+                        await self._save(record)
             return record
         finally:
             lease.end(release=True)
@@ -86,7 +92,7 @@ class Course:
     async def _submit(self, api: BatchApi, record: Record) -> Batch:
         wanted, lines = set(record.ids), dict[str, str]()
         for name in record.parts:
-            if part := await self._shelf.get(Part, name):
+            if part := await self._store.get(Part, name):
                 lines |= {id: line for id, line in part.lines.items() if id in wanted}
         record.ids, record.tries = list(lines), record.tries + 1
         record.after = await api.latest()
@@ -97,9 +103,11 @@ class Course:
         await self._save(record)
         try:
             batch = await api.create(record, [*lines.values()])
-        except Failure as failure:
-            if failure.status in range(400, 500) and failure.status not in (408, 409, 499):
-                record.sent_at = 0  # after any other error, it may have been made all the same
+        except (Failure, StepError) as error:
+            status = error.status if isinstance(error, Failure) else None
+            refused = status in range(400, 500) and status not in (408, 409, 499)
+            # Otherwise the provider may be making it even now, however long the request took.
+            record.sent_at = 0 if refused else time.time()
             raise
         record.id = batch.id
         await self._save(record)
@@ -121,17 +129,17 @@ class Course:
     async def _collect(self, api: BatchApi, record: Record, batch: Batch) -> None:
         for fault in ((batch.fields.get("errors") or {}).get("data") or [])[:1]:
             self._warn(record, fault.get("message"))
-        wanted = {id async for id, stored in self._shelf.answers(record.ids) if stored is None}
+        wanted = {id async for id, stored in self._store.answers(record.ids) if stored is None}
         writes = []
         async for id, answer in api.answers(batch):
             if id in wanted:
                 answer.api = record.api
-                writes.append(asyncio.create_task(self._shelf.put_answer(id, answer)))
+                writes.append(asyncio.create_task(self._store.put_answer(id, answer)))
             if len(writes) >= _WRITES_AT_ONCE:
                 await asyncio.gather(*writes)
                 writes.clear()
         await asyncio.gather(*writes)
-        await self._shelf.sync()
+        await self._store.sync()
         record.again = record.again or batch.state == "expired"
 
     async def _failed(self, record: Record, error: Exception) -> None:
@@ -139,14 +147,16 @@ class Course:
         status = error.status if isinstance(error, Failure) else None
         passing = error.error("") if isinstance(error, Failure) else error
         final = not getattr(passing, "transient", False) or record.tries >= _TRIES
+        record.denials = record.denials + 1 if status in (401, 404) else 0
+        denied = record.denials >= _DENIALS
         if record.state == "collected":
             record.tries += 1
             record.state = "closed" if final else "collected"
-        elif (final and not record.sent_at) or (record.id and status == 404):
+        elif (final and not record.sent_at) or (record.id and denied and status == 404):
             self._warn(record, getattr(error, "message", error))
             record.again = record.id is not None  # the key or the URL is another than it was
             record.state, record.sent_at, record.id = "collected", 0, None
-        self.locked_out = status == 401
+        self.locked_out = denied and status == 401
         await self._save(record)
 
     def _warn(self, record: Record, cause: object) -> None:
@@ -156,4 +166,4 @@ class Course:
         )
 
     async def _save(self, record: Record) -> None:
-        await self._shelf.put(self._name, record)
+        await self._store.put(self._name, record)
