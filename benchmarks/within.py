@@ -56,6 +56,8 @@ def trial(
             process = lab.background(command)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(seconds)
+            if process.poll():
+                raise SystemExit(f"{name}: a resume failed by itself.")
             kills += process.poll() is None
             process.kill()
             process.wait()
@@ -85,14 +87,15 @@ def main() -> int:
         (lab.folder / "rows.jsonl").write_text("".join(f'"row {n}"\n' for n in range(rows)))
         direct = trial(lab, "direct", rows)
         batched = trial(lab, "batched", rows, "--within", "6h")
-        lives = tuple(dice.uniform(0.05, 0.3) * batched.seconds for _ in range(KILLS))
+        lives = tuple(dice.uniform(0.02, 0.16) * batched.seconds for _ in range(KILLS))
         killed = trial(lab, "killed", rows, "--within", "6h", lives=lives)
         span = max(60, round(3 * direct.seconds))
         stuck = trial(lab, "stuck", rows, "--within", str(span), ends=False)
     trials = direct, batched, killed, stuck
     figures = [
         (f"Price against direct, in {batched.batches} batches", batched.bill / direct.bill, 0.55),
-        (f"Requests sent twice, after {killed.kills} kills", killed.twice, 0),
+        (f"Of {KILLS} kills, those that came after the end", KILLS - killed.kills, 0),
+        ("Requests sent twice, under kills", killed.twice, 0),
         (f"Share of {span} s used, with a batch that never ends", stuck.seconds / span, 1),
         ("Largest gap between reported cost and bill", max(t.error for t in trials), 0.01),
         ("Files left at the provider", sum(t.left for t in trials), 0),
