@@ -9,6 +9,7 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 from temporalio.workflow import NondeterminismError
 
+from stretto.core.wire.runs import TASK_TIMEOUT
 from stretto.workers.early_results import ClosingRunner, give_results_early
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import is_private
@@ -37,6 +38,10 @@ def make_worker(client: Client, plugin: StrettoPlugin, task_queue: str, **option
     if is_private(task_queue):
         tuned["unsandboxed_workflow_runner"] = ClosingRunner()
     worker = Worker(client, task_queue=task_queue, plugins=[plugin], **tuned | options)
+    if worker._workflow_worker and not options.get("debug_mode"):
+        # After its own 2 s the SDK interrupts the thread anywhere, also one that is only short
+        # of CPU. `WorkflowThreads` tells a blocked flow sooner than that.
+        worker._workflow_worker._deadlock_timeout_seconds = 2 * TASK_TIMEOUT
     if is_private(task_queue):
         give_results_early(worker)
     return worker

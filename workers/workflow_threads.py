@@ -13,6 +13,8 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, InvalidStateError
+from functools import partial
+from operator import call
 from typing import Any
 
 from temporalio.bridge.proto.workflow_completion import WorkflowActivationCompletion
@@ -20,7 +22,6 @@ from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError
 
 _LOOK_EVERY = 0.9
-"""Two looks come before the SDK's own limit of 2 s."""
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<")
 
 
@@ -48,6 +49,8 @@ class _Thread(threading.Thread):
 
 
 _idle: list[_Thread] = []
+_never_collected: list[object] = []
+"""Workflows that would not end when evicted. Collecting one would wake it in any thread."""
 
 
 class WorkflowThreads(Executor):
@@ -62,7 +65,7 @@ class WorkflowThreads(Executor):
         answer: Future[Any] = Future()
         answer.set_running_or_notify_cancel()
         thread, cause = self._blocked.get(run, (None, ""))
-        evicts = thread and any(job.HasField("remove_from_cache") for job in activation.jobs)
+        evicts = any(job.HasField("remove_from_cache") for job in activation.jobs)
         if thread and evicts and thread.is_alive():
             thread.inbox.put(lambda: activate(activation))  # for when it wakes
             thread.inbox.put(None)
@@ -72,7 +75,8 @@ class WorkflowThreads(Executor):
         else:
             self._blocked.pop(run, None)
             thread = _idle.pop() if _idle else _Thread()
-            thread.inbox.put(lambda: _work(thread, answer, lambda: activate(activation)))
+            work = partial(_evict if evicts else call, activate, activation)
+            thread.inbox.put(lambda: _work(thread, answer, work))
             loop.call_later(_LOOK_EVERY, self._look, run, thread, answer, None)
         return answer
 
@@ -99,6 +103,14 @@ class WorkflowThreads(Executor):
         error = ApplicationError(cause)
         converter.failure_converter.to_failure(error, converter.payload_converter, failed.failure)
         answer.set_result(completion)
+
+
+def _evict(activate: Callable[[Any], Any], activation: Any) -> None:
+    """The SDK would try again for ever, and so never shut down."""
+    try:
+        activate(activation)
+    except Exception:
+        _never_collected.append(activate)
 
 
 def _work(thread: _Thread, answer: Future[Any], activate: Callable[[], Any]) -> None:

@@ -1,6 +1,7 @@
 """A flow that blocks its thread: nothing hangs, and only the run's own process gives it up."""
 
 import asyncio
+import contextlib
 import threading
 import time
 
@@ -43,6 +44,23 @@ async def test_a_blocked_delegate_fails_alone(client, models):
     woken.set()
     assert result.text == "carried on"
     assert "woken.wait(60)" in models.calls("boss")[1].tool_results[0]
+
+
+async def test_a_flow_that_swallows_its_eviction_holds_up_no_exit(home, standing_worker, id):
+    evicted = threading.Event()
+
+    @flow
+    async def deaf(text: str):
+        while True:
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.Future()
+            evicted.set()
+
+    async with connect(home=home, task_queue=id) as client:
+        async with standing_worker([deaf], id, max_cached_workflows=0):
+            await client.start("deaf", "x", id=id)
+            assert await asyncio.to_thread(evicted.wait, 60)
+        await client.temporal.get_workflow_handle(id).terminate()
 
 
 async def test_waiting_for_a_stuck_run_says_why_and_leaves_it_for_a_mended_worker(
