@@ -22,9 +22,9 @@ from temporalio.service import GrpcCompression
 
 from stretto.activities.runtime.services import Services
 from stretto.activities.storage.blobs import Blobs
-from stretto.client.in_order import InOrder
 from stretto.core.data.errors import DefinitionError, ServerError, UsageError
 from stretto.core.data.settings import default_home
+from stretto.workers.in_order import InOrder
 from stretto.workers.local_server.server import ensure_server, server_status
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.storage import open_blobs, with_blobs

@@ -13,7 +13,6 @@ from temporalio.worker import Worker
 
 from stretto.client.connection import Connection
 from stretto.client.handle import Handle
-from stretto.client.in_order import recorded
 from stretto.client.liveness import pollers
 from stretto.client.projects import Ownership
 from stretto.client.waiting import OwnRun
@@ -22,6 +21,7 @@ from stretto.core.wire.payloads import LARGE, pack
 from stretto.core.wire.runs import OWNER, PROJECT, RUN_WORKFLOW, STEP, TASK_TIMEOUT, RunRequest
 from stretto.core.wire.search import has_search_attributes, searchable
 from stretto.workers.home import private_home
+from stretto.workers.in_order import recorded
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import private_queue
 from stretto.workers.storage import enrol

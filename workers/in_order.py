@@ -33,9 +33,8 @@ class InOrder(ServiceClient):
         self._service.update_api_key(api_key)
 
     async def _rpc_call(self, rpc: str, req: Any, resp_type: Any, **options: Any) -> Any:
-        if unrecorded and not getattr(
-            req, "wait_new_event", False
-        ):  # which follows it to its close
+        # A long poll of its history follows it to its close anyway.
+        if unrecorded and not getattr(req, "wait_new_event", False):
             run = getattr(req, "execution", getattr(req, "workflow_execution", req))
             id, lists = getattr(run, "workflow_id", None), rpc.endswith("_workflow_executions")
             await recorded(lambda close: lists or close.id == id)
