@@ -53,6 +53,8 @@ async def record(home, models):
             models.on("*", answer).on("down", Fail(529))
             for shape in SHAPES:
                 await keep(shape, shape)
+            for shape in ("tools", "pipeline"):  # with their functions as local activities
+                await keep(shape, f"local-{shape}")
             models.on("c", Fail(401))
             await keep("pipeline", "unfinished-pipeline", tries=2)
             models.on(lambda request: request.tool_results, Fail(401))
