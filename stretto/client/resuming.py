@@ -216,7 +216,8 @@ class Fork(Resume):
     async def start(self) -> Handle[Any]:
         request, launcher = await self._request(None), self.client.launcher
         blobs = self.client.connection.blobs
-        own: dict[str, Any] = {"lineage": forked(self.last.lineage)}
+        lineage = await forked(self.client, self.was, self.last, has_keys=not self.task_queue)
+        own: dict[str, Any] = {"lineage": lineage}
         if so_far := request.conversation:  # it sees what came before, but is no turn itself
             journal = json.loads(await blobs.get(request.journal or ""))
             if not (waited := journal.get("decisions", {}).get(PRIOR)) and so_far.waits:

@@ -6,7 +6,7 @@ import json
 from stretto.activities.models.answer import Answer
 from stretto.activities.models.api import ModelRequest, ServerFault
 from stretto.activities.models.batches.apis import APIS
-from stretto.activities.models.batches.store import Answered, BatchStore
+from stretto.activities.models.batches.store import Answered, BatchStore, answer_name
 from stretto.activities.models.failures import Failure, classify
 from stretto.activities.models.listings import BATCH
 from stretto.activities.models.prices import has_price
@@ -38,7 +38,8 @@ class NoBatchApi(set[str]):
 async def through_batch(model: str, route: Endpoint, draft: Answer, body: bytes) -> Message | None:
     """None where the request must be sent directly."""
     call, request = draft.call, draft.api.request
-    id = f"{call.idempotency_key}-{digest(model, route.base, request.max_tokens)[:12]}"
+    asked = [call.note.key, *call.note.needs.depends.values(), model, route.base]
+    id = f"{digest(asked, request.max_tokens)}-{digest(call.note.lineage)[:12]}"
     if call.note.batch == "gather":
         api = next((name for name, (kind, _) in APIS.items() if kind is route.api), None)
         if api is None or route.base in call.services.get(NoBatchApi):
@@ -53,7 +54,7 @@ async def through_batch(model: str, route: Endpoint, draft: Answer, body: bytes)
         answer = read(model, stored, request, call)
         message = answer.message()
     except (Failure, StepError) as failure:
-        await store.remove(f"answers/{id}")  # so that the next try is asked anew
+        await store.remove(answer_name(id))  # so that the next try is asked anew
         if isinstance(failure, StepError):
             raise
         error = classify(failure, route, model, call.services.secrets)

@@ -55,6 +55,11 @@ class Answered(BaseModel):
     """The workflow run that counted its cost because no call had taken it."""
 
 
+def answer_name(id: str) -> str:
+    """Without the part of a request's id that is its lineage's own, so a fork finds its copy."""
+    return f"answers/{id.partition('-')[0]}"
+
+
 class BatchStore:
     def __init__(self, call: Call) -> None:
         self._blobs, self._secrets = call.services.blobs, call.services.secrets
@@ -75,11 +80,11 @@ class BatchStore:
     async def put_answer(self, id: str, answer: Answered) -> None:
         """It is on disk only after `sync`."""
         text = self._secrets.scrub_json(answer.model_dump_json(exclude_defaults=True)).encode()
-        if not self._blobs.note_now(key := self.key(f"answers/{id}"), text):
+        if not self._blobs.note_now(key := self.key(answer_name(id)), text):
             await self._blobs.note(key, text)
 
     async def answer(self, id: str) -> Answered | None:
-        return await self.get(Answered, f"answers/{id}")
+        return await self.get(Answered, answer_name(id))
 
     async def answers(self, ids: Iterable[str]) -> AsyncIterator[tuple[str, Answered | None]]:
         listed = list(ids)

@@ -1,24 +1,59 @@
 """What a fork takes from its original, which stays as it is."""
 
 import asyncio
+import shlex
 import time
 import uuid
 
+from stretto.activities.models.batches.store import BatchStore
+from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.leases import TERM, Lease
 from stretto.activities.storage.blobs import Blobs, receipt_key
 from stretto.client.connection import Connection
 from stretto.client.history.histories import LiveHistories, start_of
 from stretto.client.history.journal import whole, write_journal
+from stretto.client.history.records import Started
 from stretto.client.inspecting.contents import REQUESTS, kept_requests
+from stretto.client.launcher import Starter
 from stretto.core.data.errors import UsageError
 from stretto.core.data.plain import Json
 from stretto.core.data.usage import NOTHING
-from stretto.core.wire.calls import FORKED, origin_of
+from stretto.core.wire.calls import FORKED, CallNote, origin_of
 
 
-def forked(lineage: str) -> str:
-    """A lineage with receipts of its own, so that no fork gets or overwrites another's answer."""
-    return origin_of(lineage) + FORKED + uuid.uuid4().hex
+async def forked(client: Starter, id: str, last: Started, *, has_keys: bool) -> str:
+    """A lineage with receipts of its own, so that no fork gets or overwrites another's answer.
+
+    It starts with the answers of the original's batches that no call has taken.
+    """
+    lineage = origin_of(last.lineage) + FORKED + uuid.uuid4().hex
+    notes = (CallNote(run=id, lineage=each, key="", path="") for each in (last.lineage, lineage))
+    original, fork = (Call(note, client.plugin.services) for note in notes)
+    old, new, original.values = BatchStore(original), BatchStore(fork), last.request.values
+    for name, record in (await old.records()).items():
+        if record.state != "open" or not (record.id or record.sent_at):
+            continue
+        move = "Finish the run"
+        if has_keys and record.id:
+            from stretto.activities.models.batches.submission import Submission
+
+            async with client.plugin.serving():
+                now = await Submission(name, original, 0).advance(False, record.due)
+            if now and now.state != "open":
+                continue
+            if now and now.denials:  # a fork with another key must not make it give the batch up
+                await old.put(name, record)
+            move = "Fork it once that has ended, or finish the run"
+        raise UsageError(
+            f'run "{id}" has a batch at the provider, whose answers a fork would pay for again. '
+            f"{move} first: stretto resume {shlex.quote(id)}"
+        )
+    names = [name.removeprefix("answers/") for name in await old.names("answers")]
+    async for name, answer in old.answers(names):
+        if answer and not answer.taken:  # it is on the original's bill
+            await new.put_answer(name, answer.model_copy(update={"counted_by": id}))
+    await new.sync()
+    return lineage
 
 
 async def inherited(connection: Connection, id: str, run_ids: list[str]) -> str:

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from stretto import Agent, RunFailed, UsageError, step
-from stretto.testing import Fail, Gate, Say, Use
+from stretto.testing import Fail, Gate, Say, Stall, Use
 
 SHOP = """
     @step
@@ -131,3 +131,38 @@ async def test_the_fork_of_a_turn_sees_the_conversation_and_adds_nothing(client,
     assert [each.text for each in models.requests[-1].messages] == ["a", "1", "b"]
     assert (await client.run(agent, "c", conversation=id)).text == "5"
     assert models.requests[-1].messages[3].text == "3"
+
+
+@pytest.mark.parametrize("model", ["openai:gpt-6-luna", "anthropic:claude-haiku-4-5"])
+async def test_a_fork_takes_what_the_originals_batch_has_answered(
+    client, models, id, failure, model
+):
+    models.on("*", "A").on("*", Stall(), "B", "B", prompt="b")
+    rows = Agent("writer", model=model).map()
+    handle = await client.start(rows, ["a", "b"], within="6h", id=id)
+    await models.wait_for(lambda: len(models.requests) == 2 and models.batches[0].results, 60)
+    await handle.cancel()
+    await failure(handle.result())
+    await models.wait_for(lambda: models.batches[0].status == "cancelled", 60)
+    forked = await client.fork(id, step=rows)
+    resumed = await client.resume(id, rows)
+    assert forked.output == resumed.output == ["A", "B"]
+    assert [request.prompt for request in models.requests].count("a") == 1
+    assert forked.usage.cost_usd + resumed.usage.cost_usd == pytest.approx(models.bill)
+
+
+async def test_a_fork_is_refused_until_the_originals_batch_has_ended(client, models, id, failure):
+    models.on("*", Say("A", until=(gate := Gate()))).batches.slow_cancel = True
+    writer = Agent("writer", model="openai:gpt-6-luna")
+    handle = await client.start(writer, "a", within="6h", id=id)
+    await models.wait_for(lambda: models.batches and models.batches[0].polls, 60)
+    await handle.cancel()
+    await failure(handle.result())
+    for models.batches.refusal in [*[Fail(404)] * 5, None]:  # as under another key
+        with pytest.raises(UsageError, match=f"at the provider.*stretto resume {id}"):
+            await client.fork(id, step=writer)
+    gate.open()
+    await models.wait_for(lambda: models.batches[0].status == "cancelled", 60)
+    forked = await client.fork(id, step=writer)
+    assert (forked.output, forked.usage.cost_usd, len(models.requests)) == ("A", 0, 1)
+    assert (await client.resume(id, writer)).usage.cost_usd == pytest.approx(models.bill)
