@@ -37,11 +37,14 @@ async def attend(
     project: Path | None = None,
     again: str | None = None,
     piped: bool = False,
+    detach: bool = False,
 ) -> int:
     """Show progress, ask for approvals, print the result, and return the exit status.
 
     `again` is the command that carries on, where that is not `stretto resume`.
     """
+    if detach:
+        return await leave(handle, json=json)
     again = again or command("resume", handle.id, *(("--project", project) if project else ()))
     began = time.monotonic()
     with cancelling_on_interrupt(handle, again):

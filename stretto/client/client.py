@@ -19,14 +19,14 @@ from stretto.client.archive.exports import export_run, unpacked
 from stretto.client.connection import Connection
 from stretto.client.conversations import Conversation, Conversations, History, seeded
 from stretto.client.handle import Handle
-from stretto.client.history.histories import LiveHistories, start_of
+from stretto.client.history.histories import LiveHistories
 from stretto.client.ids import checked_id, chosen_id, id_taken, new_id
 from stretto.client.inspecting.diffs import Diff, diff_of
 from stretto.client.launcher import Launcher
 from stretto.client.listing import RunInfo, list_runs
 from stretto.client.liveness import has_worker
 from stretto.client.replay import Replay, replay_run
-from stretto.client.resuming import Changes, Fork, Resume, ResumeOptions, same_job
+from stretto.client.resuming import Changes, Fork, Latest, Resume, ResumeOptions, same_job
 from stretto.core.code.hints import reach
 from stretto.core.code.typed import restore
 from stretto.core.data.errors import StepError, UsageError
@@ -138,12 +138,12 @@ class Client:
             return await self.launcher.launch(id, request, step, self.task_queue)
         except WorkflowAlreadyStartedError:
             pass
-        latest = await self._source.describe(id)
-        await self.launcher.ownership.check_id(latest, self.task_queue)
-        if not same_job((await start_of(self._source, id, latest.run_id)).request, request):
+        run = await self._source.describe(id)
+        await self.launcher.ownership.check_id(run, self.task_queue)
+        if not same_job((latest := await Latest.of(self.connection, run)).start.request, request):
             raise id_taken(id)
-        if await self._goes_on(latest):
-            return Handle(self.connection, id, latest.run_id, step)
+        if await self._goes_on(run):
+            return Handle(self.connection, id, run.run_id, step)
         rows = request.value if request.value.form == "batch" else None  # they may have changed
         return await self._carry_on(latest, step, replace(changes, rows=rows))
 
@@ -162,12 +162,12 @@ class Client:
         it acted, the run fails as `changed` until `redo` or `keep` names that step. An
         evaluation is finished with all its variants, and the output is what it found.
         """
-        if (request := (await start_of(self._source, id, None)).request).is_evaluation:
+        if (request := (latest := await self._latest(id)).start.request).is_evaluation:
             from stretto.client.evaluation.finishing import finish
 
             given = {**options, "from_stage": from_stage, "on_approval": on_approval}
             return Result(id=id, output=await finish(self, id, request, step, given))
-        handle = await self.start_resume(id, step, from_stage=from_stage, **options)
+        handle = await self._resume(latest, step, Changes(options, from_stage))
         return await handle.result(on_approval=on_approval)
 
     async def start_resume(
@@ -183,15 +183,7 @@ class Client:
 
         `rows` is for `stretto run --each`: the batch as its file has it now.
         """
-        latest = await self._source.describe(id)
-        await self.launcher.ownership.check_resume(latest)
-        if not await self._goes_on(latest):
-            handle = await self._carry_on(latest, step, Changes(options, from_stage, rows))
-            handle.resumed = handle.run_id == latest.run_id
-            return handle
-        if any(given not in (None, "", [], (), {}) for given in (from_stage, *options.values())):
-            raise UsageError(f'run "{id}" is still running. Cancel it first: stretto cancel {id}')
-        return Handle(self.connection, id, latest.run_id, step)
+        return await self._resume(await self._latest(id), step, Changes(options, from_stage, rows))
 
     async def plan_resume(
         self,
@@ -203,9 +195,13 @@ class Client:
         **options: Unpack[ResumeOptions],
     ) -> list[PlannedStep]:
         """What `resume` would do with each step. It spends nothing, and leaves the run as it is."""
+        latest = await Latest.of(self.connection, await self._source.describe(id))
+        if (request := latest.start.request).is_evaluation:
+            from stretto.client.evaluation.finishing import plan
+
+            return await plan(self, id, request, step, {**options, "from_stage": from_stage})
         changes = Changes(options, from_stage, rows)
-        resume = await Resume.of(self, await self._source.describe(id), id, step, changes)
-        return await resume.plan()
+        return await (await Resume.of(self, latest, id, step, changes)).plan()
 
     async def fork(
         self,
@@ -235,9 +231,8 @@ class Client:
         **options: Unpack[ResumeOptions],
     ) -> Handle[Any]:
         """Like `fork`, but returns at once."""
-        name, latest = chosen_id(new_id, id), await self._source.describe(id)
-        await self.launcher.ownership.check_resume(latest)
-        if await self._goes_on(latest):  # both would go on to make the same effects
+        name, latest = chosen_id(new_id, id), await self._latest(id)
+        if await self._goes_on(latest.run):  # both would go on to make the same effects
             raise UsageError(f'run "{id}" is still running. Wait, or: stretto cancel {id}')
         fork = await Fork.of(self, latest, name, step, Changes(options, from_stage, rows))
         return await fork.start()
@@ -386,16 +381,33 @@ class Client:
             plan=step.plan if step else None,
         )
 
-    async def _carry_on(
-        self, latest: WorkflowExecutionDescription, step: Step[Any, Any] | None, changes: Changes
+    async def _latest(self, id: str) -> Latest:
+        await self.launcher.ownership.check_resume(run := await self._source.describe(id))
+        return await Latest.of(self.connection, run)
+
+    async def _resume(
+        self, latest: Latest, step: Step[Any, Any] | None, changes: Changes
     ) -> Handle[Any]:
-        resume = await Resume.of(self, latest, latest.id, step, changes)
-        if latest.status == WorkflowExecutionStatus.COMPLETED and await resume.is_needless():
+        run, asked = latest.run, (changes.from_stage, *changes.options.values())
+        if not await self._goes_on(run):
+            handle = await self._carry_on(latest, step, changes)
+            handle.resumed = handle.run_id == run.run_id
+            return handle
+        if any(given not in (None, "", [], (), {}) for given in asked):
+            cancel = f"stretto cancel {run.id}"
+            raise UsageError(f'run "{run.id}" is still running. Cancel it first: {cancel}')
+        return Handle(self.connection, run.id, run.run_id, step)
+
+    async def _carry_on(
+        self, latest: Latest, step: Step[Any, Any] | None, changes: Changes
+    ) -> Handle[Any]:
+        resume, run = await Resume.of(self, latest, latest.run.id, step, changes), latest.run
+        if run.status == WorkflowExecutionStatus.COMPLETED and await resume.is_needless():
             typed = None if resume.last.request.value.form == "batch" else resume.step
-            return Handle(self.connection, latest.id, latest.run_id, typed)
+            return Handle(self.connection, run.id, run.run_id, typed)
         handle, so_far = await resume.start(), resume.last.request.conversation
         if so_far and so_far.waits:  # it may be for a turn whose process is gone too
-            self.conversation(latest.id.rpartition("/")[0] or latest.id).keep_taking_up(resume.step)
+            self.conversation(run.id.rpartition("/")[0] or run.id).keep_taking_up(resume.step)
         return handle
 
     async def _goes_on(self, run: WorkflowExecutionDescription) -> bool:

@@ -21,7 +21,7 @@ from stretto.client.history.turns import extended
 from stretto.client.launcher import Starter
 from stretto.client.liveness import has_worker, latest_state
 from stretto.client.projects import Owner
-from stretto.client.resuming import Changes, Resume
+from stretto.client.resuming import Changes, Latest, Resume
 from stretto.core.data.errors import StrettoError, UsageError
 from stretto.core.data.limits import check_size
 from stretto.core.data.plain import whole_text
@@ -119,7 +119,8 @@ class Conversation:
     ) -> Handle[Any]:
         """Returns once it has asked again what it had asked, so that the answer finds it open."""
         asked = await Handle(self._connection, run.id, run.run_id).approvals()
-        resume = await Resume.of(self._client, run, run.id, step, Changes({}))
+        latest = await Latest.of(self._connection, run)
+        resume = await Resume.of(self._client, latest, run.id, step, Changes({}))
         handle = await resume.start()
         with suppress(TimeoutError):
             async with asyncio.timeout(_ASKS_WITHIN):

@@ -60,6 +60,13 @@ async def rehearsed(
             await temporal.workflow_service.delete_workflow_execution(deletion)
 
 
+def no_worker(task_queue: str | None) -> UsageError:
+    return UsageError(
+        f'no worker serves "{task_queue}", so nobody can tell what has changed. '
+        "Start one, or name the project with --project."
+    )
+
+
 def by_step(rehearsal: Rehearsal) -> list[PlannedStep]:
     """A step has many calls, in turns, rounds and rows. The weightiest speaks for it."""
     steps: dict[str, PlannedStep] = {}

@@ -4,19 +4,20 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from stretto.client.archive.export_file import Export
+from stretto.client.connection import Connection
 from stretto.client.handle import Handle
 from stretto.client.history.histories import Histories, LiveHistories, records, start_of
 from stretto.client.history.journal import write_journal
 from stretto.client.history.records import Planned, Started
 from stretto.client.inspecting.forking import forked, inherited
 from stretto.client.launcher import Starter
-from stretto.client.rehearsing import by_step, rehearsed
+from stretto.client.rehearsing import by_step, no_worker, rehearsed
 from stretto.client.waiting import closed
 from stretto.core.data.errors import DefinitionError, StepError, UsageError, listed, suggest
 from stretto.core.data.limits import checked_budget, checked_span
@@ -82,6 +83,17 @@ class Changes:
         return request.model_copy(update={field: given for field, given in new.items() if given})
 
 
+class Latest(NamedTuple):
+    """The latest run under an id, and how it began."""
+
+    run: WorkflowExecutionDescription
+    start: Started
+
+    @classmethod
+    async def of(cls, connection: Connection, run: WorkflowExecutionDescription) -> "Latest":
+        return cls(run, await start_of(LiveHistories(connection.temporal), run.id, run.run_id))
+
+
 @dataclass
 class Resume:
     """Carries on the runs of `was`, the last of which is the latest, as a run of `id`."""
@@ -100,7 +112,7 @@ class Resume:
     async def of(
         cls,
         client: Starter,
-        latest: WorkflowExecutionDescription | Export,
+        latest: Latest | Export,
         id: str,
         step: Step[Any, Any] | None,
         changes: Changes,
@@ -112,10 +124,12 @@ class Resume:
             source, was, run_ids = latest, latest.manifest.id, latest.manifest.run_ids
             last = await start_of(source, was, run_ids[-1])
         else:
-            was, last = latest.id, await start_of(source, latest.id, latest.run_id)
+            (run, last), was = latest, latest.run.id
             # A plain client's runs don't carry a journal, so those before them are read too.
-            run_ids = [latest.run_id] if last.request.journal else await live.runs_up_to(latest)
-            standing = None if is_private(latest.task_queue) else latest.task_queue
+            run_ids = [run.run_id] if last.request.journal else await live.runs_up_to(run)
+            standing = None if is_private(run.task_queue) else run.task_queue
+            if last.request.is_evaluation:
+                raise UsageError(f'"{was}" is an evaluation. Use `resume`, or evaluate again.')
         earlier, task_queue = last.request, client.task_queue
         if earlier.parent:
             raise UsageError(f'"{was}" is part of a run. Resume that: {earlier.parent.root}')
@@ -159,10 +173,7 @@ class Resume:
 
     async def plan(self) -> list[PlannedStep]:
         if (found := await self._rehearse()) is None:
-            raise UsageError(
-                f'no worker serves "{self.task_queue}", so nobody can tell what has changed. '
-                "Start one, or name the project with --project."
-            )
+            raise no_worker(self.task_queue)
         error = found.result and Result.model_validate(found.result).error
         if error and error.kind in ("config", "missing_blob", "blob_store"):
             raise UsageError(f'run "{self.was}" can\'t be resumed: {error.step}: {error.message}')
@@ -176,8 +187,6 @@ class Resume:
 
     async def _request(self, drafts: dict[str, bytes] | None) -> RunRequest:
         source, id, run_id, earlier = self.source, self.was, self.run_ids[-1], self.last.request
-        if earlier.is_evaluation and drafts is None and isinstance(source, LiveHistories):
-            raise UsageError(f'"{id}" is an evaluation. Use `resume`, or evaluate again.')
         plan, redo = self.step.plan if self.step else earlier.plan, dict(earlier.redo)
         request, choices = self.changes.made_to(earlier), self.changes.choices
         try:
@@ -216,7 +225,9 @@ class Fork(Resume):
     async def start(self) -> Handle[Any]:
         request, launcher = await self._request(None), self.client.launcher
         blobs = self.client.connection.blobs
-        lineage = await forked(self.client, self.was, self.last, has_keys=not self.task_queue)
+        lineage = await forked(
+            self.client.plugin, self.was, self.last, has_keys=not self.task_queue
+        )
         own: dict[str, Any] = {"lineage": lineage}
         if so_far := request.conversation:  # it sees what came before, but is no turn itself
             journal = json.loads(await blobs.get(request.journal or ""))

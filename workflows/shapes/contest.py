@@ -39,6 +39,9 @@ class Contest:
     def __init__(self, plan: ContestPlan, value: Value, scope: Scope) -> None:
         self._plan, self._value = plan, value
         self._scope = scope.but(salt=_salt(scope))
+        self._first = trial.stage if (trial := scope.ambient.trial) else 0
+        if trial and trial.stage:  # it says nothing of the contests inside this one
+            self._scope = self._scope.but(trial=trial.model_copy(update={"stage": 0}))
         self._draft = scope.result
         self._racing = plan.kind == "race"
         labels = Labels()
@@ -96,7 +99,7 @@ class Contest:
         if candidate.score is None and candidate.accept is None:
             return True
         value = for_judge(self._value, result)
-        judging = self._scope.but(salt=f"{self._scope.key}/{attempt.index}")
+        judging = self._scope.but(salt=f"{self._scope.key}/{self._first + attempt.index}")
         if (by := candidate.score) is not None:
             attempt.score = score = (
                 as_number(by, pick(result, by, "score").data)

@@ -19,6 +19,7 @@ from stretto.core.data.values import Value, returned
 from stretto.core.steps import runner
 from stretto.core.steps.step import Step
 from stretto.core.wire.plans import FlowPlan, Plan
+from stretto.core.wire.reuse import Needs
 from stretto.workflows.runtime.calls import MAX_IN_FLIGHT
 from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.flow_failures import Failures
@@ -27,8 +28,11 @@ from stretto.workflows.shapes.flow_memory import Memory
 
 async def flow(plan: FlowPlan, value: Value, scope: Scope) -> Result[Any]:
     signature: Signature = registry.find(plan.code)
-    stamp = scope.ambient.trial and await scope.reuse.today.stamp(plan, scope.ambient)
-    memory = Memory(scope, digest(stamp, scope.variant) if stamp else "")
+    version, subjects = "", [f"code:{plan.code}", f"model:{scope.ambient.model_for(None) or ''}"]
+    if scope.ambient.trial:  # its agents may have no model of their own
+        today = await scope.reuse.today.basis(Needs(subjects=subjects))
+        version = digest(plan.outline, today.depends, scope.variant)
+    memory = Memory(scope, version)
     steps = _FlowRunner(scope, memory, handed := Handed(value.data, value.origin))
     context = _context(scope) if signature.contexts else None
     entered = runner.in_flow.set(steps)

@@ -27,7 +27,10 @@ async def trial(plan: TrialPlan, value: Value, scope: Scope) -> Result[Any]:
     draw = digest(fresh, plan.sample) if fresh or plan.sample else ""
     choices = scope.reuse.choices  # leave is for one run, so no resume or fork inherits it
     allow = [step for step in choices.new if choices.steps.get(step) != "keep"]
-    scope = scope.but(trial=Trial(allow=allow, draw=draw))
+    inherited = Trial(
+        allow=allow, sample=plan.sample, fresh=plan.fresh, draw=draw, stage=plan.stage
+    )
+    scope = scope.but(trial=inherited)
     own = scope.but(salt=case.salt, run_model=plan.variant, prior=case.prior).apart()
     found: dict[str, Any] = {}
     try:
@@ -44,8 +47,9 @@ async def trial(plan: TrialPlan, value: Value, scope: Scope) -> Result[Any]:
         if error.kind == "budget":  # the step's own, or else the evaluation's
             await scope.run.budgets.afford(scope.tally)
     await workflow.wait_condition(lambda: not scope.tally.unbilled)  # as for a race's losers
+    usage = own.tally.spent.usage  # a recorded run's discount would flatter its model
     sample = TrialResult(
-        cost_usd=own.tally.spent.usage.cost_usd,
+        cost_usd=usage.cost_usd and usage.cost_usd + usage.saved_by_batch_usd,
         seconds=own.tally.elapsed,
         paid_usd=scope.tally.account.fresh.usage.cost_usd,
         **found,

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 from temporalio.client import WorkflowExecution
 
-from stretto.cli.attending import attend, leave
-from stretto.cli.connecting import folder_of, load, open_client, step_named
+from stretto.cli.attending import attend
+from stretto.cli.connecting import folder_of, load, load_steps, open_client, step_named
 from stretto.cli.inputs import Terms, read_terms
 from stretto.cli.options import Detach, JsonFlag, ProjectFolder, RunId, TaskQueue
 from stretto.cli.output import command, emit, emit_json
@@ -18,6 +18,7 @@ from stretto.client.history.histories import LiveHistories, start_of
 from stretto.client.projects import Owner, owner_of
 from stretto.core.data.errors import DefinitionError, RunNotFound, UsageError
 from stretto.core.steps.catalog import Catalog
+from stretto.core.wire.plans import TrialPlan
 from stretto.core.wire.reuse import PlannedStep
 from stretto.core.wire.runs import RunRequest
 from stretto.project import Project, load_settings
@@ -51,12 +52,18 @@ async def resume(
     """
     options: dict[str, Any] = read_terms(terms) | {"from_stage": from_stage}
     latest, request = await _earlier(id)
-    if latest and request.is_evaluation and not dry_run:
-        from stretto.cli.commands.evaluating import commands
+    if latest and isinstance(request.plan, TrialPlan):
+        from stretto.cli.commands.evaluating.commands import finished
 
-        options |= {"detach": detach, "task_queue": task_queue, "out": out}
-        options["concurrency"] = concurrency
-        return await commands.resume(id, request, options, project, json)
+        options |= {"detach": detach, "out": out, "concurrency": concurrency}
+        queue = task_queue or (
+            None if project or is_private(latest.task_queue) else latest.task_queue
+        )
+        step = step_named(request.plan.step.name, defined := load_steps(project))
+        async with open_client(defined, queue, named=project) as client:
+            if dry_run:
+                return _show(await client.plan_resume(id, step, **options), json=json)
+            return await finished(client, id, request, step, options, json)
     if latest is None and request.value.form == "batch" and out is None and not dry_run:
         raise UsageError(f"{id} is a run with --each. Say where its results go, with --out.")
     if request.value.form != "batch" and (out or concurrency is not None):
@@ -78,9 +85,7 @@ async def resume(
             )
         if latest:
             handle = await client.start_resume(id, **options)
-        if detach:
-            return await leave(handle, json=json)
-        return await attend(handle, json=json, project=project)
+        return await attend(handle, detach=detach, json=json, project=project)
 
 
 async def fork(
@@ -118,9 +123,7 @@ async def fork(
 
             return await fork_each(client, id, request, new_id, out, detach, json, **options)
         handle = await client.start_fork(id, new_id, **options)
-        if detach:
-            return await leave(handle, json=json)
-        return await attend(handle, json=json, project=project)
+        return await attend(handle, detach=detach, json=json, project=project)
 
 
 async def _plan(

@@ -55,7 +55,7 @@ async def run(
     given, options = read_input(input, input_file, file or ()), read_terms(terms)
     loaded = load_for(name, project, task_queue)
 
-    from stretto.cli.attending import attend, leave
+    from stretto.cli.attending import attend
 
     async with open_client(loaded, task_queue, named=project, detach=detach) as client:
         if each:
@@ -64,6 +64,4 @@ async def run(
             options |= {"key": key, "concurrency": concurrency, "detach": detach, "json": json}
             return await run_each(client, name, each=each, out=out, sample=sample, id=id, **options)
         handle = await client.start(name, given, id=id, conversation=conversation, **options)
-        if detach:
-            return await leave(handle, json=json)
-        return await attend(handle, json=json, project=project if loaded else None)
+        return await attend(handle, json=json, detach=detach, project=project if loaded else None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shlex
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
@@ -25,7 +26,7 @@ from stretto.client.history.journal import write_journal
 from stretto.client.ids import checked_id, id_taken
 from stretto.client.launcher import Starter
 from stretto.client.liveness import has_worker
-from stretto.client.rehearsing import rehearsed
+from stretto.client.rehearsing import by_step, no_worker, rehearsed
 from stretto.client.resuming import Changes
 from stretto.core.data.errors import RunNotFound, UsageError, listed, suggest
 from stretto.core.data.failures import RunFailed
@@ -34,7 +35,7 @@ from stretto.core.data.usage import Budget
 from stretto.core.steps.step import Step, planned
 from stretto.core.wire.calls import FORKED, origin_of
 from stretto.core.wire.plans import CONCURRENCY, MAX_CONCURRENCY, Plan, TrialPlan, walk
-from stretto.core.wire.reuse import Choices
+from stretto.core.wire.reuse import Choices, PlannedStep, Rehearsal
 from stretto.core.wire.runs import FORMAT, RunRequest
 from stretto.core.wire.shards import Batch, Shard, assign_rows, shard_size
 from stretto.core.wire.trials import Case, Trial, TrialResult
@@ -61,6 +62,10 @@ class SeriesOptions(TypedDict, total=False):
     on_approval: OnApproval | None
 
 
+class Rehearsed(Exception):
+    """Ends a dry run where it would begin to spend."""
+
+
 @dataclass
 class Series:
     """`resumed` is the request at which this very evaluation stopped."""
@@ -71,6 +76,8 @@ class Series:
     options: SeriesOptions
     attend: Attend | None = None
     resumed: RunRequest | None = None
+    planned: list[PlannedStep] | None = None
+    """Makes it a dry run, and gets what each step would do."""
 
     def __post_init__(self) -> None:
         for unknown in self.options.keys() - (known := SeriesOptions.__annotations__).keys():
@@ -81,6 +88,7 @@ class Series:
         self._name, self._lineage = f"eval:{name}", uuid.uuid4().hex
         self._source = LiveHistories(self.client.connection.temporal)
         self._allow = listed(self.options.get("allow") or (), "`allow`")
+        self._passes: list[str] = []
         self._fresh = uuid.uuid4().hex * bool(self.options.get("fresh"))
         today = self.client.plugin.services.get(Today)
         code = [each.code for each, _ in walk(self.step.plan) if hasattr(each, "code")]
@@ -118,13 +126,18 @@ class Series:
 
     async def run(self, trials: list[TrialPlan], cases: list[Case]) -> list[list[TrialResult]]:
         """Each trial's sample of each case."""
+        if self.planned is not None:
+            steps = [step for trial in trials for step in await self._rehearse(trial, cases)]
+            self.planned += by_step(Rehearsal(steps=steps))
+            raise Rehearsed
         for trial in trials:
             await self._refuse_effects(trial, cases)
-        return [await self._pass(trial, cases, trial is trials[0]) for trial in trials]
+        return [await self._pass(trial, cases) for trial in trials]
 
-    async def _pass(self, trial: TrialPlan, cases: list[Case], first: bool) -> list[TrialResult]:
+    async def _pass(self, trial: TrialPlan, cases: list[Case]) -> list[TrialResult]:
+        trial = trial.model_copy(update={"before": [*self._passes]})
         request, client = await self._request(trial, cases, None), self.client
-        if first and request.journal and not self.resumed:  # each evaluation has its own budget
+        if request.journal and not (self._passes or self.resumed):  # each has its own budget
             journal = json.loads(await client.connection.blobs.get(request.journal)) | {"spent": {}}
             blob = await client.connection.blobs.put(json.dumps(journal).encode())
             request = request.model_copy(update={"journal": blob})
@@ -134,6 +147,7 @@ class Series:
             )
         except WorkflowAlreadyStartedError:
             raise self._busy() from None
+        self._passes.append(handle.run_id or "")
         rows, progress = dict[int, Json](), Progress(len(cases), len(cases))
 
         def on_row(row: dict[str, Json]) -> None:
@@ -164,14 +178,25 @@ class Series:
             effects = await effects_in(trial, client.plugin.services, self._lineage)
         if not (effects := [path for path in effects if not leave.allows(path)]):
             return
-        drafts: dict[str, bytes] = {}
-        request = await self._request(trial, cases, drafts)
-        found = await rehearsed(client, client.task_queue, self.id, request, drafts)
-        steps = found.steps if found else []
-        due = {step.path.rpartition("/")[2] for step in steps if step.action != "reuse"}
+        steps = await self._rehearse(trial, cases)
+        due = tuple(f"{step.path}/" for step in steps if step.action != "reuse")
         # An agent or a flow that is due may ask for any effect inside it.
-        if paths := [path for path in effects if due.intersection(path.split("/"))]:
+        if paths := [path for path in effects if f"{path}/".startswith(due)]:
             raise self._unasked(paths, "Nothing was spent.")
+
+    async def _rehearse(self, trial: TrialPlan, cases: list[Case]) -> list[PlannedStep]:
+        """By the paths that the steps have in a run of their own."""
+        client, steps = self.client, []
+        for above in sorted({case.path for case in cases}):
+            some, drafts = [case for case in cases if case.path == above], dict[str, bytes]()
+            request = await self._request(trial, some, drafts)
+            if not (found := await rehearsed(client, client.task_queue, self.id, request, drafts)):
+                raise no_worker(client.task_queue)
+            for step in found.steps:  # one that has not begun is named from the batch down
+                path = re.sub(f"^(({re.escape(self._name)}/)+|{re.escape(above)}/)", "", step.path)
+                reason = f"{trial.description}: {step.reason}"
+                steps.append(PlannedStep(path=path, action=step.action, reason=reason))
+        return steps
 
     async def _request(
         self, trial: TrialPlan, cases: list[Case], drafts: dict[str, bytes] | None

@@ -45,11 +45,13 @@ async def tune(series: Series, agreement: float, confidence: float) -> Tuning:
             f"{confidence:g} needs at least {needed:,}. Add cases, or ask for less."
         )
     terms, trials = {"agreement": agreement, "confidence": confidence}, []
-    for each in plan.candidates:  # alone in the cascade, its calls keep the keys they have there
+    for index, each in enumerate(plan.candidates):  # alone, its calls keep the keys they have there
         step = changed(each.step, name=labels(each.step))
         last = each is plan.candidates[-1]
         alone = Candidate(step=step) if last else changed(each, step=step, threshold=None)
-        trials.append(series.trial(changed(plan, candidates=[alone]), step.name, terms))
+        trials.append(
+            series.trial(changed(plan, candidates=[alone]), step.name, terms, stage=index)
+        )
     passes = await series.run(trials, cases)
     if not (finals := [each.output for each in passes[-1] if not each.error]):
         raise UsageError(f"the last stage failed on every case: {passes[-1][0].error}")

@@ -28,6 +28,14 @@ async def listing_of(connection: Connection, id: str, run_id: str | None = None)
     source = LiveHistories(connection.temporal)
     first = await source.first_history(await source.describe(id, run_id))
     listing = await Listing.of(source, connection.blobs, id, first.run_id)
+    for earlier in reversed(getattr(listing.start.request.plan, "before", ())):
+        with suppress(
+            RunNotFound
+        ):  # an evaluation's passes, of which the first made what they share
+            first = await source.first_history(await source.describe_history(id, earlier))
+            other = await Listing.of(source, connection.blobs, id, first.run_id)
+            listing.found = other.found | listing.found | other.found
+            listing.spans |= other.spans
     if listing.start.request.stretto == 1 and listing.start.request.journal:
         # Format 1 didn't note what it reused. A step that made no call has reused its earlier ones.
         idle = listing.spans.keys() - {each.span for each in listing.found.values()}

@@ -14,21 +14,21 @@ from stretto.client.history.histories import LiveHistories, start_of
 from stretto.client.history.journal import whole, write_journal
 from stretto.client.history.records import Started
 from stretto.client.inspecting.contents import REQUESTS, kept_requests
-from stretto.client.launcher import Starter
 from stretto.core.data.errors import UsageError
 from stretto.core.data.plain import Json
 from stretto.core.data.usage import NOTHING
 from stretto.core.wire.calls import FORKED, CallNote, origin_of
+from stretto.workers.plugin import StrettoPlugin
 
 
-async def forked(client: Starter, id: str, last: Started, *, has_keys: bool) -> str:
+async def forked(plugin: StrettoPlugin, id: str, last: Started, *, has_keys: bool) -> str:
     """A lineage with receipts of its own, so that no fork gets or overwrites another's answer.
 
     It starts with the answers of the original's batches that no call has taken.
     """
     lineage = origin_of(last.lineage) + FORKED + uuid.uuid4().hex
     notes = (CallNote(run=id, lineage=each, key="", path="") for each in (last.lineage, lineage))
-    original, fork = (Call(note, client.plugin.services) for note in notes)
+    original, fork = (Call(note, plugin.services) for note in notes)
     old, new, original.values = BatchStore(original), BatchStore(fork), last.request.values
     for name, record in (await old.records()).items():
         if record.state != "open" or not (record.id or record.sent_at):
@@ -37,7 +37,7 @@ async def forked(client: Starter, id: str, last: Started, *, has_keys: bool) -> 
         if has_keys and record.id:
             from stretto.activities.models.batches.submission import Submission
 
-            async with client.plugin.serving():
+            async with plugin.serving():
                 now = await Submission(name, original, 0).advance(False, record.due)
             if now and now.state != "open":
                 continue

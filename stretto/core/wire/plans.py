@@ -232,6 +232,9 @@ class TrialPlan(Options):
     """The judge's parameters, if it takes the input, the output or what is expected by name."""
     sample: int = 0
     fresh: str = ""
+    stage: int = 0
+    before: list[str] = []
+    """The run ids of this evaluation's earlier passes."""
     terms: dict[str, Json] = {}
     """What the whole evaluation was asked, for a resume of it."""
 

@@ -12,8 +12,12 @@ class Trial(Data):
 
     allow: list[str] = []
     """The steps, by name or path, whose effects may be made."""
+    sample: int = 0
+    fresh: str = ""
     draw: str = ""
-    """Keeps this sample's answers apart from those of other samples."""
+    """Keeps this sample's winners, failures and timers apart from those of other samples."""
+    stage: int = 0
+    """In a tuning: the index that the lone stage has in its whole cascade."""
 
     def allows(self, path: str) -> bool:
         return any(f"/{step}/" in f"/{path}/" for step in self.allow)

@@ -197,6 +197,19 @@ async def test_a_races_loser_is_part_of_the_cost(client, models):
     assert first.paid_usd == first.cost_usd == again.cost_usd == bill and again.paid_usd == 0
 
 
+async def waited(client, job, **options):
+    """Whether the flow has really started its timer, in full."""
+    found = await client.evaluate(job, CASES[:1], expect="label", **options)
+    [shard] = [
+        event.child_workflow_execution_started_event_attributes.workflow_execution.workflow_id
+        async for event in client.temporal.get_workflow_handle(found.id).fetch_history_events()
+        if event.HasField("child_workflow_execution_started_event_attributes")
+    ]
+    events = (await client.temporal.get_workflow_handle(shard).fetch_history()).events
+    timers = [each.timer_started_event_attributes.start_to_fire_timeout for each in events]
+    return 1100 in [each.ToMilliseconds() for each in timers]
+
+
 @pytest.mark.parametrize("timer", ["timeout", "sleep"])
 async def test_a_flows_timeout_holds_for_one_version_only(client, models, timer):
     def job(model):
@@ -215,23 +228,11 @@ async def test_a_flows_timeout_holds_for_one_version_only(client, models, timer)
 
         return job
 
-    async def waited(job, **options):
-        """Whether the flow has really started its timer, in full."""
-        found = await client.evaluate(job, CASES[:1], expect="label", **options)
-        [shard] = [
-            event.child_workflow_execution_started_event_attributes.workflow_execution.workflow_id
-            async for event in client.temporal.get_workflow_handle(found.id).fetch_history_events()
-            if event.HasField("child_workflow_execution_started_event_attributes")
-        ]
-        events = (await client.temporal.get_workflow_handle(shard).fetch_history()).events
-        timers = [each.timer_started_event_attributes.start_to_fire_timeout for each in events]
-        return 1100 in [each.ToMilliseconds() for each in timers]
-
     models.on("*", Say("even", until=Gate()))
-    assert await waited(job("openai:poor"))
-    assert not await waited(job("openai:poor"))
-    assert await waited(job("openai:poor"), models=["openai:judge"])
-    assert await waited(job("openai:good"))
+    assert await waited(client, job("openai:poor"))
+    assert not await waited(client, job("openai:poor"))
+    assert await waited(client, job("openai:poor"), models=["openai:judge"])
+    assert await waited(client, job("openai:good"))
 
 
 async def test_a_refused_key_is_no_wrong_answer(client, models, failure):
@@ -567,3 +568,74 @@ async def test_it_runs_on_a_standing_worker(home, models, standing_worker, send,
         await remote.evaluate(job, CASES, allow=["send"], **options)
         assert scores(await remote.evaluate(job, CASES, **options)) == [("job", 1)]
     assert (len(sent), len(models.calls())) == (4, 4)
+
+
+async def test_a_fresh_draw_holds_however_its_model_is_named(client, models):
+    models.on("*", lambda request: str(len(models.calls())))
+
+    async def output(*named, **options):
+        found = await client.evaluate(parity, CASES[:1], expect="label", models=named, **options)
+        return [each.output for [each] in found.cases[0].samples.values()]
+
+    assert await output("openai:good", "openai:poor") == ["1", "2"]
+    assert await output(fresh=True) == ["3"]
+    assert await output("openai:good", "openai:poor") == ["3", "2"]
+    assert await output("openai:good", fresh=True) == await output() == ["4"]
+
+
+async def test_a_flows_timeout_does_not_hold_for_another_default_model(home, models, id):
+    agent = Agent("agent")
+
+    @flow
+    async def job(case):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(agent.run(case), 1.1)
+        return "late"
+
+    models.on("*", Say("even", until=Gate()))
+    for model, waits in [("poor", True), ("poor", False), ("good", True)]:
+        settings = models.settings.model_copy(update={"model": f"openai:{model}"})
+        async with connect(home=home, settings=settings) as client:
+            assert await waited(client, job, id=id) == waits
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+async def test_a_step_with_its_pipelines_name_needs_no_leave_for_an_earlier_effect(
+    client, send, sent, recorded, id
+):
+    job, cases = compose("parity", send, parity), {"cases": CASES[:1], "expect": "label"}
+    if recorded:
+        cases = {"runs": [(await client.run(job, "1", id=id)).id]}
+    await client.evaluate(job, allow=["send"], **cases)
+    found = await client.evaluate(job, models=["openai:poor"], **cases)
+    assert (found.variants[0].paid_usd, len(sent)) == (0.01, 1)
+
+
+async def test_calls_and_a_dry_run_cover_every_pass(client, models, failure, id):
+    options = {"expect": "label", "models": ["openai:good", "openai:poor"], "id": id}
+    await failure(client.evaluate(parity, CASES[:1], budget=0.005, repeat=2, **options))
+    [planned] = await client.plan_resume(id)
+    assert (planned.path, planned.action, len(models.calls())) == ("parity", "run", 1)
+
+    await client.resume(id, budget=1)
+    calls = await client.handle(id).calls()
+    assert [(call.model, call.reused) for call in calls] == [
+        ("openai:good", True),
+        *[(f"openai:{name}", False) for name in ("good", "poor", "poor")],
+    ]
+    assert {call.request["instructions"] for call in calls} == {"Even or odd?"}
+    assert [each.action for each in await client.plan_resume(id)] == ["reuse"]
+
+    edited = parity.using(instructions="Odd?")
+    await client.evaluate(edited, CASES[:1], **options | {"models": ["openai:poor"]})
+    await client.evaluate(parity, CASES[:1], **options)
+    [planned] = await client.plan_resume(id, edited)
+    assert (planned.action, planned.reason.partition(": ")[0]) == ("run", "openai:good")
+    assert len(await client.handle(id).calls()) == 2
+
+
+async def test_a_run_that_was_batched_is_free_and_is_compared_at_the_full_price(client, models, id):
+    await client.run(parity, "1", within="6h", id=id)
+    found = await client.evaluate(parity, runs=[id], models=["openai:good", "openai:poor"])
+    assert [(each.cost_usd, each.paid_usd) for each in found.variants] == [(0.01, 0), (0.01, 0.01)]
+    assert [call.batched for call in models.requests] == [True, False]

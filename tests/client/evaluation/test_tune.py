@@ -105,3 +105,14 @@ def test_intervals_and_paired_tests_match_known_values():
     assert paired_chance([1] * 9 + [0] + [1] * 50, [0] * 9 + [1] * 51) == pytest.approx(22 / 1024)
     assert paired_chance([1, 0], [1, 0]) == 1
     assert paired_chance([1, 0.5, 0.25], [0, 0, 0]) == pytest.approx(2 / 8, abs=0.03)
+
+
+async def test_eval_reuses_the_scorer_of_a_later_stage(client, models):
+    models.on("rate", "0.5")
+    rate = Agent("rate", model="openai:rate")
+    early = [Stage(guess, score=rate, threshold=0.9) for _ in range(2)]
+    job, cases = cascade("job", [*early, Stage(guess, model="openai:large")]), ["10", "11", "12"]
+    await client.tune(job, cases, field="label", agreement=0.3, confidence=0.5)
+    paid = len(models.calls())
+    await client.evaluate(job, cases, judge=lambda result: True)
+    assert len(models.calls()) == paid == 15

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 from pydantic import BaseModel
@@ -36,12 +37,10 @@ from stretto.workflows.runtime.resume.motion import Motion
 from stretto.workflows.runtime.resume.recall import Recall
 from stretto.workflows.runtime.resume.rollover import Rollover
 from stretto.workflows.runtime.resume.today import Today
-from stretto.workflows.runtime.resume.versions import as_seen_by, unallowed, version_key
+from stretto.workflows.runtime.resume.versions import Version, as_seen_by
 from stretto.workflows.runtime.run import Run
 
 _CHOICES = "choices"
-_BAD_ANSWERS = ("invalid_output", "missing_output", "truncated", "refused")
-"""In an evaluation these stand. Asking again each time would let a score creep up."""
 
 
 class Reuse:
@@ -119,25 +118,11 @@ class Reuse:
         needs: Needs,
         retries: int,
     ) -> Json:
-        if not (trial := caller.ambient.trial):
-            return value_of(await self._outcome(caller, kind, request, own, needs, retries))
-        today, journal, key = await self.today.basis(needs), self._run.journal, self._used(own)
-        if trial.draw and (kind == "model" or not today.effect):
-            key = digest(key, trial.draw)
-        # The request has the limits, which a bad answer may be due to.
-        asked = digest(key, today.depends, request.model_dump(mode="json", exclude={"cache"}))
-        if stands := journal.decisions.get(asked):
-            outcome = Outcome.model_validate(stands)
-            caller.tally.add(Account(total=outcome.spend))
-            return value_of(outcome)
-        key = version_key(key, today, journal)
-        if today.effect and key not in journal.calls and not trial.allows(caller.path):
-            await self.stop(unallowed(caller.path))
-        outcome = await self._outcome(caller, kind, request, key, needs, retries)
-        if (error := outcome.error) and error.kind in _BAD_ANSWERS and not error.transient:
-            self._decide(asked, outcome.model_dump(mode="json", include={"error", "spend"}))
-        caller.tally.waited_until(caller.tally.clock + outcome.ms / 1000)
-        return value_of(outcome)
+        under = partial(self._outcome, caller, kind, request, needs=needs, retries=retries)
+        if not caller.ambient.trial:
+            return value_of(await under(own))
+        version = Version(self._run, caller, kind, request, await self.today.basis(needs))
+        return value_of(await version.outcome(self._used(own), under, self.stop))
 
     async def _outcome(
         self,

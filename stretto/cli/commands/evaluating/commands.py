@@ -13,7 +13,7 @@ from stretto.cli.commands.evaluating.report import report
 from stretto.cli.connecting import load_steps, open_client, step_named
 from stretto.cli.failures import FAILED
 from stretto.cli.inputs import read_budget, read_context
-from stretto.cli.options import Context, JsonFlag, ProjectFolder
+from stretto.cli.options import Context, JsonFlag, ProjectFolder, TaskQueue
 from stretto.cli.output import command, note
 from stretto.cli.views.each_progress import showing
 from stretto.client.evaluation import scoring, tuning
@@ -53,6 +53,7 @@ class Shared:
     context: Context = None
     concurrency: int | None = None
     id: str | None = None
+    task_queue: TaskQueue = None
     project: ProjectFolder = None
     json: JsonFlag = False
 
@@ -106,11 +107,9 @@ async def tune(
     await _carry_out(tuning.tune, name, shared, agreement=agreement, confidence=confidence)
 
 
-async def resume(id: str, request: Any, options: Any, folder: Path | None, json: bool) -> int:
+async def finished(client: Any, id: str, request: Any, step: Any, options: Any, json: bool) -> int:
     """`options` are those of `stretto resume`."""
-    step = step_named(request.plan.step.name, project := load_steps(folder))
-    async with open_client(project, named=folder) as client:
-        report(await finish(client, id, request, step, options, _attend), step, json=json)
+    report(await finish(client, id, request, step, options, attend=_attend), step, json=json)
     return 0
 
 
@@ -122,11 +121,10 @@ async def _carry_out(work: Any, name: str, shared: Shared | None, **terms: Any) 
     step = step_named(name, project := load_steps(shared.project))
     if terms.get("judge"):
         terms["judge"] = step_named(terms["judge"], project)
-    async with open_client(project, named=shared.project) as client:
+    async with open_client(project, shared.task_queue, named=shared.project) as client:
         if shared.runs == []:
-            runs = await client.runs(
-                status="completed", step=name, project=project.folder, limit=100
-            )
+            where = shared.task_queue or project.folder
+            runs = await client.runs(status="completed", step=name, project=where, limit=100)
             options["runs"] = [run.id for run in runs]
         found = await work(Series(client, step, shared.cases, options, _attend), **terms)
     report(found, step, json=shared.json)
