@@ -137,6 +137,8 @@ async def _result(outside: Scope) -> Result[Any]:
     scope = None
     try:
         await outside.reuse.load()
+        if run.journal.batched:
+            outside = outside.but(batched=True)
         run.listen(outside.calls.free_call)
         plan = await _plan(run)
         outside.reuse.rollover.begin(plan)
@@ -212,6 +214,7 @@ def _index(step: str) -> None:
 async def _close(run: Run, calls: Calls, result: Result[Any], changes: list[Change]) -> RawValue:
     closing = run.budgets.close()
     await run.open_work.tie_up()
+    await calls.batches.sweep()
     if result.status == "completed" and not run.request.parent:
         result.unread = run.inbox.close()
     await end_turn(run, calls, result)

@@ -21,14 +21,16 @@ from stretto.activities.runtime.services import Services
 from stretto.activities.turns.turn import take_turn
 from stretto.core.data.errors import StepError
 from stretto.core.data.plain import digest
-from stretto.core.data.usage import NOTHING, Spend, Usage
-from stretto.core.wire.batches import CANCELLING, BatchWork
+from stretto.core.data.usage import Spend, Usage
+from stretto.core.wire.batches import BatchWork
 from stretto.core.wire.calls import CallNote, Outcome
 from stretto.core.wire.payloads import pack, unpack
 
 _PART_BYTES = 8 * 2**20
 _LAST_LOOK = 5.0
 """Seconds that a run which is ending waits for a cancelled batch. A resume collects the rest."""
+_LONGEST = 25 * 3600
+"""Both providers end a batch within a day."""
 _NO_REQUEST = ModelRequest("", "", "", [], [], None, None, None)
 
 
@@ -80,11 +82,10 @@ async def _gather(work: BatchWork, call: Call, store: BatchStore) -> Outcome:
 
 async def _plan(work: BatchWork, call: Call, store: BatchStore) -> Outcome:
     """The records to follow. A request that is in an open one, of any run, goes into no other."""
-    due, records = work.due, await store.records()
-    records = {name: record for name, record in records.items() if record.state == "open"}
-    homes = {id: name for name, record in records.items() for id in record.ids}
+    due, homes = work.due, await store.homes()
     late = time.time() >= due.cancel_at
-    followed = {name for name, record in records.items() if late and record.due == due.name}
+    records = (await store.records()).items() if late else ()
+    followed = {name for name, each in records if (each.due, each.state) == (due.name, "open")}
     filling: dict[tuple[str, str], str] = {}
     new: dict[str, Record] = {}
     for source in work.parts:
@@ -117,7 +118,7 @@ async def _follow(work: BatchWork, call: Call, store: BatchStore) -> Outcome:
         record = await asyncio.shield(submission.advance(time.time() >= due.cancel_at, due.name))
         if record is None or record.state == "closed":
             return Outcome(value=record and record.again)
-    if (now := time.time()) > max(due.cancel_at, began) + 2 * CANCELLING or submission.locked_out:
+    if (now := time.time()) > began + _LONGEST or submission.locked_out:
         return Outcome()
     wait = min(max((now - began) / 4, 0.25), due.poll)
     raise ApplicationError(
@@ -129,32 +130,25 @@ async def _follow(work: BatchWork, call: Call, store: BatchStore) -> Outcome:
 
 async def _settle(work: BatchWork, call: Call, store: BatchStore) -> Outcome:
     """Its spend is that of the answers that were paid for, and that no call has taken."""
-    due, run_id, spend = work.due, activity.info().workflow_run_id or "", NOTHING
-    records = await store.records()
-    own = [name for name, record in records.items() if record.due == due.name]
-
-    async def end(name: str) -> None:
-        submission, until = Submission(name, call, due.poll), 0.0
-        while records[name].state != "closed" and not 0 < until < time.time():
-            await asyncio.sleep(0.25 * bool(until))
-            records[name] = await submission.advance(True, due.name) or records[name]
-            until = until or time.time() + _LAST_LOOK
-
+    due, info, ended = work.due, activity.info(), [False]
+    me, records = f"{info.workflow_run_id}/{info.activity_id}", await store.records()
+    own = {name: each for name, each in records.items() if due.name in ("", each.due)}
     with suppress(TimeoutError):
         async with asyncio.timeout(max(due.poll, 3 * _LAST_LOOK)):
-            await asyncio.gather(*map(end, own))
-    if any(records[name].state == "open" for name in own):
-        spend = Spend(usage=Usage(estimated=True))  # what it will have finished is not known yet
-    models = {id: records[name].model for name in own for id in records[name].ids}
+            ended = await asyncio.gather(*(Submission(n, call).end(_LAST_LOOK) for n in own))
+    # What an open one will have finished is not known yet.
+    spend = Spend(usage=Usage(estimated=not all(ended)))
+    models = {id: record.model for record in own.values() for id in record.ids}
     async for id, answer in store.answers(models):
-        if answer and not answer.taken and answer.counted_by in ("", run_id):
+        if answer and not answer.taken and answer.counted_by in ("", me):
             await has_price(models[id], call.services.settings)
             with suppress(Failure):
                 answer.counted_by = ""
                 read(models[id], answer, _NO_REQUEST, call)
-                spend, answer.counted_by = spend + call.meter(), run_id
+                spend, answer.counted_by = spend + call.meter(), me
                 await store.put_answer(id, answer)
     await store.sync()
-    for name in await store.names(due.name):
-        await store.remove(name)
+    for folder in {due.name, *(record.due for record in own.values())} - {""}:
+        for name in await store.names(folder):
+            await store.remove(name)
     return Outcome(spend=spend)

@@ -159,7 +159,7 @@ class Calls:
                     roomy=self._has_room(),
                     marks=run.log.take(),
                     needs=needs,
-                    batch="take" if ambient.due and kind == "model" else "",
+                    batch=ambient.batch if kind == "model" else "",
                     place=ambient.place,
                     ahead=run.format > 1 and (None if run.crowded else decided),
                 )

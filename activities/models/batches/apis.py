@@ -193,7 +193,7 @@ class Anthropic(BatchApi):
         if batch.state == "open":
             return None
         async with contextlib.aclosing(self._lines(f"batches/{quote(batch.id)}/results")) as lines:
-            return (await anext(lines))["custom_id"] in record.ids
+            return (await anext(lines))["custom_id"].partition("_")[0] in record.ids
 
     async def answers(self, batch: Batch) -> AsyncIterator[tuple[str, Answered]]:
         # Not from its `results_url`: the key goes to no other address.

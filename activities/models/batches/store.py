@@ -32,6 +32,8 @@ class Record(BaseModel):
     ids: list[str] = []
     size: int = 0
     tries: int = 0
+    key: str = ""
+    """A digest of the credentials that submitted it. Another account's don't see it."""
     file: str | None = None
     after: float = 0
     """By the provider's clock, when the latest batch before this one was made."""
@@ -50,9 +52,10 @@ class Answered(BaseModel):
     status: int | None
     body: Json
     api: str = ""
+    max_tokens: int = 0
     taken: bool = False
     counted_by: str = ""
-    """The workflow run that counted its cost because no call had taken it."""
+    """The activity that counted its cost because no call had taken it."""
 
 
 def answer_name(id: str) -> str:
@@ -104,6 +107,11 @@ class BatchStore:
     async def records(self) -> dict[str, Record]:
         found = {name: await self.get(Record, name) for name in await self.names("records")}
         return {name: record for name, record in found.items() if record}
+
+    async def homes(self) -> dict[str, str]:
+        """The open record that each request is in."""
+        records = (await self.records()).items()
+        return {id: name for name, each in records if each.state == "open" for id in each.ids}
 
     async def remove(self, name: str) -> None:
         await self._blobs.patiently(self._blobs.store.remove, self.key(name))

@@ -5,14 +5,15 @@ import logging
 import time
 
 from stretto.activities.models.batches.apis import APIS, Batch, BatchApi
-from stretto.activities.models.batches.requests import NoBatchApi
 from stretto.activities.models.batches.store import BatchStore, Part, Record
 from stretto.activities.models.failures import Failure
 from stretto.activities.models.providers import provider_for
 from stretto.activities.models.run_keys import key_for_run
 from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.leases import Lease
+from stretto.activities.runtime.services import Services
 from stretto.core.data.errors import StepError
+from stretto.core.data.plain import digest
 from stretto.core.data.usage import NOTHING
 
 _TRIES, _WRITES_AT_ONCE = 16, 64
@@ -23,15 +24,33 @@ _DENIALS = 4
 log = logging.getLogger("stretto")
 
 
+class NoBatchApi(set[str]):
+    """The base URLs at which this worker has found none."""
+
+    def __init__(self, services: Services) -> None:
+        super().__init__()
+
+
 class Submission:
-    def __init__(self, name: str, call: Call, patience: float) -> None:
+    def __init__(self, name: str, call: Call, patience: float = 55) -> None:
         """A submission that isn't in the provider's list after `patience` seconds never came."""
         self._name, self._call, self._patience = name, call, patience
         self._store, self._label = BatchStore(call), name.rpartition("/")[2]
+        self._key = ""
         self.locked_out = False
         """The provider refuses the key, as a direct call will then say."""
 
-    async def advance(self, cancel: bool, owner: str) -> Record | None:
+    async def end(self, seconds: float) -> bool:
+        """Cancels it and looks on for that long. Whether all its answers are in the store."""
+        record, began = await self.advance(True), time.time()
+        while record and record.state != "closed" and record.denials < _DENIALS:
+            if (waited := time.time() - began) > seconds:
+                break
+            await asyncio.sleep(max(0.25, waited / 20))
+            record = await self.advance(True)
+        return not record or record.state != "open"
+
+    async def advance(self, cancel: bool, owner: str = "") -> Record | None:
         """As far as it can go now. Only one worker at a time does, or two might submit it."""
         lease = Lease(self._call.services.blobs, self._store.key(self._name), lambda: NOTHING)
         while (await lease.holder()).alive or not await lease.claim():
@@ -39,7 +58,7 @@ class Submission:
         lease.keep()
         try:
             if (record := await self._store.get(Record, self._name)) and record.state != "closed":
-                if record.due != owner:  # an edit has moved `within`
+                if owner and record.due != owner:  # an edit has moved `within`
                     record.due = owner
                     await self._save(record)
                 try:
@@ -60,6 +79,7 @@ class Submission:
         endpoint = provider_for(record.model, services.settings, key)
         for credential in endpoint.credentials:
             services.secrets.add(credential)
+        self._key = digest(self._name, endpoint.credentials)[:8]
         api, batch = APIS[record.api][1](endpoint, services), None
         if record.id:
             batch = await api.get(record.id)
@@ -96,7 +116,8 @@ class Submission:
                 lines |= {id: line for id, line in part.lines.items() if id in wanted}
         record.ids, record.tries = list(lines), record.tries + 1
         record.after = await api.latest()
-        if not record.file:
+        if not record.file or record.key != self._key:
+            record.key, record.file = self._key, None
             await self._save(record)
             record.file = await api.upload(self._label, [*lines.values()])
         record.sent_at = time.time()
@@ -122,7 +143,7 @@ class Submission:
                 await self._save(record)
                 return batch
             possible = possible or ours is None
-        if not possible:
+        if not possible and record.key == self._key:
             record.sent_at = 0
         return None
 
@@ -131,9 +152,10 @@ class Submission:
             self._warn(record, fault.get("message"))
         wanted = {id async for id, stored in self._store.answers(record.ids) if stored is None}
         writes = []
-        async for id, answer in api.answers(batch):
+        async for named, answer in api.answers(batch):
+            id, _, limit = named.partition("_")
             if id in wanted:
-                answer.api = record.api
+                answer.api, answer.max_tokens = record.api, int(limit or 0)
                 writes.append(asyncio.create_task(self._store.put_answer(id, answer)))
             if len(writes) >= _WRITES_AT_ONCE:
                 await asyncio.gather(*writes)
@@ -147,14 +169,17 @@ class Submission:
         status = error.status if isinstance(error, Failure) else None
         passing = error.error("") if isinstance(error, Failure) else error
         final = not getattr(passing, "transient", False) or record.tries >= _TRIES
+        own = record.key in ("", self._key)
         record.denials = record.denials + 1 if status in (401, 404) else 0
-        denied = record.denials >= _DENIALS
+        denied = own and record.denials >= _DENIALS
+        if record.denials == _DENIALS and not own:
+            log.warning("the batch %s waits for a worker with the key that submitted it", record.id)
         if record.state == "collected":
             record.tries += 1
-            record.state = "closed" if final else "collected"
+            record.state = "closed" if (final and own) or record.tries > _TRIES else "collected"
         elif (final and not record.sent_at) or (record.id and denied and status == 404):
             self._warn(record, getattr(error, "message", error))
-            record.again = record.id is not None  # the key or the URL is another than it was
+            record.again = record.id is not None
             record.state, record.sent_at, record.id = "collected", 0, None
         self.locked_out = denied and status == 401
         await self._save(record)

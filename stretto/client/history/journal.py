@@ -139,7 +139,7 @@ def _is_foreign(event: HistoryEvent) -> bool:
 class _Draft:
     def __init__(self, start: Started, journal: Journal, carry: bool) -> None:
         self.result: Result[Any] | None = None
-        self._carry = carry
+        self._carry, self._batched = carry, journal.batched
         self.request = request = start.request
         self.lineage, self._histories = start.lineage, [start.history]
         self._asked: set[tuple[str, int]] = set()
@@ -169,7 +169,7 @@ class _Draft:
         context = (
             digest(self.request.values) if self.journal.answers or self.journal.offers else None
         )
-        fields = {"version": FORMAT, "spent": spent, "context": context}
+        fields = {"version": FORMAT, "spent": spent, "context": context, "batched": self._batched}
         fields |= {} if self._carry else {"carried": {}}
         fields["offers"] = [each for each in self.journal.offers if each.id not in self._settled]
         fields["messages"] = [
@@ -186,6 +186,8 @@ class _Draft:
             case CallStarted(kind, note) if kind not in FREE_KINDS:
                 self._unanswered[note.key] = record
                 self._asked.add((note.key, note.attempt))
+            case CallStarted("batch"):
+                self._batched = True
             case Continued(run_id):
                 self._histories.append(run_id)
             case CallEnded(kind, note, outcome) if kind not in FREE_KINDS:
@@ -249,6 +251,7 @@ class _Draft:
         if parent is None:  # a run of its own, which a flow started
             return
         journal.children[parent.key] = blob
+        self._batched |= child._batched
         if self._carry and child.result and child.result.status != "cancelled":
             spent = child.journal.spent + child.spent.get("", NOTHING)
             journal.carried[parent.key] = {"result": child.result, "spent": spent}

@@ -22,7 +22,7 @@ class Due(Data):
     """The deadline of a run or a map. Times are seconds since the epoch."""
 
     name: str
-    """The same after a resume."""
+    """The same after a resume. To `settle`, an empty one stands for all."""
     queue: str
     """The task queue whose workers submit its batches, and so have the keys."""
     span: float
@@ -74,6 +74,8 @@ class Lot(Data):
     parts: list[str] = []
     """The notes in the blob store that hold them."""
     rows: int = 0
+    capped: bool = False
+    """One of them is under a step's own budget."""
 
 
 class BatchWork(Data):

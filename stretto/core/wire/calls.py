@@ -88,8 +88,8 @@ class CallNote(Data):
     """Kept out of the run's events."""
     roomy: bool = False
     """The outcome may stay in history up to `MEDIUM`, not only `SMALL`."""
-    batch: Literal["", "gather", "take"] = ""
-    """Under `within=`: only write the request, or look first for a batch's answer to it."""
+    batch: Literal["", "gather", "take", "recall"] = ""
+    """Only write the request; or look first for a batch's answer; or even end that batch for it."""
     marks: list[LogEntry] = []
     needs: Needs = Needs()
     place: Place | None = None

@@ -82,6 +82,12 @@ class Ambient(Data):
     trial: Trial | None = None
     due: Due | None = None
     """Set where model calls may wait for a batch."""
+    batched: bool = False
+    """An earlier run may have left requests in one."""
+
+    @property
+    def batch(self) -> Literal["", "take", "recall"]:
+        return "take" if self.due and not self.due.direct else "recall" if self.batched else ""
 
     def model_for(self, own: str | None) -> str | None:
         return self.run_model or self.forced_model or own or self.model
@@ -279,6 +285,8 @@ class Journal(Data):
     """By this workflow and all under it."""
     charged: dict[str, Spend] = {}
     """The part of that under each step that has a budget."""
+    batched: bool = False
+    """It, or a workflow under it, has had requests for a provider's batch."""
     context: str | None = None
     """A digest of the `context=` under which the answers were given."""
     prior: str | None = None

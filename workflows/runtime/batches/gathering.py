@@ -156,6 +156,12 @@ class Batches:
             if child.held:
                 await child.held.aclose()
 
+    async def sweep(self) -> None:
+        """Ends and counts what earlier runs have left under deadlines that this one lacks."""
+        if self._run.journal.batched and not self._run.request.parent:
+            every = Due(name="", queue="", span=0, end=0, reserve=0)
+            await Submitter(self._run, every).settle(self._run.tally)
+
     def _due(self, step: _Step, span: float | None, plan: Plan, value: Value) -> Due | None:
         run, ambient, queue = self._run, step.ambient, workflow.info().task_queue
         due, now = ambient.due, run.log.now()
@@ -199,7 +205,9 @@ class Batches:
         about = {"key": key, "path": step.path, "needs": needs, "priced": ambient.priced}
         note = CallNote(run=run.id, lineage=run.lineage, batch="gather", **about)
         row = next((each for each in ambient.place.site.split(STEP) if each[:1] == ROW), "")
-        waiting = _Waiting(due, (turn, note), step.tally.model, row)
+        waiting = _Waiting(
+            due, (turn, note), step.tally.model, row, Lot(capped=bool(ambient.budgets))
+        )
         self._add(waiting)
         await run.open_work.follow(waiting.ended.wait(), waiting.ended.set)
 
@@ -279,7 +287,8 @@ class Batches:
                 else:
                     each.ended.set()
         count = len(rows) + sum(each.lot.rows for each in waiting)
-        return Lot(parts=list(dict.fromkeys(parts)), rows=count)
+        capped = any(each.lot.capped for each in waiting)
+        return Lot(parts=list(dict.fromkeys(parts)), rows=count, capped=capped)
 
     async def _round(self, due: Due, waiting: list[_Waiting], lot: Lot, *, resting: bool) -> None:
         if lot.parts and (submitter := self._submitters.get(due.name)):

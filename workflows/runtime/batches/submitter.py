@@ -13,7 +13,7 @@ from stretto.core.data.usage import Account
 from stretto.core.wire.batches import BATCHED, BatchWork, Due, Lot
 from stretto.core.wire.calls import CallNote, Outcome
 from stretto.core.wire.payloads import pack, unpack
-from stretto.workflows.runtime.budgets.tallies import Tally
+from stretto.workflows.runtime.budgets.tallies import Allowance, Tally
 from stretto.workflows.runtime.run import Run
 
 _SUBMISSIONS = 3
@@ -61,7 +61,18 @@ class Submitter:
         for seconds in (due.cutoff - due.poll - self._run.log.now(), due.poll):
             if seconds > 0 and not work.done():
                 await workflow.wait([work], timeout=seconds)
+        if not (work.done() or self._may_pay_twice(lot)):
+            await workflow.wait([work])
         self._show(-lot.rows)
+
+    def _may_pay_twice(self, lot: Lot) -> bool:
+        """Only the run's own budget can set aside what is reserved a second time."""
+        tally, name = self._run.tally, self._due.name
+        if lot.capped or (tally.caps and isinstance(tally, Allowance)):
+            return False
+        if all(tally.held.get(unit, 0) <= free for unit, free in tally.free().items()):
+            tally.owed.setdefault(name, dict(tally.held))
+        return name in tally.owed
 
     async def wind_down(self) -> None:
         """Waits for batches that were cancelled for time, to count what was paid twice."""
@@ -79,6 +90,8 @@ class Submitter:
             async with self._planning:
                 spend = (await perform(self._run, self._due, "settle")).spend
             tally.add(Account(total=spend, fresh=spend))
+            if not spend.usage.estimated:
+                self._run.tally.owed.pop(self._due.name, None)
 
     async def _submit(self, lot: Lot) -> None:
         for _ in range(_SUBMISSIONS):

@@ -33,6 +33,8 @@ class Tally:
         self.caps = amounts(budget)
         self.held: Amounts = {}
         """For calls in flight and for child workflows."""
+        self.owed: dict[str, Amounts] = {}
+        """By deadline: what a batch that was given up for time may yet cost."""
         self.owner = owner
         self.account = _EMPTY
         self.on_change: Callable[[], None] | None = None
@@ -83,6 +85,8 @@ class Tally:
 
     def left(self) -> Amounts:
         spent, paid = amounts(self.spent), amounts(self.earlier + self.account.fresh)
+        for owed in self.owed.values():
+            paid = {unit: amount + owed.get(unit, 0) for unit, amount in paid.items()}
         return {unit: cap - max(spent[unit], paid[unit]) for unit, cap in self.caps.items()}
 
     def free(self) -> Amounts:

@@ -66,7 +66,9 @@ def test_the_end_of_a_run_and_show_say_what_batching_saved(models, cli, tmp_path
         assert "\n  Batching saved $0.0050.\n" in said
 
 
-def test_a_batch_that_never_ends_gives_way_to_direct_calls(models, cli, command, tmp_path):
+def test_a_batch_that_never_ends_gives_way_to_direct_calls(
+    models, spawn, cli, command, tmp_path, id
+):
     late = Gate()
 
     async def answer(request):
@@ -76,11 +78,15 @@ def test_a_batch_that_never_ends_gives_way_to_direct_calls(models, cli, command,
         return Say(f"{request.prompt}+", until=late if request.batched else None)
 
     models.on("*", answer).batches.slow_cancel = True
-    # One row, since so short a deadline doesn't wait long for a second to join its batch.
-    done = cli(*command(GPT, "1m", rows="a"))
+    # The short deadline comes only once the batch is there, however long that takes.
+    first = spawn(*command(GPT, "6h", rows="a"))
+    assert any("1 waiting at the provider, due by " in line for line in first.stderr)
+    models.wait_for_sync(lambda: models.batches and models.batches[0].polls, 90)
+    first.kill()
+    first.wait()
+    done = cli("resume", id, "--within", "1m", "--json")
     assert outputs(tmp_path) == ["a++"]
     assert [batch.status for batch in models.batches] == ["cancelled"]
     assert len([request for request in models.requests if request.finished]) == 3
     usage = json.loads(done.stdout)["usage"]
     assert usage["estimated"] or usage["cost_usd"] == pytest.approx(models.bill)
-    assert "1 waiting at the provider, due by " in done.stderr
