@@ -44,9 +44,9 @@ class Column:
 
     @staticmethod
     def of(hint: Any) -> "Column | None":
-        """None for text, and where a validator may have its own way of reading a cell."""
+        """None where a validator may have its own way of reading a cell."""
         bare, *notes = get_args(hint) if get_origin(hint) is Annotated else [hint]
-        if hint in (str, Any) or reach(bare).code:
+        if hint is Any or reach(bare).code:
             return None
         if any(isinstance(n, VALIDATORS) and not isinstance(n, AfterValidator) for n in notes):
             return None
@@ -59,6 +59,8 @@ class Column:
 
     def read(self, cell: Json, *, decimal_point: bool) -> Json:
         """Raises `ValueError`. With `decimal_point`, 1.234 is a fraction by default."""
+        if self._hint is str and isinstance(cell, str):
+            return cell
         readings = self._readings(cell)
         if len(set(readings.values())) > 1:
             by_default = decimal_point and "." in cell and "." in readings and self._kind is not int

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import PydanticUserError
 
-from stretto.batch.cells import Column
+from stretto.batch.cells import Column, plain_type
 from stretto.core.code.hints import adapter, fields_of
 from stretto.core.data.errors import UsageError, suggest
 from stretto.core.data.files import File
@@ -37,12 +37,15 @@ class Columns:
         self.needed: list[tuple[str, ...]] = []
         """The keys of each field that a row must have."""
         own = _read_by_validators(input_type)
+        self._takes_null = schema.get("type", "null") == "null" or "*" in own
+        coerces = getattr(input_type, "model_config", {}).get("coerce_numbers_to_str")
         for name, (hint, keys) in ((self._fields and fields_of(input_type)) or {}).items():
             if key := next((key for key in keys if key in self._fields), None):
                 self._names.setdefault(bare(name), key)
                 if key in self._required and "*" not in own:
                     self.needed.append((key, *keys))
-                if not own & {name, "*"} and (column := Column.of(hint)):
+                loose = coerces and plain_type(hint) is str
+                if not (loose or own & {name, "*"}) and (column := Column.of(hint)):
                     self.typed[key] = column
 
     def name(self, heading: str) -> str:
@@ -62,8 +65,14 @@ class Columns:
                 row[name] = None if {"type": "null"} in field.get("anyOf", ()) else cell
         return row
 
-    def read(self, row: dict[str, Json], place: str) -> dict[str, Json]:
+    def read(self, row: Json, place: str) -> Json:
         """The row with its numbers and dates written plainly. Raises `UsageError`."""
+        if row is None and not self._takes_null:
+            raise UsageError(
+                f"{place} is null, which the step doesn't take. Fill it in, or drop it."
+            )
+        if not isinstance(row, dict):
+            return row
         for keys in self.needed:
             if row.keys().isdisjoint(keys):
                 raise UsageError(

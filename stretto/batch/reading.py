@@ -36,8 +36,10 @@ def read_rows(path: Path, key: str | None, columns: Columns) -> Rows:
     A row has no key unless `key` names one, or it is a file. Raises `UsageError`.
     """
     try:
-        rows = _limited(_rows(path, key, columns), path)
-        yield from _typed(rows, path, columns) if columns.typed or columns.needed else rows
+        rows, unit = _limited(_rows(path, key, columns), path), unit_of(path)
+        for number, name, row in _seen(rows, columns) if columns.typed else rows:
+            place = f"{path}, {unit} {number}" + f" ({name})" * (unit == "file")
+            yield number, name, columns.read(row, place)
     except OSError as error:
         name = error.filename or path
         raise UsageError(f"can't read {name}: {error.strerror}. Check the path.") from None
@@ -109,20 +111,17 @@ def _limited(rows: Rows, path: Path) -> Rows:
         yield row
 
 
-def _typed(rows: Rows, path: Path, columns: Columns) -> Rows:
+def _seen(rows: Rows, columns: Columns) -> Rows:
     """Goes through them twice, as a cell's last neighbour may say how it is to be read."""
     with tempfile.TemporaryFile() as spool:
-        count, unit = 0, unit_of(path)
+        count = 0
         for row in rows:
             count += 1
             pickle.dump(row, spool)
             for name, column in columns.typed.items() if isinstance(row[2], dict) else ():
                 column.see(row[2].get(name))
         spool.seek(0)
-        for _ in range(count):
-            number, key, cells = pickle.load(spool)
-            place = f"{path}, {unit} {number}" + f" ({key})" * (unit == "file")
-            yield number, key, columns.read(cells, place) if isinstance(cells, dict) else cells
+        yield from (pickle.load(spool) for _ in range(count))
 
 
 def _list(path: Path) -> list[Json] | None:

@@ -97,17 +97,19 @@ class Results:
         self._file.close()
 
     def _line(self, index: int) -> bytes:
+        """As it was written, whatever an editor has made of its ends."""
         self._file.seek(self._places[index])
-        return self._file.readline()
+        return self._file.readline().removeprefix(b"\xef\xbb\xbf").strip() + b"\n"
 
     def _written(self) -> Iterator[tuple[int, dict[str, Json]]]:
         place = self._file.seek(0)
         for number, line in enumerate(self._file, 1):
-            cut_short = not line.endswith(b"\n") and b'{"key":'.startswith(line[:7])
-            if line.strip(b"\0 \r\n") and not cut_short:
+            if line.strip(b"\0 \r\n"):
                 try:
                     row = json.loads(line)
                 except ValueError:
+                    if set(line).isdisjoint(b"\r\n") and b'{"key":'.startswith(line[:7]):
+                        return  # a crash has cut it short
                     row = None
                 if not isinstance(row, dict) or row.keys() != set(_FIELDS):
                     raise UsageError(

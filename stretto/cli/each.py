@@ -253,13 +253,17 @@ def _versions(plan: Plan) -> list[Any]:
     return [plan.fingerprint, code, *map(_versions, parts(plan))]
 
 
-def _foreseen(estimate: Estimate) -> str:
+def _foreseen(estimate: Estimate, seen: int) -> str:
     facts = [f"cost {dollars(estimate.cost_usd)}"]
     if estimate.low is not None:
         facts[0] += f" ({dollars(estimate.low)} to {dollars(estimate.high)}, 9 times in 10)"
     if estimate.seconds:
         facts.append(f"{duration(estimate.seconds)} more, unless a rate limit holds it up")
-    return f"Estimate for all {counted(estimate.rows, 'row')}: {', '.join(facts)}."
+    text = f"Estimate for all {counted(estimate.rows, 'row')}: {', '.join(facts)}."
+    if estimate.low is not None and seen < estimate.rows:  # it meets commoner ones 9 times in 10
+        rare = f"a kind of row rarer than 1 in {1 / (1 - 0.1 ** (1 / seen)):,.0f}"
+        text += f"\n  It may have missed {rare}; a larger --sample narrows that."
+    return text
 
 
 def _ending(result: Result[Any], unfinished: int, seconds: float, out: Path, again: str) -> str:
@@ -269,7 +273,7 @@ def _ending(result: Result[Any], unfinished: int, seconds: float, out: Path, aga
     text = f"{', '.join(facts)}; {seconds:.1f} s, cost {dollars(result.usage.cost_usd)}: {out}"
     text += savings(result)
     if estimate := result.estimate:
-        text += f"\n{_foreseen(estimate)}"
+        text += f"\n{_foreseen(estimate, completed)}"
     if result.error is None:
         return f"{text}\n  To run the rest: {again}" if estimate and estimate.rows > rows else text
     if result.error.kind == "changed":  # it names both ways on

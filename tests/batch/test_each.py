@@ -255,3 +255,30 @@ async def test_results_as_csv_hold_no_formula_and_resume(client, files, tmp_path
     with pytest.raises(UsageError, match="has been edited"):
         await resume_each(client, id, step=judge)
     assert out.read_text() == "my notes"
+
+
+@pytest.mark.parametrize("row", ['{"text": null, "note": ""}', '{"text": 5, "note": ""}', "null"])
+async def test_what_is_no_text_in_a_text_field_stops_the_batch(client, tmp_path, row):
+    @step
+    def read(text: str, note: str | None) -> str:
+        return text
+
+    (each := tmp_path / "in.jsonl").write_text(f'{{"text": "a", "note": null}}\n{row}\n')
+    with pytest.raises(UsageError, match=r"line 2.*null|line 2.*valid string"):
+        await run_each(client, read, each=each, out=tmp_path / "out.jsonl")
+
+
+@pytest.mark.parametrize(
+    "saved", [lambda text: "\ufeff" + text.replace("\n", "\r\n"), str.rstrip], ids=["crlf", "end"]
+)
+async def test_an_out_file_that_an_editor_saved_loses_no_line(client, files, id, saved):
+    await run_each(client, triage, id=id, **files)
+    first, _, last = (text := files["out"].read_text()).splitlines(keepends=True)
+    files["out"].write_text(saved(noted := text.replace('"THREE"', '"THREE","note":"mine"')))
+    with pytest.raises(UsageError, match="line 3 is not a result"):
+        await resume_each(client, id)
+    assert files["out"].read_bytes() == saved(noted).encode()
+
+    files["out"].write_text(saved(text))
+    assert await resume_each(client, id, detach=True) == 0
+    assert files["out"].read_bytes() == (first + last).encode()

@@ -203,3 +203,12 @@ def test_each_file_of_a_folder_or_glob_is_a_row(tmp_path):
     assert [file.path for file in rows_of(folder / "**/*.md", File)] == ["b.md", "sub/c.md"]
     with pytest.raises(UsageError, match=r"d\.png is not UTF-8 text"):
         rows_of(folder, str)
+
+
+def test_a_class_that_takes_numbers_as_text_gets_them(tmp_path):
+    class Loose(BaseModel, coerce_numbers_to_str=True):
+        id: str
+        other: str | None
+
+    (path := tmp_path / "a.jsonl").write_text('{"id": 1, "other": 2}')
+    assert rows_of(path, Loose) == [{"id": 1, "other": 2}]

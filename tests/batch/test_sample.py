@@ -40,6 +40,7 @@ def test_a_resume_runs_only_the_rest(file_is_gone, cli, project, models, id):
         {"rows": 60, "cost_usd": 0.6, "low": 0.6, "high": 0.6}
     )
     assert f"To run the rest: stretto resume {id}" in ran.stderr
+    assert "rarer than 1 in 3; a larger --sample" in ran.stderr
     assert [(key - 1) // 10 for key in keys(project / "out.jsonl")] == list(range(6))
 
     if file_is_gone:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from stretto.batch.cells import BY_VALUE, Column
+from stretto.batch.cells import BY_VALUE, Column, plain_type
 from stretto.batch.columns import Columns, bare
 from stretto.batch.reading import read_rows, unit_of
 from stretto.client.connection import Connection
@@ -26,22 +26,22 @@ MAX_RUNS = 500
 
 
 async def given_cases(
-    connection: Connection, given: Given, step: Step[Any, Any], expect: str | None, kind: Any
+    connection: Connection, given: Given, step: Step[Any, Any], expect: str | None, hint: Any
 ) -> list[Case]:
-    """`kind` is the type of what is expected. Raises `UsageError`."""
+    """`hint` is the type of what is expected. Raises `UsageError`."""
     columns, names, cases = Columns(step.input_type), Names(), []
     if expect and any(bare(expect) == bare(keys[0]) for keys in columns.needed):
         raise UsageError(f'"{step.name}" needs "{expect}" as input, so that can\'t be expected.')
-    rows, column = list(_rows(given, expect, columns)), Column(kind)
+    rows, column = list(_rows(given, expect, columns)), Column(kind := plain_type(hint))
     if not 0 < len(rows) <= MAX_ROWS:
         raise UsageError(f"there are {len(rows):,} cases. Give 1 to {MAX_ROWS:,}.")
     for _, expected, _ in rows:
         column.see(expected)
     for name, expected, row in rows:
         if expect:
-            if expected == "":
+            if expected == "" or (expected is None and hint is kind is not Any):
                 raise UsageError(f'{name} has nothing in "{expect}". Fill it in, or drop the case.')
-            if kind in BY_VALUE:
+            if kind in BY_VALUE and expected is not None:
                 try:
                     expected = column.read(expected, decimal_point=columns.decimal_point)
                 except ValueError as error:
@@ -50,7 +50,7 @@ async def given_cases(
             if not (row := {k: cell for k, cell in row.items() if bare(str(k)) not in hidden}):
                 raise UsageError(f'{name} has only "{expect}". Add a column with the input.')
         if step.input_type in (str, int, float) and isinstance(row, dict) and len(row) == 1:
-            [row] = row.values()
+            row = columns.read(next(iter(row.values())), name)
         value = await connection.blobs.put_value(row)
         id = names.unkeyed(value.key)
         cases.append(Case(id=id, name=name, input=value, expected=to_json(expected), salt=id))

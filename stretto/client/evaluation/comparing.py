@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
+from unicodedata import normalize
 
 from stretto.batch.cells import BY_VALUE, plain_type
 from stretto.batch.columns import bare
@@ -33,10 +34,10 @@ def field_of(
 
 
 def type_of(step: Step[Any, Any], field: str | None) -> Any:
-    kind = plain_type(step.output_type)
+    hint = step.output_type
     for name in field.split(".") if field else ():
-        kind = plain_type(_typed_fields(kind).get(name, Any))
-    return kind
+        hint = _typed_fields(plain_type(hint)).get(name, Any)
+    return hint
 
 
 def part(output: Json, field: str | None, missing: Any = None) -> Json:
@@ -48,13 +49,13 @@ def part(output: Json, field: str | None, missing: Any = None) -> Json:
 def same(a: Json, b: Json, kind: Any = Any) -> bool:
     """Case and spacing don't count in text. Other text is read as the type that it must match."""
     with suppress(ValueError):
-        if kind in BY_VALUE:
+        if (kind := plain_type(kind)) in BY_VALUE:
             return bool(validated(a, kind) == validated(b, kind))
         if isinstance(a, str) != isinstance(b, str):
             text, value = (a, b) if isinstance(a, str) else (b, a)
             return same(value, validated(text.strip(), type(value)))
     if isinstance(a, str) and isinstance(b, str):
-        return a.casefold().split() == b.casefold().split()
+        return normalize("NFC", a).casefold().split() == normalize("NFC", b).casefold().split()
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
     if isinstance(a, list) and isinstance(b, list):

@@ -105,7 +105,7 @@ class Names:
         field = field_key(row, origin, field)
         if not isinstance(row, dict) or field not in row:
             known = suggest(field, row) if isinstance(row, dict) else " It is not an object."
-            raise self._refusal(place, f'has no field "{field}" to be its key.{known}')
+            raise self._refusal(place, f'has no field "{field}".{known}')
         return row[field]
 
     def keyed(self, given: Json, place: int) -> tuple[Key, str]:

@@ -639,3 +639,23 @@ async def test_a_run_that_was_batched_is_free_and_is_compared_at_the_full_price(
     found = await client.evaluate(parity, runs=[id], models=["openai:good", "openai:poor"])
     assert [(each.cost_usd, each.paid_usd) for each in found.variants] == [(0.01, 0), (0.01, 0.01)]
     assert [call.batched for call in models.requests] == [True, False]
+
+
+async def test_a_null_is_expected_only_of_what_can_be_null(client, models):
+    class Found(BaseModel):
+        name: str
+        fee: float | None
+
+    @step(read_only=True)
+    def find(text: str) -> Found:
+        return Found(name="Zoe\u0308", fee=None)
+
+    for case, cause in [
+        ({"text": "a", "name": None}, 'case 1 has nothing in "name"'),
+        ({"text": None, "name": "a"}, "case 1 is null"),
+    ]:
+        with pytest.raises(UsageError, match=cause):
+            await client.evaluate(find, [case], expect="name")
+    for name, right in [("fee", None), ("name", "zo\xeb")]:
+        found = await client.evaluate(find, [{"text": "a", name: right}], expect=name)
+        assert scores(found) == [("find", 1)]
