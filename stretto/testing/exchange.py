@@ -80,7 +80,7 @@ async def _in_batch(
     api = BY_ENDPOINT[url.rpartition("/")[2]]
     try:
         (request := _request(http, api, body, time.time())).batched = True
-        refusal = _admit(request, script, id.partition("-")[0], strict)
+        refusal = _admit(request, script, id.partition("-")[2].partition("_")[0], strict)
     except _MALFORMED as error:
         return 400, api.error(Fail(400, f"malformed request: {error!r}"))
     reply, uses = _parts(refusal or await script.reply_to(request))

@@ -1,5 +1,6 @@
 """Takes a person's messages to the agents that are at work, or keeps them for the next one."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 from temporalio import workflow
@@ -31,7 +32,8 @@ class Inbox:
         self, request: RunRequest, journal: Journal, messaging: Messaging, log: EventLog
     ) -> None:
         self._parent, self._messaging, self._log = request.parent, messaging, log
-        self._count = len(journal.messages)
+        self._count, self._decided = len(journal.messages), journal.decisions
+        self._given_back: dict[int, str] = {}
         self.held = [*filter(None, self._parent.messages if self._parent else journal.messages)]
         self.listeners: list[Listener] = []
         self.children: dict[str, tuple[str, Plan]] = {}
@@ -57,6 +59,13 @@ class Inbox:
             if mine or (last and not self._may_come(self._plan, message.to, last)):
                 listener.take(message)
                 self._taken(message.number)
+
+    def give_back(self, giver: str, messages: Iterable[UserMessage]) -> None:
+        """But for those that another agent had from this one in an earlier run or history."""
+        for message in messages:
+            if (key := f"{giver}/passed on {message.number}") not in self._decided:
+                self._given_back[message.number] = key
+                self.held.append(message)
 
     def for_child(self, path: str, plan: Plan) -> list[UserMessage]:
         return [message for message in self.held if self._goes_down(message, path, plan)]
@@ -106,6 +115,8 @@ class Inbox:
     def _taken(self, number: int) -> None:
         self.held = [message for message in self.held if message.number != number]
         self._log.add("message_taken", "", "", {"number": number})
+        if key := self._given_back.pop(number, None):
+            self._log.add("decision", "", "", {"key": key, "value": True})
         if self._parent:
             self._messaging.tell(parent_id(), "taken", number)
 

@@ -36,7 +36,7 @@ async def through_batch(model: str, route: Endpoint, draft: Answer, body: bytes)
     """None where the request must be sent directly."""
     call, request = draft.call, draft.api.request
     asked = [call.note.key, *call.note.needs.depends.values(), model, route.base]
-    id = f"{digest(asked)}-{digest(call.note.lineage)[:12]}"
+    id = f"{digest(asked)}-{call.idempotency_key}"
     if call.note.batch == "gather":
         api = next((name for name, (kind, _) in APIS.items() if kind is route.api), None)
         if api is None or route.base in call.services.get(NoBatchApi):

@@ -18,11 +18,10 @@ class Steering:
         self._key = scope.run.key("steering", scope.ambient.salt, scope.path)
         self._unread: dict[int, tuple[UserMessage, int | None]] = {}
         """By their place in its record, each with the turn at which an earlier run read it."""
-        self._fresh: list[UserMessage] = []
         self.turn, self._owed, self._arrival = 0, False, asyncio.Future[None]()
         while told := scope.run.journal.decisions.get(f"{self._key}/{len(self._unread)}"):
             self._unread[len(self._unread)] = UserMessage(**told[0]), told[1]
-        self._known = [message.number for message, _ in self._unread.values()]
+        self._known = {message.number: message for message, _ in self._unread.values()}
 
     def __enter__(self) -> Self:
         self._inbox.listeners.append(self)
@@ -31,14 +30,13 @@ class Steering:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._inbox.listeners.remove(self)
         if error:  # whoever stands in for it needs them too
-            self._inbox.held += self._fresh
+            self._inbox.give_back(self._key, self._known.values())
 
     def take(self, message: UserMessage) -> None:
         if message.number not in self._known:
-            self._fresh.append(message)
             self._unread[len(self._known)] = message, None
             self._record(len(self._known), message, None)
-            self._known.append(message.number)
+            self._known[message.number] = message
             self._scope.emit("message_delivered", number=message.number, text=message.text)
             if not self._arrival.done():
                 self._arrival.set_result(None)

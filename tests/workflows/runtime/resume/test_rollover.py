@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from temporalio import workflow
 
-from stretto import Agent, Budget, RunFailed, ask, compose, flow, race, step
+from stretto import Agent, Budget, RunFailed, ask, compose, failover, flow, race, step
 from stretto.client.history.histories import LiveHistories, start_of
 from stretto.client.history.progress import progress
 from stretto.client.replay import replay_export
@@ -207,6 +207,37 @@ async def test_a_run_is_cancelled_and_resumed_in_its_fresh_history(client, model
     assert (await failure(handle.result())).status == "cancelled"
     models.on("slow", "at last")
     assert ((await client.resume(id, job)).text, len(done)) == ("at last", 12)
+
+
+async def test_a_stand_in_gets_what_was_read_in_an_earlier_history_and_no_later_agent_does(
+    client, models
+):
+    def reply(request):
+        made = sum(role == "tool" for role, _ in request.messages)
+        if request.model == "first" and made == 15:
+            return Fail(503)
+        return Use("note", {"text": str(made)}) if made < 15 else "done"
+
+    def heard(model):
+        return [text for role, text in models.calls(model)[-1].messages[1:] if role == "user"]
+
+    @step
+    async def sent(text):
+        await go.wait()
+        return text
+
+    go = asyncio.Event()
+    first, second = (
+        Agent(name, model=f"openai:{name}", tools=[note], max_turns=100)
+        for name in ("first", "second")
+    )
+    models.on("first", reply).on("second", reply)
+    handle = await client.start(compose("job", sent, failover("either", [first, second]), a), "x")
+    await handle.send("in French")
+    go.set()
+    assert (await handle.result()).unread == []
+    assert [*map(heard, ("first", "second", "a"))] == [["in French"], ["in French"], []]
+    await histories(client, handle.id, 3)
 
 
 async def test_messages_are_read_once_and_a_question_keeps_its_deadline(client, models, id):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from stretto import Agent, UsageError, compose, connect, failover, flow, pipeline, race, step
-from stretto.testing import Fail, Gate, Say, Use
+from stretto.testing import Fail, Gate, Say, Stall, Use
 
 
 def look(topic: str) -> str:
@@ -255,3 +255,17 @@ async def test_one_that_no_agent_came_for_is_reported_and_kept(client, models, e
     models.on("a", "ok")
     assert not (await client.resume(id, compose("maybe", a), on_approval=lambda _: True)).unread
     assert said(models.requests[0]) == ["anyone?"]
+
+
+async def test_a_stand_in_gets_what_was_read_before_a_resume(client, models, called, failure, id):
+    held, either = Gate(), failover("s", [a, b])
+    models.on("a", [Say(until=held), LOOK], Stall(), Fail(503))
+    models.on("b", lambda request: request.prompt)
+    handle = await client.start(either, "go", id=id)
+    await called("a")
+    await handle.send("stop")
+    held.open()
+    await called("a", 2)
+    await handle.cancel()
+    await failure(handle.result())
+    assert (await client.resume(id, either)).text == "stop"
