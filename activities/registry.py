@@ -17,6 +17,7 @@ from stretto.activities.functions.skills import read_skill
 from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.deliveries import Deliveries, Handler
 from stretto.activities.runtime.services import Services
+from stretto.activities.runtime.strays import find_strays
 from stretto.activities.today import Today, look_up
 from stretto.activities.turns.transcripts import Transcripts
 from stretto.core.data.plain import Json
@@ -77,6 +78,7 @@ HANDLERS: dict[calls.CallKind, tuple[type[BaseModel], Handler]] = {
     "turn": (TurnReport, _report),
     "load": (calls.BlobLoad, _load),
     "carry": (Carry, _carry),
+    "strays": (Carry, find_strays),
     "today": (Lookup, look_up),
 }
 

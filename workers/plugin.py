@@ -173,6 +173,10 @@ class WorkerHost(Interceptor):
     def abort(self, call: str) -> None:
         self.loop.call_soon_threadsafe(lambda: self._services.get(Deliveries).abort(call))
 
+    def may_have_strays(self, run_id: str, lineage: str) -> bool:
+        trail = self._services.get(Deliveries).trails.get(run_id)
+        return bool(trail and trail.may_have_strays(lineage))
+
     @activity.defn(name=REHEARSAL)
     async def rehearse(self, id: str, given: RawValue) -> RawValue:
         from stretto.workers.rehearsal import rehearse

@@ -214,6 +214,7 @@ def _index(step: str) -> None:
 async def _close(run: Run, calls: Calls, result: Result[Any], changes: list[Change]) -> RawValue:
     closing = run.budgets.close()
     await run.open_work.tie_up()
+    await calls.charge_strays()
     await calls.batches.sweep()
     if result.status == "completed" and not run.request.parent:
         result.unread = run.inbox.close()

@@ -181,6 +181,12 @@ class Deliveries:
         else:
             self._heartbeats.expect_cancellation(name)
 
+    async def cut_off(self, name: str) -> None:
+        """Ends a call that no activity has come for, and waits for its receipt."""
+        if (running := self._running.get(name)) and running.trail:
+            running.abort(recorded=True)
+            await asyncio.wait([running.task], timeout=2 * PUTTING_AWAY)
+
     def hand_back(self) -> None:
         """Stop every call, for Temporal to deliver to another worker."""
         self._closing = True

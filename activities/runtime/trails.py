@@ -41,7 +41,7 @@ class Trail:
         """Tells the workflow's current task from those before it, which were committed."""
         self._blobs, self._history = blobs, info.original_execution_run_id
         self._calls: dict[str, tuple[int | None, CallKind, CallNote]] = {}
-        self._unread, self._unwritten, self._lineage = True, False, ""
+        self._unread, self._unwritten, self._kept, self._lineage = True, False, False, ""
         self._writing = asyncio.Lock()
 
     def add(self, kind: CallKind, note: CallNote) -> None:
@@ -55,6 +55,15 @@ class Trail:
     def keep(self, kind: CallKind, note: CallNote) -> None:
         """For a call that may be missing even from a task that is committed."""
         self._calls[note.key] = None, kind, note
+        self._kept = self._unwritten = True
+
+    def may_have_strays(self, lineage: str) -> bool:
+        """Blocks. A trail that this object hasn't written is of a task that may have failed."""
+        if self._kept or not self._unread or self._blobs.store.remote:
+            return self._kept
+        with contextlib.suppress(StoreFailed):
+            return self._blobs.store.read(_key(lineage, self._history)) is not None
+        return False
 
     async def write(self, *, synced: bool = False) -> None:
         """Calls that were added together share one write. Only a `synced` one raises."""

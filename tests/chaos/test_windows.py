@@ -5,8 +5,8 @@ from contextlib import suppress
 import pytest
 import temporalio.bridge.worker
 
-from stretto import Agent, connect, pipeline, step
-from stretto.testing import Stall, Use
+from stretto import Agent, connect, pipeline, race, step
+from stretto.testing import Gate, Say, Stall, Use
 
 TOKENS = 5
 """The output of each scripted answer."""
@@ -27,6 +27,7 @@ def pay(text: str) -> str:
 
 a, b = Agent("a", model="openai:a", tools=[post, pay]), Agent("b", model="openai:b")
 both = pipeline("both").step(a).step(b)
+rivals = race("rivals", [Agent("quick", model="openai:quick"), both])
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,7 @@ async def caller(request, client, home, models, standing_worker):
         yield client
         return
     async with (
-        standing_worker([a, both]) as queue,
+        standing_worker([a, both, rivals]) as queue,
         connect(home=home, settings=models.settings, task_queue=queue) as opened,
     ):
         yield opened
@@ -129,11 +130,37 @@ async def test_a_call_of_a_task_that_a_cancel_overtakes_is_kept_for_the_resume(
 
     models.on("a", "from a").on("b", "from b")
     fail_task(b"both/b", meanwhile)
-    await failure(caller.run(both, "go", id=id))
+    cancelled = await failure(caller.run(both, "go", id=id))
+    assert cancelled.usage.output_tokens == len(models.requests) * TOKENS
     result = await caller.resume(id, both)
     assert result.text == "from b"
     assert [request.model for request in models.requests if request.finished] == ["a", "b"]
-    assert result.usage.output_tokens >= 2 * TOKENS
+    assert result.usage.output_tokens == 2 * TOKENS
+
+
+@pytest.mark.parametrize("loser", ["from b", Stall("from")], ids=["answered", "in flight"])
+async def test_a_loser_that_only_a_failed_task_started_is_charged(
+    caller, models, fail_task, plain, history, eventually, id, loser
+):
+    async def has_won():
+        run = await plain.get_workflow_handle(id).describe()
+        return not run.raw_description.pending_activities
+
+    async def meanwhile():
+        await until(models, lambda: models.calls("b"))
+        await answered(models, 1 + (loser == "from b"))
+        gate.open()
+        await eventually(has_won)
+
+    models.on("quick", Say("won", until=(gate := Gate()))).on("a", "from a").on("b", loser)
+    fail_task(b"both/b", meanwhile)
+    result = await caller.run(rivals, "go", id=id)
+    assert result.text == "won"
+    if loser == "from b":
+        assert result.usage.output_tokens == len(models.requests) * TOKENS
+    else:
+        assert result.usage.estimated == bool(models.calls("b"))
+    await history(id)
 
 
 async def test_without_a_cache_an_effect_waits_for_its_approval_and_nothing_is_repeated(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -20,11 +21,11 @@ from temporalio.exceptions import (
 
 from stretto.core.data.errors import ErrorInfo, StepError
 from stretto.core.data.plain import Json
-from stretto.core.data.usage import Account
+from stretto.core.data.usage import NOTHING, Account
 from stretto.core.wire.calls import ELSEWHERE, BlobLoad, CallKind, CallNote, LocalCall, Outcome
 from stretto.core.wire.payloads import pack, unpack
 from stretto.core.wire.reuse import Needs
-from stretto.core.wire.runs import PRIVATE_QUEUE, Ambient
+from stretto.core.wire.runs import PRIVATE_QUEUE, Ambient, Carry
 from stretto.workflows.runtime.batches.gathering import Batches
 from stretto.workflows.runtime.budgets.reservations import Release
 from stretto.workflows.runtime.budgets.tallies import Tally
@@ -81,6 +82,7 @@ class Calls:
         self._asked = self._local_in_a_row = 0
         self._recorded = 0
         """How many of the log's decisions are known to be in history."""
+        self._charged: set[str] = set()
 
     async def pause(self) -> None:
         """Go on in the next workflow task: one that computes for 2 s counts as deadlocked."""
@@ -175,6 +177,19 @@ class Calls:
                 await workflow.sleep(outcome.retry_in, summary=f"retry {scope.path}")
             attempt += 1
 
+    async def charge_strays(self) -> None:
+        """At the close: calls that only a failed task, or a command that was taken back, began."""
+        run, info = self._run, workflow.info()
+        # Only the worker knows that there may be some, so a marker tells a replay.
+        ask = workflow.unsafe.is_replaying() or host().may_have_strays(info.run_id, run.lineage)
+        if ask and workflow.patched("stretto.strays"):
+            with suppress(StepError):  # a resume counts them too
+                found = await self.free_call("strays", Carry(run_id=info.original_execution_run_id))
+                for name in sorted(found.keys() - self._charged):
+                    stray, known = Outcome(**found[name]), run.journal.calls.get(name)
+                    if not (known and known.depends == stray.depends):
+                        run.tally.add(Account(total=stray.spend, fresh=stray.spend))
+
     async def check_history(self) -> None:
         info = workflow.info()
         if (
@@ -224,7 +239,7 @@ class Calls:
         *,
         local: bool = False,
     ) -> Outcome:
-        if self._run.open_work.closing and kind != "turn":
+        if self._run.open_work.closing and kind not in ("turn", "strays"):
             raise asyncio.CancelledError
         if rehearsal := host().rehearsal:
             return rehearsal.perform(kind, request, note)
@@ -277,6 +292,8 @@ class Calls:
                     scope.tally.await_bills(-1)
             if scope and kind != "mcp_tools":
                 scope.tally.add(Account(total=outcome.spend, fresh=outcome.spend, made=1))
+                if not outcome.error or outcome.spend != NOTHING:
+                    self._charged.add(note.key + f"/{note.attempt}" * bool(outcome.error))
             if release:  # only now, since a cancelled call spends until it has ended
                 release(outcome)
             return outcome

@@ -39,6 +39,9 @@ class Host(Protocol):
     def abort(self, call: str) -> None:
         """Stop this call now if it runs here, rather than at its next heartbeat."""
 
+    def may_have_strays(self, run_id: str, lineage: str) -> bool:
+        """Whether a call may have had a head start that this workflow's history lacks."""
+
     def span(self, run: str, path: str, plan: Plan) -> AbstractContextManager[None]:
         """Traces a step, if this worker traces."""
 

@@ -194,6 +194,8 @@ class _Draft:
                 self._ended(note, outcome, kind == "model" or kind == "function")
                 if outcome.error is None or outcome.origin not in (None, "aborted"):
                     del self._unanswered[note.key]
+                elif outcome.spend == NOTHING:  # its head start may have cost something
+                    self._asked.discard((note.key, note.attempt))
             case LogEntry(type="decision", data=decision):
                 journal.decisions[decision["key"]] = decision["value"]
                 journal.carried.setdefault(decision["key"])
@@ -237,7 +239,8 @@ class _Draft:
                 receipt = await blobs.noted(receipt_key(note.lineage, note.key))
                 outcome = Outcome.model_validate_json(receipt)
                 new = outcome.error is None and not (known and known.depends == outcome.depends)
-                if new or (outcome.error and (note.key, note.attempt) not in self._asked):
+                own = any(outcome.is_of(run_id, note.attempt) for run_id in self._histories)
+                if new or (own and (note.key, note.attempt) not in self._asked):
                     self._ended(note, outcome, True)
                 if outcome.depends:
                     self._started(note, outcome.effect)

@@ -27,10 +27,11 @@ CallKind = Literal[
     "turn",
     "batch",
     "unclaimed",
+    "strays",
 ]
 """Each is the activity type `stretto.<kind>`."""
 
-FREE_KINDS = ("prices", "load", "today", "check", "keep", "turn", "batch")
+FREE_KINDS = ("prices", "load", "today", "check", "keep", "turn", "batch", "strays")
 """The kinds that are free and safe to repeat, so nothing remembers them."""
 
 ELSEWHERE = "elsewhere"
@@ -131,6 +132,10 @@ class Outcome(Data):
     """How long its work took, if that succeeded."""
     stale: bool = False
     """An earlier run's effect, which has ended only now, and has other dependencies."""
+
+    def is_of(self, run_id: str, attempt: int) -> bool:
+        """Whether that try is the one that failed."""
+        return f"{self.origin}/".startswith(f"{run_id}/{attempt}/")
 
 
 class FunctionCall(Data):
