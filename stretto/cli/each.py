@@ -67,7 +67,7 @@ async def run_each(
     id = id or new_id(name)
     if request and (request.name, request.value.form) != (name, "batch"):
         raise id_taken(id)
-    job = _Job(client, name, Claim(id=id, out=out.resolve(), each=each.resolve()), request)
+    job = _Job(client, name, Claim(id=id, out=(out := out.resolve()), each=each.resolve()), request)
     if job.earlier and (key := key or job.earlier.key) != job.earlier.key:
         raise UsageError(
             f'run "{id}" was not keyed by "{key}". Leave out --key, or choose a new id.'
@@ -76,11 +76,8 @@ async def run_each(
         batch = await job.read(each, key, step, concurrency)
         if sample:
             batch = await with_sample(client.connection.blobs, batch, sample)
-        overlap = await job.overlap(batch)
-        with closing(Results(job.claim.out, batch.rows, overlap.same)) as results:
-            del overlap
-            rows = as_input(batch)
-            handle = await client.start(step, rows, id=id, **options)
+        with closing(Results(out, batch.rows, (await job.overlap(batch)).same)) as results:
+            handle = await client.start(step, as_input(batch), id=id, **options)
             return await job.deliver(handle, batch, results, detach=detach, json=json)
 
 

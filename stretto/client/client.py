@@ -162,11 +162,9 @@ class Client:
         it acted, the run fails as `changed` until `redo` or `keep` names that step. An
         evaluation is finished with all its variants, and the output is what it found.
         """
-        if (request := (latest := await self._latest(id)).start.request).is_evaluation:
-            from stretto.client.evaluation.finishing import finish
-
+        if (latest := await self._latest(id)).start.request.is_evaluation:
             given = {**options, "from_stage": from_stage, "on_approval": on_approval}
-            return Result(id=id, output=await finish(self, id, request, step, given))
+            return Result(id=id, output=await self._finish(latest, step, given))
         handle = await self._resume(latest, step, Changes(options, from_stage))
         return await handle.result(on_approval=on_approval)
 
@@ -196,10 +194,9 @@ class Client:
     ) -> list[PlannedStep]:
         """What `resume` would do with each step. It spends nothing, and leaves the run as it is."""
         latest = await Latest.of(self.connection, await self._source.describe(id))
-        if (request := latest.start.request).is_evaluation:
-            from stretto.client.evaluation.finishing import plan
-
-            return await plan(self, id, request, step, {**options, "from_stage": from_stage})
+        if latest.start.request.is_evaluation:
+            given = {**options, "from_stage": from_stage}
+            return list(await self._finish(latest, step, given, dry_run=True))
         changes = Changes(options, from_stage, rows)
         return await (await Resume.of(self, latest, id, step, changes)).plan()
 
@@ -384,6 +381,11 @@ class Client:
     async def _latest(self, id: str) -> Latest:
         await self.launcher.ownership.check_resume(run := await self._source.describe(id))
         return await Latest.of(self.connection, run)
+
+    async def _finish(self, latest: Latest, *arguments: Any, **how: Any) -> Any:
+        from stretto.client.evaluation.finishing import finish
+
+        return await finish(self, latest.run.id, latest.start.request, *arguments, **how)
 
     async def _resume(
         self, latest: Latest, step: Step[Any, Any] | None, changes: Changes

@@ -21,10 +21,14 @@ from stretto.core.wire.runs import REHEARSAL, RunRequest
 _WEIGHT = ("reuse", "unknown", "run", "changed")
 
 
+class NoWorker(UsageError):
+    """Only a worker can tell, and the task queue has none."""
+
+
 async def rehearsed(
     client: Starter, task_queue: str | None, id: str, request: RunRequest, drafts: dict[str, bytes]
-) -> Rehearsal | None:
-    """None without a worker. The workflow that carries the question is deleted afterwards."""
+) -> Rehearsal:
+    """Raises `NoWorker`. The workflow that carries the question is deleted afterwards."""
     connection, temporal = client.connection, client.connection.temporal
     if not task_queue:
         from stretto.workers.rehearsal import rehearse
@@ -45,7 +49,10 @@ async def rehearsed(
     try:
         while not (await asyncio.wait([answer], timeout=2))[0]:
             if not await has_worker(connection, await asking.describe()):
-                return None
+                raise NoWorker(
+                    f'no worker serves "{task_queue}", so nobody can tell what has changed. '
+                    "Start one, or name the project with --project."
+                )
         return unpack(Rehearsal, answer.result())
     except WorkflowFailureError as error:
         cause = error.cause.__cause__ or error.cause
@@ -58,13 +65,6 @@ async def rehearsed(
         )
         with suppress(RPCError):  # not every account may, and retention then does it
             await temporal.workflow_service.delete_workflow_execution(deletion)
-
-
-def no_worker(task_queue: str | None) -> UsageError:
-    return UsageError(
-        f'no worker serves "{task_queue}", so nobody can tell what has changed. '
-        "Start one, or name the project with --project."
-    )
 
 
 def by_step(rehearsal: Rehearsal) -> list[PlannedStep]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, NamedTuple, TypedDict
@@ -17,7 +18,7 @@ from stretto.client.history.journal import write_journal
 from stretto.client.history.records import Planned, Started
 from stretto.client.inspecting.forking import forked, inherited
 from stretto.client.launcher import Starter
-from stretto.client.rehearsing import by_step, no_worker, rehearsed
+from stretto.client.rehearsing import NoWorker, by_step, rehearsed
 from stretto.client.waiting import closed
 from stretto.core.data.errors import DefinitionError, StepError, UsageError, listed, suggest
 from stretto.core.data.limits import checked_budget, checked_span
@@ -164,25 +165,22 @@ class Resume:
         earlier, changes = self.last.request, self.changes
         if changes.made_to(earlier) != earlier or changes.from_stage or changes.choices.steps:
             return False
-        found = await self._rehearse()
-        if found is None or found.result is None:
-            return False
-        now = Result.model_validate(found.result)
-        then = (await closed(self.client.connection, self.id, self.run_ids[-1])).result
-        return now.error is None and essence(now) == essence(then)
+        with suppress(NoWorker):
+            if now := (await self._rehearse()).result:
+                now = Result.model_validate(now)
+                then = (await closed(self.client.connection, self.id, self.run_ids[-1])).result
+                return now.error is None and essence(now) == essence(then)
+        return False
 
     async def plan(self) -> list[PlannedStep]:
-        if (found := await self._rehearse()) is None:
-            raise no_worker(self.task_queue)
+        found = await self._rehearse()
         error = found.result and Result.model_validate(found.result).error
         if error and error.kind in ("config", "missing_blob", "blob_store"):
             raise UsageError(f'run "{self.was}" can\'t be resumed: {error.step}: {error.message}')
         return by_step(found)
 
-    async def _rehearse(self) -> Rehearsal | None:
-        """None if its task queue has no worker to ask."""
-        drafts: dict[str, bytes] = {}
-        request = await self._request(drafts)
+    async def _rehearse(self) -> Rehearsal:
+        request = await self._request(drafts := dict[str, bytes]())
         return await rehearsed(self.client, self.task_queue, self.id, request, drafts)
 
     async def _request(self, drafts: dict[str, bytes] | None) -> RunRequest:
@@ -243,7 +241,7 @@ class Fork(Resume):
             raise UsageError(f'run "{self.id}" exists. Resume it, or choose a new id.') from None
 
     async def _journal(self, run_ids: list[str], drafts: dict[str, bytes] | None) -> str:
-        return await inherited(self.client.connection, self.was, run_ids)
+        return await inherited(self.client.connection, self.was, run_ids, self.last.lineage)
 
 
 async def _check_names(

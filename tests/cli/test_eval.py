@@ -117,3 +117,52 @@ def test_tune_points_at_the_line_of_a_markdown_cascade(cli, write, models):
     assert done.returncode == 0, done.stderr
     assert "workflows/tiers.md:5: guess: threshold: 0.8\nExpected saving: 77.5%" in done.stdout
     assert "with 90% confidence, at least 70% of inputs" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_sealed_evaluation_and_fork_on_a_standing_worker(
+    spawn, write, models, read_until, tmp_path, id
+):
+    def start(*arguments):
+        return spawn(*arguments, env={"STRETTO_ENCRYPTION_KEY": "A" * 43 + "="})
+
+    def run(*arguments):
+        process = start(*arguments)
+        return (*process.communicate(timeout=90), process.returncode)
+
+    def approved(*arguments):
+        process = start(*arguments)
+        asked = re.search(r"stretto (approve .*)", read_until(process.stderr, "stretto approve"))
+        assert run(*asked[1].split()[:3])[2] == 0
+        return (*process.communicate(timeout=90), process.returncode)
+
+    steps = """
+        import os
+        from stretto import Agent, compose, step
+
+        @step(approval=True)
+        def send(case):
+            with open("sent", "a") as file:
+                print(os.getpid(), file=file)
+            return "sent"
+
+        job = compose("job", send, Agent("answer", model="openai:good"))
+    """
+    write({"steps.py": steps, "cases.csv": "text,label\na,yes\n"})
+    read_until((worker := start("worker", "--task-queue", id)).stderr, id)
+    command = ["eval", "job", "--cases", "cases.csv", "--expect", "label", "--task-queue", id]
+    assert "--allow job/send" in run(*command)[1]
+    assert approved(*command, "--id", id, "--allow", "send")[2] == 0
+    _, said, status = run(*command, "--id", id, *BOTH, "--repeat", "2", "--budget", "0.005")
+    assert (status, len(models.calls())) == (1, 2), said
+
+    assert re.search(r"run +job/answer +openai:poor: ", run("resume", id, "--dry-run")[0])
+    found = json.loads(run("resume", id, "--budget", "1", "--json")[0])
+    assert [each["paid_usd"] for each in found["variants"]] == [0, 0.002]
+    calls = json.loads(run("calls", id, "--json")[0])
+    assert [call["reused"] for call in calls] == [True, True, True, False, False]
+
+    assert approved("run", "job", "x", "--task-queue", id, "--id", f"{id}-a")[2] == 0
+    _, said, status = run("fork", f"{id}-a", "--model", "openai:poor", "--budget", "0.005")
+    assert (status, len(models.calls())) == (0, 6), said
+    assert (tmp_path / "sent").read_text().split() == [str(worker.pid)] * 2

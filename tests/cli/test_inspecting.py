@@ -1,4 +1,8 @@
 import json
+import sys
+from pathlib import Path
+
+from stretto.testing import Use
 
 HOSTILE = "\x1b]0;owned\x07[bold red]hi[/]\nanswer\n\u202e"
 
@@ -41,3 +45,30 @@ def test_a_batch_is_forked_into_a_file_of_its_own(cli, review, write, models, id
     assert cli("fork", id, "--out", "b.jsonl", "--model", "openai:other").returncode == 0
     assert (review / "a.jsonl").read_text() == before
     assert (review / "b.jsonl").read_text() == before.replace("a draft", "else")
+
+
+def test_the_calls_of_an_mcp_tool_and_a_coding_agent_are_shown(cli, write, models, tmp_path, id):
+    tool = {"toolCallId": "1", "title": "ls", "rawInput": {"dir": ".", "password": "hunter2222"}}
+    turn = [["update", "tool_call", tool], ["say", "One file."], ["end", "end_turn"]]
+    folder = Path(__file__).parents[1] / "activities"
+    server = [sys.executable, str(folder / "mcp/mcp_server.py")]
+    bot = [sys.executable, "-IS", str(folder / "acp/acp_agent.py"), str(tmp_path)]
+    steps = """
+        from stretto import Agent, compose
+
+        ask = Agent("ask", model="openai:ask", tools=["mcp:tools/echo"])
+        job = compose("job", ask, Agent("code", model="acp:bot", instructions="Look."))
+    """
+    settings = f"mcp.tools.command = {json.dumps(server)}\nacp.bot.command = {json.dumps(bot)}"
+    write(
+        {"steps.py": steps, "stretto.toml": settings, "script.json": json.dumps({"turns": [turn]})}
+    )
+    models.on("ask", Use("echo", {"text": "hello"}), "asked")
+    assert (ran := cli("run", "job", "hi", "--id", id)).returncode == 0, ran.stderr
+
+    shown = cli("show", id, "--call", "job/ask/echo").stdout
+    assert '\narguments\n    {\n      "text": "hello"\n    }\n\nanswer\n    hello\n' in shown
+    shown = cli("show", id, "--call", "job/code").stdout
+    for part in ("acp:bot", "\nuser\n    asked\n", "\nanswer\n    One file.\n", '"dir": "."'):
+        assert part in shown
+    assert "hunter" not in shown

@@ -9,11 +9,11 @@ from temporalio.client import WorkflowExecution
 
 from stretto.cli.attending import attend
 from stretto.cli.connecting import folder_of, load, load_steps, open_client, step_named
+from stretto.cli.each import fork_each, resume_each, rows_today
 from stretto.cli.inputs import Terms, read_terms
 from stretto.cli.options import Detach, JsonFlag, ProjectFolder, RunId, TaskQueue
 from stretto.cli.output import command, emit, emit_json
 from stretto.client.archive.export_file import reading
-from stretto.client.client import Client
 from stretto.client.history.histories import LiveHistories, start_of
 from stretto.client.projects import Owner, owner_of
 from stretto.core.data.errors import DefinitionError, RunNotFound, UsageError
@@ -56,11 +56,9 @@ async def resume(
         from stretto.cli.commands.evaluating.commands import finished
 
         options |= {"detach": detach, "out": out, "concurrency": concurrency}
-        queue = task_queue or (
-            None if project or is_private(latest.task_queue) else latest.task_queue
-        )
+        standing = None if project or is_private(latest.task_queue) else latest.task_queue
         step = step_named(request.plan.step.name, defined := load_steps(project))
-        async with open_client(defined, queue, named=project) as client:
+        async with open_client(defined, task_queue or standing, named=project) as client:
             if dry_run:
                 return _show(await client.plan_resume(id, step, **options), json=json)
             return await finished(client, id, request, step, options, json)
@@ -72,14 +70,15 @@ async def resume(
         raise UsageError("--as names a run that comes from a file. Leave it out.")
     loaded, queue = (None, task_queue) if task_queue else await _place(latest, request, project)
     async with open_client(loaded, queue, named=project, detach=detach) as client:
+        if dry_run and latest is None:
+            return _show(await client.plan_resume_export(id, **options), json=json)
         if dry_run:
-            return _show(await _plan(client, id, latest is None, request, options), json=json)
+            rows = await rows_today(client, id, request) if request.value.form == "batch" else None
+            return _show(await client.plan_resume(id, rows=rows, **options), json=json)
         if latest is None:
             handle = await client.resume_export(id, id=new_id, **options)
             id, options = handle.id, {}
         if request.value.form == "batch":
-            from stretto.cli.each import resume_each
-
             return await resume_each(
                 client, id, out=out, concurrency=concurrency, detach=detach, json=json, **options
             )
@@ -119,23 +118,9 @@ async def fork(
     loaded, queue = (None, task_queue) if task_queue else await _place(latest, request, project)
     async with open_client(loaded, queue, named=project, detach=detach) as client:
         if out:
-            from stretto.cli.each import fork_each
-
             return await fork_each(client, id, request, new_id, out, detach, json, **options)
         handle = await client.start_fork(id, new_id, **options)
         return await attend(handle, detach=detach, json=json, project=project)
-
-
-async def _plan(
-    client: Client, id: str, exported: bool, request: RunRequest, options: dict[str, Any]
-) -> list[PlannedStep]:
-    if exported:
-        return await client.plan_resume_export(id, **options)
-    if request.value.form == "batch":
-        from stretto.cli.each import rows_today
-
-        options["rows"] = await rows_today(client, id, request)
-    return await client.plan_resume(id, **options)
 
 
 def _show(steps: list[PlannedStep], *, json: bool) -> int:

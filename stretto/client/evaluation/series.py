@@ -26,7 +26,7 @@ from stretto.client.history.journal import write_journal
 from stretto.client.ids import checked_id, id_taken
 from stretto.client.launcher import Starter
 from stretto.client.liveness import has_worker
-from stretto.client.rehearsing import by_step, no_worker, rehearsed
+from stretto.client.rehearsing import by_step, rehearsed
 from stretto.client.resuming import Changes
 from stretto.core.data.errors import RunNotFound, UsageError, listed, suggest
 from stretto.core.data.failures import RunFailed
@@ -63,7 +63,7 @@ class SeriesOptions(TypedDict, total=False):
 
 
 class Rehearsed(Exception):
-    """Ends a dry run where it would begin to spend."""
+    """Ends a dry run where it would begin to spend. Its arguments are the `PlannedStep`s."""
 
 
 @dataclass
@@ -76,8 +76,7 @@ class Series:
     options: SeriesOptions
     attend: Attend | None = None
     resumed: RunRequest | None = None
-    planned: list[PlannedStep] | None = None
-    """Makes it a dry run, and gets what each step would do."""
+    dry_run: bool = False
 
     def __post_init__(self) -> None:
         for unknown in self.options.keys() - (known := SeriesOptions.__annotations__).keys():
@@ -126,10 +125,9 @@ class Series:
 
     async def run(self, trials: list[TrialPlan], cases: list[Case]) -> list[list[TrialResult]]:
         """Each trial's sample of each case."""
-        if self.planned is not None:
+        if self.dry_run:
             steps = [step for trial in trials for step in await self._rehearse(trial, cases)]
-            self.planned += by_step(Rehearsal(steps=steps))
-            raise Rehearsed
+            raise Rehearsed(*by_step(Rehearsal(steps=steps)))
         for trial in trials:
             await self._refuse_effects(trial, cases)
         return [await self._pass(trial, cases) for trial in trials]
@@ -178,8 +176,7 @@ class Series:
             effects = await effects_in(trial, client.plugin.services, self._lineage)
         if not (effects := [path for path in effects if not leave.allows(path)]):
             return
-        steps = await self._rehearse(trial, cases)
-        due = tuple(f"{step.path}/" for step in steps if step.action != "reuse")
+        due = tuple(f"{s.path}/" for s in await self._rehearse(trial, cases) if s.action != "reuse")
         # An agent or a flow that is due may ask for any effect inside it.
         if paths := [path for path in effects if f"{path}/".startswith(due)]:
             raise self._unasked(paths, "Nothing was spent.")
@@ -190,8 +187,7 @@ class Series:
         for above in sorted({case.path for case in cases}):
             some, drafts = [case for case in cases if case.path == above], dict[str, bytes]()
             request = await self._request(trial, some, drafts)
-            if not (found := await rehearsed(client, client.task_queue, self.id, request, drafts)):
-                raise no_worker(client.task_queue)
+            found = await rehearsed(client, client.task_queue, self.id, request, drafts)
             for step in found.steps:  # one that has not begun is named from the batch down
                 path = re.sub(f"^(({re.escape(self._name)}/)+|{re.escape(above)}/)", "", step.path)
                 reason = f"{trial.description}: {step.reason}"

@@ -29,13 +29,9 @@ async def listing_of(connection: Connection, id: str, run_id: str | None = None)
     first = await source.first_history(await source.describe(id, run_id))
     listing = await Listing.of(source, connection.blobs, id, first.run_id)
     for earlier in reversed(getattr(listing.start.request.plan, "before", ())):
-        with suppress(
-            RunNotFound
-        ):  # an evaluation's passes, of which the first made what they share
-            first = await source.first_history(await source.describe_history(id, earlier))
-            other = await Listing.of(source, connection.blobs, id, first.run_id)
+        with suppress(RunNotFound):  # of an evaluation's passes, the first made what they share
+            other = await Listing.of(source, connection.blobs, id, earlier)
             listing.found = other.found | listing.found | other.found
-            listing.spans |= other.spans
     if listing.start.request.stretto == 1 and listing.start.request.journal:
         # Format 1 didn't note what it reused. A step that made no call has reused its earlier ones.
         idle = listing.spans.keys() - {each.span for each in listing.found.values()}
@@ -54,23 +50,25 @@ async def fill_in(
     converter, secrets = connection.temporal.data_converter, secrets_of(connection)
     transcripts, shown = Transcripts(connection.services), dict[int, tuple[Message, Json]]()
 
+    def safe(data: Json) -> Json:
+        return hidden(secrets, _by_name("", data))
+
     async def request_of(kind: str, stored: bytes | str) -> Json:
         if kind != "model":
             asked = json.loads(stored)
             asked = {"code": asked["code"], **asked["value"]} if kind == "function" else asked
-            return hidden(secrets, _by_name("", _public(asked)))
+            return safe(_public(asked))
         setup, messages = await transcripts.load(turn := Turn.model_validate_json(stored))
         for message in messages:  # later turns repeat the earlier ones' messages
             if id(message) not in shown:
                 fields = message.model_dump(mode="json", include=_OF_A_MESSAGE)
-                shown[id(message)] = message, hidden(secrets, fields)
+                shown[id(message)] = message, safe(fields)
         asked = setup.model_dump(exclude={"model"}) | {"max_tokens": turn.max_tokens}
-        asked = hidden(secrets, asked | {"options": _by_name("", setup.options)})
-        return {**asked, "messages": [shown[id(message)][1] for message in messages]}
+        return {**safe(asked), "messages": [shown[id(message)][1] for message in messages]}
 
     reused = {}
     for each in some:
-        each.call.response = hidden(secrets, _public(each.outcome.value))
+        each.call.response = safe(_public(each.outcome.value))
         if each.request:
             stored = content(await decoded(converter, each.request))
             each.call.request = await request_of(each.call.kind, stored)

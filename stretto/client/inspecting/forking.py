@@ -10,7 +10,7 @@ from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.leases import TERM, Lease
 from stretto.activities.storage.blobs import Blobs, receipt_key
 from stretto.client.connection import Connection
-from stretto.client.history.histories import LiveHistories, start_of
+from stretto.client.history.histories import LiveHistories
 from stretto.client.history.journal import whole, write_journal
 from stretto.client.history.records import Started
 from stretto.client.inspecting.contents import REQUESTS, kept_requests
@@ -31,23 +31,18 @@ async def forked(plugin: StrettoPlugin, id: str, last: Started, *, has_keys: boo
     original, fork = (Call(note, plugin.services) for note in notes)
     old, new, original.values = BatchStore(original), BatchStore(fork), last.request.values
     for name, record in (await old.records()).items():
-        if record.state != "open" or not (record.id or record.sent_at):
-            continue
-        move = "Finish the run"
-        if has_keys and record.id:
+        if record.state == "open" and (record.id or record.sent_at):
             from stretto.activities.models.batches.submission import Submission
 
-            async with plugin.serving():
-                now = await Submission(name, original, 0).advance(False, record.due)
-            if now and now.state != "open":
-                continue
-            if now and now.denials:  # a fork with another key must not make it give the batch up
-                await old.put(name, record)
-            move = "Fork it once that has ended, or finish the run"
-        raise UsageError(
-            f'run "{id}" has a batch at the provider, whose answers a fork would pay for again. '
-            f"{move} first: stretto resume {shlex.quote(id)}"
-        )
+            async with plugin.serving():  # a batch that has ended is collected
+                now = has_keys and record.id and await Submission(name, original).advance(False)
+            if not now or now.state == "open":
+                raise UsageError(
+                    f'run "{id}" has a batch at the provider, whose answers a fork would pay for '
+                    f"again. Finish the run first: stretto resume {shlex.quote(id)}"
+                    + "\n  Or fork it once that batch has ended."
+                    * bool(now)
+                )
     names = [name.removeprefix("answers/") for name in await old.names("answers")]
     async for name, answer in old.answers(names):
         if answer and not answer.taken:  # it is on the original's bill
@@ -56,7 +51,7 @@ async def forked(plugin: StrettoPlugin, id: str, last: Started, *, has_keys: boo
     return lineage
 
 
-async def inherited(connection: Connection, id: str, run_ids: list[str]) -> str:
+async def inherited(connection: Connection, id: str, run_ids: list[str], lineage: str) -> str:
     """The journal of these runs, for another lineage: one that has spent nothing yet."""
     source, blobs = LiveHistories(connection.temporal), connection.blobs
     drafts: dict[str, bytes] = {}
@@ -75,7 +70,6 @@ async def inherited(connection: Connection, id: str, run_ids: list[str]) -> str:
     if not unfinished:
         return blob
     # A function may run on after its run has ended, and the fork won't see its receipt.
-    lineage = (await start_of(source, id, run_ids[-1])).lineage
     if not all(await asyncio.gather(*(_ends(blobs, lineage, key) for key in unfinished))):
         raise UsageError(f'a function of run "{id}" is still running. Fork it once that has ended.')
     return await copied(await write_journal(source, blobs, id, run_ids, drafts), requests)

@@ -37,7 +37,7 @@ from stretto.workflows.runtime.resume.motion import Motion
 from stretto.workflows.runtime.resume.recall import Recall
 from stretto.workflows.runtime.resume.rollover import Rollover
 from stretto.workflows.runtime.resume.today import Today
-from stretto.workflows.runtime.resume.versions import Version, as_seen_by
+from stretto.workflows.runtime.resume.versions import as_seen_by, in_trial
 from stretto.workflows.runtime.run import Run
 
 _CHOICES = "choices"
@@ -121,8 +121,8 @@ class Reuse:
         under = partial(self._outcome, caller, kind, request, needs=needs, retries=retries)
         if not caller.ambient.trial:
             return value_of(await under(own))
-        version = Version(self._run, caller, kind, request, await self.today.basis(needs))
-        return value_of(await version.outcome(self._used(own), under, self.stop))
+        call, today = (kind, request, self._used(own)), await self.today.basis(needs)
+        return value_of(await in_trial(self._run, caller, call, today, under, self.stop))
 
     async def _outcome(
         self,

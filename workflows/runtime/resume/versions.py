@@ -4,17 +4,15 @@ Nothing counts as passed over there. Instead, no effect at all is made without l
 """
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 
 from pydantic import BaseModel
 
-from stretto.core.data.plain import Json, digest
+from stretto.core.data.plain import digest
 from stretto.core.data.usage import Account
 from stretto.core.wire.calls import CallKind, Outcome
 from stretto.core.wire.plans import MapPlan
 from stretto.core.wire.reuse import Basis, Change
 from stretto.core.wire.runs import Journal, RunRequest
-from stretto.core.wire.trials import Trial
 from stretto.workflows.runtime.calls import Caller
 from stretto.workflows.runtime.run import Run
 
@@ -36,50 +34,37 @@ def unallowed(path: str) -> Change:
     return Change(path=path, reason="would act, and the evaluation has no leave", can_keep=False)
 
 
-@dataclass
-class Version:
-    """A call under a trial, as it is defined today."""
-
-    run: Run
-    caller: Caller
-    kind: CallKind
-    request: BaseModel
-    today: Basis
-
-    async def outcome(
-        self,
-        key: str,
-        under: Callable[[str], Awaitable[Outcome]],
-        stop: Callable[[Change], Awaitable[object]],
-    ) -> Outcome:
-        """`under` reuses or makes the call under a key."""
-        journal, today, caller = self.run.journal, self.today, self.caller
-        trial = caller.ambient.trial or Trial()
-        if self.kind == "model" or not today.effect:
-            key = self._drawn(key, trial)
-        # The request has the limits, which a bad answer may be due to.
-        asked = digest(key, today.depends, self.request.model_dump(mode="json", exclude={"cache"}))
-        if stands := journal.decisions.get(asked):
-            caller.tally.add(Account(total=(outcome := Outcome.model_validate(stands)).spend))
-            return outcome
-        first, own = journal.calls.get(key), digest(key, today.depends)
-        if own in journal.calls or (first and today.differences(first.depends)):
-            key = own  # the first version has the key that the call would have in any run
-        if today.effect and key not in journal.calls and not trial.allows(caller.path):
-            await stop(unallowed(caller.path))
-        outcome = await under(key)
-        if (error := outcome.error) and error.kind in _BAD_ANSWERS and not error.transient:
-            self._decide(asked, outcome.model_dump(mode="json", include={"error", "spend"}))
-        caller.tally.waited_until(caller.tally.clock + outcome.ms / 1000)
-        return outcome
-
-    def _drawn(self, key: str, trial: Trial) -> str:
-        """Its latest draw goes by the model that really answers, whoever has chosen that."""
-        topic = digest("draw", key, trial.sample, self.today.depends.get("its model"))
+async def in_trial(
+    run: Run,
+    caller: Caller,
+    call: tuple[CallKind, BaseModel, str],
+    today: Basis,
+    under: Callable[[str], Awaitable[Outcome]],
+    stop: Callable[[Change], Awaitable[object]],
+) -> Outcome:
+    """`call` is its kind, request and usual key. `under` reuses or makes it under a key."""
+    (kind, request, key), journal, trial = call, run.journal, caller.ambient.trial
+    assert trial
+    if kind == "model" or not today.effect:
+        # Its latest draw goes by the model that really answers, whoever has chosen that.
+        draw = digest("draw", key, trial.sample, today.depends.get("its model"))
         if trial.fresh:
-            self._decide(topic, trial.fresh)
-        fresh = trial.fresh or self.run.journal.decisions.get(topic)
-        return digest(key, fresh, trial.sample) if fresh or trial.sample else key
-
-    def _decide(self, key: str, decision: Json) -> None:
-        self.run.log.add("decision", "", "", {"key": key, "value": decision})
+            run.log.add("decision", "", "", {"key": draw, "value": trial.fresh})
+        if (fresh := trial.fresh or journal.decisions.get(draw)) or trial.sample:
+            key = digest(key, fresh, trial.sample)
+    # The request has the limits, which a bad answer may be due to.
+    asked = digest(key, today.depends, request.model_dump(mode="json", exclude={"cache"}))
+    if stands := journal.decisions.get(asked):
+        caller.tally.add(Account(total=(outcome := Outcome.model_validate(stands)).spend))
+        return outcome
+    first, own = journal.calls.get(key), digest(key, today.depends)
+    if own in journal.calls or (first and today.differences(first.depends)):
+        key = own  # the first version has the key that the call would have in any run
+    if today.effect and key not in journal.calls and not trial.allows(caller.path):
+        await stop(unallowed(caller.path))
+    outcome = await under(key)
+    if (error := outcome.error) and error.kind in _BAD_ANSWERS and not error.transient:
+        bad = outcome.model_dump(mode="json", include={"error", "spend"})
+        run.log.add("decision", "", "", {"key": asked, "value": bad})
+    caller.tally.waited_until(caller.tally.clock + outcome.ms / 1000)
+    return outcome

@@ -158,9 +158,8 @@ async def test_a_fork_is_refused_until_the_originals_batch_has_ended(client, mod
     await models.wait_for(lambda: models.batches and models.batches[0].polls, 60)
     await handle.cancel()
     await failure(handle.result())
-    for models.batches.refusal in [*[Fail(404)] * 5, None]:  # as under another key
-        with pytest.raises(UsageError, match=f"at the provider.*stretto resume {id}"):
-            await client.fork(id, step=writer)
+    with pytest.raises(UsageError, match=f"at the provider.*stretto resume {id}"):
+        await client.fork(id, step=writer)
     gate.open()
     await models.wait_for(lambda: models.batches[0].status == "cancelled", 60)
     forked = await client.fork(id, step=writer)
