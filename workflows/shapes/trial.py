@@ -21,9 +21,11 @@ _NO_FAULT_OF_THE_CASE = ("auth", "quota", "connection", "config", "cancelled", "
 async def trial(plan: TrialPlan, value: Value, scope: Scope) -> Result[Any]:
     case = Case.model_validate(value.data)
     scope = replace(scope, path=case.path, memory=digest("trial", case.salt))
-    if plan.fresh:
-        scope.decide(plan.fresh, "draw", plan.variant, plan.sample)
-    fresh = plan.fresh or scope.recall("draw", plan.variant, plan.sample)
+    draws, model = scope.recall("draws", plan.sample) or {}, plan.variant or ""
+    if plan.fresh:  # the variant that names no model may be the same as any other
+        draws = (draws if model else {"*": plan.fresh}) | {model: plan.fresh, "": plan.fresh}
+        scope.decide(draws, "draws", plan.sample)
+    fresh = draws.get(model, draws.get("*"))
     draw = digest(fresh, plan.sample) if fresh or plan.sample else ""
     choices = scope.reuse.choices  # leave is for one run, so no resume or fork inherits it
     allow = [step for step in choices.new if choices.steps.get(step) != "keep"]

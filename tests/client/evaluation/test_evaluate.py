@@ -583,6 +583,17 @@ async def test_a_fresh_draw_holds_however_its_model_is_named(client, models):
     assert await output("openai:good", fresh=True) == await output() == ["4"]
 
 
+@pytest.mark.parametrize("named", [["openai:good"], []])
+async def test_a_fresh_draw_renews_a_failed_stage_however_its_model_is_named(client, models, named):
+    models.on("good", Say("ev", finish="length"), "even", instructions="Small.")
+    tiers = cascade("tiers", [parity.using(name="small", instructions="Small."), parity])
+    other, outputs = [] if named else ["openai:good"], []
+    for options in [{"models": named}, {"models": other, "fresh": True}, {"models": named}]:
+        found = await client.evaluate(tiers, CASES[1:2], expect="label", **options)
+        outputs += [each.output for [each] in found.cases[0].samples.values()]
+    assert (outputs, len(models.calls())) == (["Odd ", "even", "even"], 3)
+
+
 async def test_a_flows_timeout_does_not_hold_for_another_default_model(home, models, id):
     agent = Agent("agent")
 
