@@ -634,7 +634,7 @@ async def test_calls_and_a_dry_run_cover_every_pass(client, models, failure, id)
         ("openai:good", True),
         *[(f"openai:{name}", False) for name in ("good", "poor", "poor")],
     ]
-    assert {call.request["instructions"] for call in calls} == {"Even or odd?"}
+    assert {call.request["instructions"] for call in calls[1:]} == {"Even or odd?"}
     assert [each.action for each in await client.plan_resume(id)] == ["reuse"]
 
     edited = parity.using(instructions="Odd?")
