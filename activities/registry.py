@@ -3,7 +3,7 @@
 import gc
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel
 from temporalio import activity
@@ -89,6 +89,10 @@ def activities(
     def define(kind: calls.CallKind) -> Callable[..., Any]:
         @activity.defn(name=f"stretto.{kind}")
         async def perform(request: RawValue, note: RawValue) -> RawValue:
+            if kind not in HANDLERS:
+                from stretto.activities.turns import batching
+
+                return await batching.perform(request, note, services)
             schema, handler = HANDLERS[kind]
             return await services.get(Deliveries).perform(
                 kind, schema, around(handler), request, note, services.get(Today).basis
@@ -96,13 +100,4 @@ def activities(
 
         return perform
 
-    def define_batching(kind: calls.CallKind) -> Callable[..., Any]:
-        @activity.defn(name=f"stretto.{kind}")
-        async def perform(work: RawValue, note: RawValue) -> RawValue:
-            from stretto.activities.turns import batching
-
-            return await batching.perform(work, note, services)
-
-        return perform
-
-    return [*map(define, HANDLERS), define_batching("batch"), define_batching("unclaimed")]
+    return [*map(define, get_args(calls.CallKind))]

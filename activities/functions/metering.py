@@ -5,22 +5,14 @@ from contextlib import asynccontextmanager
 
 from stretto.activities.models.prices import has_price, spend_of, unpriced
 from stretto.activities.runtime.call import Call
-from stretto.activities.runtime.services import Services
 from stretto.core.code.meter import Meter, Reading
 from stretto.core.data.usage import NOTHING, Spend
-
-
-class Unpriced(dict[str, str]):
-    """The model that a run under a budget in USD has reported without a price, by lineage."""
-
-    def __init__(self, services: Services) -> None:
-        super().__init__()
 
 
 @asynccontextmanager
 async def metering(meter: Meter, call: Call) -> AsyncIterator[None]:
     """A model is known only once it is paid for. So that call is kept, and the next refused."""
-    settings, note, known = call.services.settings, call.note, call.services.get(Unpriced)
+    settings, note, known = call.services.settings, call.note, call.services.unpriced
     if note.priced and note.lineage in known:
         raise unpriced(known[note.lineage])
 

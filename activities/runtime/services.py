@@ -25,6 +25,10 @@ class Services:
         self.deps: object = None
         self.turn_waits: Callable[[str], None] = lambda conversation: None
         """Told each time that a turn of this conversation finds an earlier one still open."""
+        self.unpriced: dict[str, str] = {}
+        """The model that a run under a budget in USD has reported without a price, by lineage."""
+        self.without_batches: set[str] = set()
+        """The base URLs at which no batch API was found."""
         self.secrets = Secrets()
         # A function may give one away before any model call.
         for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):

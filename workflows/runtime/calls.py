@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 
@@ -25,12 +24,11 @@ from stretto.core.data.usage import NOTHING, Account
 from stretto.core.wire.calls import ELSEWHERE, BlobLoad, CallKind, CallNote, LocalCall, Outcome
 from stretto.core.wire.payloads import pack, unpack
 from stretto.core.wire.reuse import Needs
-from stretto.core.wire.runs import PRIVATE_QUEUE, Ambient, Carry
+from stretto.core.wire.runs import PRIVATE_QUEUE, Carry
 from stretto.workflows.runtime.batches.gathering import Batches
 from stretto.workflows.runtime.budgets.reservations import Release
-from stretto.workflows.runtime.budgets.tallies import Tally
 from stretto.workflows.runtime.host import host
-from stretto.workflows.runtime.run import Run
+from stretto.workflows.runtime.run import Caller, Run
 
 MAX_IN_FLIGHT = 500
 _MAX_DETOURS = 100
@@ -54,22 +52,6 @@ _REDELIVERY = RetryPolicy(
     maximum_attempts=20,
 )
 _CANCELLED = Outcome(error=ErrorInfo(kind="cancelled", message="the call was cancelled"))
-
-
-@dataclass
-class Caller:
-    """The step that makes a call."""
-
-    path: str
-    ambient: Ambient
-    tally: Tally
-    key: str = ""
-    """The same for this run of this step after a resume, and for no other."""
-    call_timeout: float | None = None
-
-    @property
-    def span(self) -> str:
-        return self.key[:10]
 
 
 class Calls:

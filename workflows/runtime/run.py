@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Coroutine
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from stretto.core.data.plain import Json, digest
 from stretto.core.data.results import Result
 from stretto.core.data.usage import Account
 from stretto.core.wire.calls import origin_of
-from stretto.core.wire.runs import Journal, RunRequest
+from stretto.core.wire.runs import Ambient, Journal, RunRequest
 from stretto.workflows.runtime.approvals import Approvals
 from stretto.workflows.runtime.budgets.allowances import Allowances
 from stretto.workflows.runtime.budgets.estimates import FreeCall
@@ -26,6 +27,22 @@ from stretto.workflows.runtime.inbox import Inbox
 from stretto.workflows.runtime.messaging import Messaging
 from stretto.workflows.runtime.open_work import OpenWork
 from stretto.workflows.runtime.signals import CANCEL_RACE, RaceOrder, RaceOrders, on_signal
+
+
+@dataclass
+class Caller:
+    """The step that makes a call."""
+
+    path: str
+    ambient: Ambient
+    tally: Tally
+    key: str = ""
+    """The same for this run of this step after a resume, and for no other."""
+    call_timeout: float | None = None
+
+    @property
+    def span(self) -> str:
+        return self.key[:10]
 
 
 class Run:

@@ -21,10 +21,10 @@ from stretto.core.wire.plans import AgentPlan, AskPlan, FunctionPlan, Options, P
 from stretto.core.wire.reuse import Needs, changed_error
 from stretto.core.wire.turns import PoolRoom
 from stretto.workflows.runtime.budgets.tallies import Tally
-from stretto.workflows.runtime.calls import Caller, Calls
+from stretto.workflows.runtime.calls import Calls
 from stretto.workflows.runtime.host import host
 from stretto.workflows.runtime.resume.reuse import Reuse
-from stretto.workflows.runtime.run import Run
+from stretto.workflows.runtime.run import Caller, Run
 
 MAX_NESTING = 64
 _TEXT_AND_DATA = {

@@ -10,7 +10,7 @@ from stretto.activities.models.answer import Answer
 from stretto.activities.models.api import ModelRequest, ServerFault
 from stretto.activities.models.batches.apis import APIS
 from stretto.activities.models.batches.store import Answered, BatchStore, answer_name
-from stretto.activities.models.batches.submission import NoBatchApi, Submission
+from stretto.activities.models.batches.submission import Submission
 from stretto.activities.models.failures import Failure, classify
 from stretto.activities.models.listings import BATCH
 from stretto.activities.models.prices import has_price
@@ -39,7 +39,7 @@ async def through_batch(model: str, route: Endpoint, draft: Answer, body: bytes)
     id = f"{digest(asked)}-{call.idempotency_key}"
     if call.note.batch == "gather":
         api = next((name for name, (kind, _) in APIS.items() if kind is route.api), None)
-        if api is None or route.base in call.services.get(NoBatchApi):
+        if api is None or route.base in call.services.without_batches:
             raise Gathered
         fields = {k: v for k, v in json.loads(body).items() if not k.startswith("stream")}
         line = APIS[api][1].line(f"{id}_{request.max_tokens or 0}", api, fields)

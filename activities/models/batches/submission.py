@@ -11,7 +11,6 @@ from stretto.activities.models.providers import provider_for
 from stretto.activities.models.run_keys import key_for_run
 from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.leases import Lease
-from stretto.activities.runtime.services import Services
 from stretto.core.data.errors import StepError
 from stretto.core.data.plain import digest
 from stretto.core.data.usage import NOTHING
@@ -22,13 +21,6 @@ _DENIALS = 4
 """One 401 or 404 may be a gateway's slip, and to give up a batch is to pay for it twice."""
 
 log = logging.getLogger("stretto")
-
-
-class NoBatchApi(set[str]):
-    """The base URLs at which this worker has found none."""
-
-    def __init__(self, services: Services) -> None:
-        super().__init__()
 
 
 class Submission:
@@ -90,7 +82,7 @@ class Submission:
                 batch = await self._submit(api, record)
             except Failure as failure:
                 if failure.status in _NO_SUCH_API:
-                    services.get(NoBatchApi).add(endpoint.base)
+                    services.without_batches.add(endpoint.base)
                 raise
         if batch and batch.state == "open":
             if cancel and not record.cancelled:

@@ -9,7 +9,6 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from pydantic import BaseModel
 from temporalio import workflow
@@ -21,7 +20,6 @@ from stretto.core.wire.batches import Due, Lot, reserve_for
 from stretto.core.wire.calls import CallNote, Outcome
 from stretto.core.wire.plans import Plan
 from stretto.core.wire.reuse import ROW, STEP, Needs
-from stretto.core.wire.runs import Ambient
 from stretto.core.wire.turns import Turn
 from stretto.workflows.runtime.batches.slots import SLOTS, Slot
 from stretto.workflows.runtime.batches.submitter import Submitter, perform
@@ -30,17 +28,11 @@ from stretto.workflows.runtime.budgets.tallies import Tally
 from stretto.workflows.runtime.host import host
 from stretto.workflows.runtime.messaging import parent_id
 from stretto.workflows.runtime.open_work import until_done
-from stretto.workflows.runtime.run import Run
+from stretto.workflows.runtime.run import Caller, Run
 
 _CALLS_AT_ONCE = 250
 _LONG_HISTORY = 30_000
 """Each round adds events. From here on there are no more, so that the run has room to end."""
-
-
-class _Step(Protocol):
-    path: str
-    ambient: Ambient
-    tally: Tally
 
 
 @dataclass(eq=False)
@@ -80,7 +72,7 @@ class Batches:
 
     @asynccontextmanager
     async def within(
-        self, step: _Step, span: float | None, plan: Plan, value: Value
+        self, step: Caller, span: float | None, plan: Plan, value: Value
     ) -> AsyncIterator[None]:
         """Gives this step a deadline, unless it has inherited an earlier one."""
         if step.ambient.due:
@@ -103,7 +95,7 @@ class Batches:
         await until_done(self._close(due, step.tally))
 
     @asynccontextmanager
-    async def unless_hurried(self, step: _Step, plan: Plan, timed: bool) -> AsyncIterator[None]:
+    async def unless_hurried(self, step: Caller, plan: Plan, timed: bool) -> AsyncIterator[None]:
         """A step that can't wait goes directly. If it is `timed` here, it first takes its slot."""
         due, ends = step.ambient.due, plan.timeout and self._run.log.now() + plan.timeout
         if due and (plan.kind in ("race", "pool") or (ends and ends < due.end)):
@@ -119,7 +111,7 @@ class Batches:
     @asynccontextmanager
     async def turn_of(
         self,
-        step: _Step,
+        step: Caller,
         request: BaseModel,
         key: str,
         needs: Needs,
@@ -142,7 +134,7 @@ class Batches:
             yield release
 
     @asynccontextmanager
-    async def child(self, step: _Step, id: str) -> AsyncIterator[None]:
+    async def child(self, step: Caller, id: str) -> AsyncIterator[None]:
         """Around a child workflow, which counts as a call in progress while it is awake."""
         if step.ambient.due is None:
             yield
@@ -162,7 +154,7 @@ class Batches:
             every = Due(name="", queue="", span=0, end=0, reserve=0)
             await Submitter(self._run, every).settle(self._run.tally)
 
-    def _due(self, step: _Step, span: float | None, plan: Plan, value: Value) -> Due | None:
+    def _due(self, step: Caller, span: float | None, plan: Plan, value: Value) -> Due | None:
         run, ambient, queue = self._run, step.ambient, workflow.info().task_queue
         due, now = ambient.due, run.log.now()
         if not (span or (due and due.queue != queue)) or host().rehearsal:
@@ -200,7 +192,7 @@ class Batches:
         worth_it = run.log.now() < due.cancel_at or run.may_repeat or bool(run.request.journal)
         return worth_it and not (due.direct or due.name in self._over or model in self._direct)
 
-    async def _wait(self, step: _Step, due: Due, turn: Turn, key: str, needs: Needs) -> None:
+    async def _wait(self, step: Caller, due: Due, turn: Turn, key: str, needs: Needs) -> None:
         run, ambient = self._run, step.ambient
         about = {"key": key, "path": step.path, "needs": needs, "priced": ambient.priced}
         note = CallNote(run=run.id, lineage=run.lineage, batch="gather", **about)

@@ -1,7 +1,6 @@
 """The side of the workflow that set a deadline: it alone submits, polls and cancels its batches."""
 
 import asyncio
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -77,9 +76,9 @@ class Submitter:
     async def wind_down(self) -> None:
         """Waits for batches that were cancelled for time, to count what was paid twice."""
         now, due = self._run.log.now(), self._due
-        if due.cancel_at < now < (last := due.end - due.span / 4):
-            with suppress(TimeoutError):
-                await workflow.wait_condition(self._is_idle, timeout=last - now)
+        open = [poller for poller in self._pollers.values() if not poller.done()]
+        if open and due.cancel_at < now < (last := due.end - due.span / 4):
+            await workflow.wait(open, timeout=last - now)
 
     async def settle(self, tally: Tally) -> None:
         """Cancels what is still open, and counts the answers that no call has taken."""
@@ -111,9 +110,6 @@ class Submitter:
             # Not open work, since a fresh history needn't wait for it.
             self._pollers[record] = asyncio.create_task(follow)
         return self._pollers[record]
-
-    def _is_idle(self) -> bool:
-        return all(poller.done() for poller in self._pollers.values())
 
     def _show(self, more: int) -> None:
         self._rows += more

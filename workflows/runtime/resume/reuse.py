@@ -27,7 +27,7 @@ from stretto.core.wire.reuse import (
     Place,
 )
 from stretto.core.wire.runs import Journal
-from stretto.workflows.runtime.calls import Caller, Calls, value_of
+from stretto.workflows.runtime.calls import Calls, value_of
 from stretto.workflows.runtime.host import host
 from stretto.workflows.runtime.open_work import OpenWork
 from stretto.workflows.runtime.resume.course import Course
@@ -38,7 +38,7 @@ from stretto.workflows.runtime.resume.recall import Recall
 from stretto.workflows.runtime.resume.rollover import Rollover
 from stretto.workflows.runtime.resume.today import Today
 from stretto.workflows.runtime.resume.versions import as_seen_by, in_trial
-from stretto.workflows.runtime.run import Run
+from stretto.workflows.runtime.run import Caller, Run
 
 _CHOICES = "choices"
 

@@ -13,8 +13,7 @@ from stretto.core.wire.calls import CallKind, Outcome
 from stretto.core.wire.plans import MapPlan
 from stretto.core.wire.reuse import Basis, Change
 from stretto.core.wire.runs import Journal, RunRequest
-from stretto.workflows.runtime.calls import Caller
-from stretto.workflows.runtime.run import Run
+from stretto.workflows.runtime.run import Caller, Run
 
 _BAD_ANSWERS = ("invalid_output", "missing_output", "truncated", "refused")
 """These stand. Asking again each time would let a score creep up."""
