@@ -22,6 +22,8 @@ _MARKER = "stretto.closed-"
 _COMPLETE: Final = "complete_workflow_execution"
 _EMPTY: Any = {}
 
+log = logging.getLogger("stretto")
+
 
 @dataclass
 class Close:
@@ -35,8 +37,23 @@ class Close:
     commands: list[WorkflowCommand] = field(default_factory=list)
     queue: str = ""
 
+    def expect(self, run_id: str) -> None:
+        """Unless another caller waits for it already."""
+        if _closes.setdefault(run_id, self) is self:
+            self.recorded.add_done_callback(lambda _: self._forget(run_id))
 
-closes: dict[str, Close] = {}
+    def _forget(self, run_id: str) -> None:
+        poll = self.recorded
+        over = not poll.cancelled() and not poll.exception()
+        if over or not self.given.done():  # or else its worker may yet have to repeat the close
+            del _closes[run_id]
+        completed = over and poll.result().HasField("workflow_execution_completed_event_attributes")
+        if unrecorded.pop(run_id, None) and not completed:
+            lost = "run %s gave its result, but Temporal has no record of that: stretto resume %s"
+            log.warning(lost, self.id, self.id)
+
+
+_closes: dict[str, Close] = {}
 """By Temporal's run id."""
 unrecorded: dict[str, Close] = {}
 """Those whose result is given, until Temporal has it too."""
@@ -50,7 +67,7 @@ class ClosingRunner(UnsandboxedWorkflowRunner):
 
         def activate(activation: WorkflowActivation) -> Completion:
             nonlocal task
-            close, jobs = closes.get(activation.run_id), activation.jobs
+            close, jobs = _closes.get(activation.run_id), activation.jobs
             whole = task != (task := activation.history_length)
             for job in jobs:
                 if (marker := job.notify_has_patch.patch_id).startswith(_MARKER):
@@ -66,7 +83,7 @@ class ClosingRunner(UnsandboxedWorkflowRunner):
             if close.given.done():
                 if asks & {"signal_workflow", "cancel_workflow"}:
                     late = "run %s had given its result, so a signal or a cancel came too late"
-                    logging.getLogger("stretto").warning(late, close.id)
+                    log.warning(late, close.id)
                 return _again(close.commands)
             completion = usual(activation)
             # All that led to the result must be in history already, unlike a local activity's.
@@ -96,7 +113,7 @@ def give_results_early(worker: Worker) -> None:
     send = worker._bridge_worker.complete_workflow_activation
 
     async def complete(comp: Completion) -> None:
-        close = closes.get(comp.run_id)
+        close = _closes.get(comp.run_id)
         completes = (each.HasField(_COMPLETE) for each in comp.successful.commands)
         if close and close.commands and not close.given.done() and any(completes) and close.note():
             close.queue, unrecorded[comp.run_id] = worker.task_queue, close

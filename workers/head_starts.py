@@ -76,6 +76,8 @@ class HeadStarts(WorkflowRunner):
         self, usual: Callable[..., Completion], trail: Trail, activation: WorkflowActivation
     ) -> Completion:
         trail.task = activation.history_length
+        if any(job.HasField("remove_from_cache") for job in activation.jobs):
+            self._services.get(Deliveries).trails.pop(trail.run_id, None)
         completion, calls = usual(activation), dict[int, ScheduleActivity]()
         for command in () if activation.is_replaying else completion.successful.commands:
             call = command.schedule_activity
@@ -89,13 +91,12 @@ class HeadStarts(WorkflowRunner):
 
     def _start(self, trail: Trail, calls: dict[int, ScheduleActivity]) -> None:
         services, (schema, handler) = self._services, HANDLERS["model"]
-        for call in calls.values():
+        deliveries = services.get(Deliveries)
+        for call in calls.values() if deliveries.head_starts_pay(trail) else ():
             request, raw = map(RawValue, call.arguments)
             note = unpack(CallNote, raw)
             model = "".join(note.needs.subjects[:1]).removeprefix("model:")
             # A coding agent may act, and asks for its approvals through its activity.
             if not (model or services.settings.model or "").startswith("acp:"):
                 basis = services.get(Today).basis(trail.run_id, note.needs)
-                services.get(Deliveries).start_ahead(
-                    "model", schema, handler, request, note, basis, trail
-                )
+                deliveries.start_ahead("model", schema, handler, request, note, basis, trail)

@@ -1,6 +1,6 @@
-"""The threads that run workflow code, and what happens when a flow blocks one.
+"""Where workflow code runs: Stretto's own on the event loop, and a user's in a thread.
 
-The SDK would wait for such a thread for ever, both to try again and to shut down.
+A flow may block its thread. The SDK would wait for that for ever, to try again and to shut down.
 """
 
 import asyncio
@@ -11,8 +11,10 @@ import sys
 import sysconfig
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, InvalidStateError
+from contextvars import Context
 from functools import partial
 from operator import call
 from typing import Any
@@ -22,6 +24,8 @@ from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError
 
 _LOOK_EVERY = 0.9
+_USERS_CODE = (b'"flow"', b'"key":{')
+"""How a plan names what runs in its workflow: a flow, or the function that gives a map's keys."""
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<")
 
 
@@ -59,13 +63,22 @@ class WorkflowThreads(Executor):
     def __init__(self, converter: DataConverter, *, final: bool) -> None:
         self._converter, self._final = converter, final
         self._blocked: dict[str, tuple[_Thread, str]] = {}
+        self._threaded: set[str] = set()
+        self._waiting: deque[tuple[asyncio.Future[Any], Callable[[], Any]]] = deque()
 
-    def submit(self, activate: Callable[..., Any], /, *given: Any, **_: Any) -> Future[Any]:
+    def submit(self, activate: Callable[..., Any], /, *given: Any, **_: Any) -> Any:
         activation, run, loop = given[0], given[0].run_id, asyncio.get_running_loop()
+        evicts = any(job.HasField("remove_from_cache") for job in activation.jobs)
+        work = partial(_evict if evicts else call, activate, activation)
+        if run not in self._threaded and not _brings_users_code(activation):
+            self._waiting.append((soon := loop.create_future(), work))
+            if len(self._waiting) == 1:
+                loop.call_soon(self._take_turn, loop)
+            return soon  # the SDK takes either kind of future
+        (self._threaded.discard if evicts else self._threaded.add)(run)
         answer: Future[Any] = Future()
         answer.set_running_or_notify_cancel()
         thread, cause = self._blocked.get(run, (None, ""))
-        evicts = any(job.HasField("remove_from_cache") for job in activation.jobs)
         if thread and evicts and thread.is_alive():
             thread.inbox.put(lambda: activate(activation))  # for when it wakes
             thread.inbox.put(None)
@@ -75,10 +88,25 @@ class WorkflowThreads(Executor):
         else:
             self._blocked.pop(run, None)
             thread = _idle.pop() if _idle else _Thread()
-            work = partial(_evict if evicts else call, activate, activation)
             thread.inbox.put(lambda: _work(thread, answer, work))
             loop.call_later(_LOOK_EVERY, self._look, run, thread, answer, None)
         return answer
+
+    def _take_turn(self, loop: asyncio.AbstractEventLoop) -> None:
+        """One in each round of the loop, so that the first's calls needn't wait for the last."""
+        (answer, work), hooks = self._waiting.popleft(), sys.get_asyncgen_hooks()
+        if self._waiting:
+            loop.call_soon(self._take_turn, loop)
+        sys.set_asyncgen_hooks(None, None)  # or this loop would close the workflow's generators
+        try:
+            with contextlib.suppress(asyncio.InvalidStateError):  # its worker was cancelled
+                try:
+                    answer.set_result(Context().run(work))
+                except Exception as error:
+                    answer.set_exception(error)
+        finally:
+            asyncio._set_running_loop(loop)  # the SDK leaves none
+            sys.set_asyncgen_hooks(*hooks)
 
     def _look(self, run: str, thread: _Thread, answer: Future[Any], before: str | None) -> None:
         if answer.done():
@@ -103,6 +131,12 @@ class WorkflowThreads(Executor):
         error = ApplicationError(cause)
         converter.failure_converter.to_failure(error, converter.payload_converter, failed.failure)
         answer.set_result(completion)
+
+
+def _brings_users_code(activation: Any) -> bool:
+    """Plans reach a workflow in its payloads. A false alarm only costs a thread."""
+    content = activation.SerializeToString()
+    return any(sign in content for sign in _USERS_CODE)
 
 
 def _evict(activate: Callable[[Any], Any], activation: Any) -> None:

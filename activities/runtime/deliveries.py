@@ -38,6 +38,7 @@ _QUICK = 0.05
 """Seconds for which a function may hold up its workflow task."""
 _FIRST_PAUSE = 60.0
 """Seconds without head starts on a shared queue, once an activity has gone to another worker."""
+_MANY_WORKFLOWS, _STRAINED = 16, 0.25
 
 
 class Deliveries:
@@ -46,7 +47,7 @@ class Deliveries:
     def __init__(self, services: Services) -> None:
         self._services = services
         self.trails: WeakValueDictionary[str, Trail] = WeakValueDictionary()
-        """By their workflows' run ids."""
+        """By the run ids of the workflows in its cache."""
         self._running: dict[str, RunningCall] = {}
         self._deliveries: set[asyncio.Task[Any]] = set()
         self._groups = Groups()
@@ -148,6 +149,12 @@ class Deliveries:
         whole = b'{"request":%b,"note":%b,"outcome":%b}' % parts
         return payload_of(whole, MEDIUM if note.roomy else SMALL)
 
+    def head_starts_pay(self, trail: Trail) -> bool:
+        """For model calls. Where many workflows wait for the processor, they would add to that."""
+        if time.monotonic() < self._paused_until and not trail.queue.startswith(PRIVATE_QUEUE):
+            return False
+        return len(self.trails) <= _MANY_WORKFLOWS or self._groups.strained() < _STRAINED
+
     def start_ahead(
         self,
         kind: CallKind,
@@ -160,15 +167,14 @@ class Deliveries:
     ) -> RunningCall | None:
         """Starts a call whose workflow task isn't committed yet, and holds it for its activity."""
         shared = not trail.queue.startswith(PRIVATE_QUEUE)
-        if kind == "model" and shared and time.monotonic() < self._paused_until:
-            return None
         if self._closing or not (note.ahead and self._ahead):
             return None
         if note.name in self._running or len(self._running) >= trail.slots:
             return None
         call = Call(note, self._services, basis)
         running = RunningCall(kind, call, trail.run_id, trail.queue)
-        if not running.start_ahead(lambda: handler(unpack(schema, request), call), trail):
+        look = shared or kind == "function" or note.name in self._unclaimed
+        if not running.start_ahead(lambda: handler(unpack(schema, request), call), trail, look):
             return None
         self._add(running)
         loop = asyncio.get_running_loop()

@@ -45,12 +45,12 @@ class Groups:
     def _look(self, workflow: str | None, group: list[asyncio.Event], seen: int, by: float) -> None:
         loop, full = asyncio.get_running_loop(), min(self._calls[workflow], _LARGEST)
         if seen < len(group) < full and time.monotonic() < by:
-            loop.call_later(_GAP * self._strained(), self._look, workflow, group, len(group), by)
+            loop.call_later(_GAP * self.strained(), self._look, workflow, group, len(group), by)
         elif self._forming.get(workflow) is group:
             for each in self._forming.pop(workflow):
                 each.set()
 
-    def _strained(self) -> float:
+    def strained(self) -> float:
         """From 0 to 1. Waiting costs nothing while the processor is the limit, and only then."""
         now, (then, used) = time.monotonic(), self._measured_at
         if now - then > 0.2:

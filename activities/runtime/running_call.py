@@ -76,13 +76,13 @@ class RunningCall:
         unrivalled = 0 if taken is False else _unrivalled_until(activity.info())
         self.task = asyncio.create_task(self._carry_out(work, unrivalled, look or bool(taken)))
 
-    def start_ahead(self, work: Callable[[], Awaitable[Any]], trail: Trail) -> bool:
+    def start_ahead(self, work: Callable[[], Awaitable[Any]], trail: Trail, look: bool) -> bool:
         """Its activity, or its workflow task again, may go to any worker that serves the queue."""
         if self._shared and not self._lease.take():
             return False
         self.trail = trail
         trail.add(self._kind, self.call.note)
-        self.task = asyncio.create_task(self._carry_out(work, math.inf, True))
+        self.task = asyncio.create_task(self._carry_out(work, math.inf, look))
         return True
 
     @property

@@ -101,7 +101,7 @@ class Launcher:
             queue = self._stack.enter_context(private_queue(private_home(self._connection.home)))
             worker = make_worker(self._connection.temporal, self._plugin, queue)
             if (young := gc.get_threshold()[0]) in _PYTHONS_OWN_THRESHOLDS:
-                gc.set_threshold(10_000)
+                gc.set_threshold(50_000)
                 self._stack.callback(gc.set_threshold, young)
             # In a clean context, so that steps don't inherit the caller's variables.
             serving = asyncio.create_task(worker.run(), context=contextvars.Context())

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from temporalio.api.enums.v1 import EventType
@@ -21,7 +20,7 @@ from stretto.core.data.results import Result
 from stretto.core.wire.outages import MAX_OUTAGE, Outage
 from stretto.core.wire.payloads import unpack
 from stretto.core.wire.runs import WAITING
-from stretto.workers.early_results import Close, closes, unrecorded
+from stretto.workers.early_results import Close
 from stretto.workers.private_queue import is_private, served_here
 
 _CHECK_EVERY = 3
@@ -59,8 +58,8 @@ async def closed(
     poll = asyncio.create_task(_close_event(connection, id, run_id))
     watching = asyncio.create_task(watch.keep_checking(waits))
     close = Close(id, poll, lambda: bool(own and run_id and own.note(connection, run_id)))
-    if own and run_id and closes.setdefault(run_id, close) is close:
-        poll.add_done_callback(partial(_recorded, run_id))
+    if own and run_id:
+        close.expect(run_id)
     ends: list[asyncio.Future[Any]] = [poll, watching, close.given]
     try:
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
@@ -89,16 +88,6 @@ async def closed(
     if watch.stuck:
         end.result.status, end.result.error = "failed", ErrorInfo(kind="error", message=watch.stuck)
     return end
-
-
-def _recorded(run_id: str, poll: asyncio.Task[HistoryEvent]) -> None:
-    close, over = closes[run_id], not poll.cancelled() and not poll.exception()
-    if over or not close.given.done():  # or else its worker may yet have to repeat the close
-        del closes[run_id]
-    completed = over and poll.result().HasField("workflow_execution_completed_event_attributes")
-    if unrecorded.pop(run_id, None) and not completed:
-        warning = "run %s gave its result, but Temporal has no record of that: stretto resume %s"
-        log.warning(warning, close.id, close.id)
 
 
 async def _close_event(connection: Connection, id: str, run_id: str | None) -> HistoryEvent:
