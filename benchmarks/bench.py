@@ -69,7 +69,7 @@ def main() -> None:
         if "eval" in parts:
             targets += asyncio.run(evaluations(lab))
         if "features" in parts:
-            asyncio.run(sweep(lab, given.feature, given.rounds))
+            asyncio.run(sweep(lab, given.feature, given.rounds, given.far))
         if "batch" in parts:
             targets += batches(lab, turns=given.rounds or 3)
     if targets:
@@ -85,6 +85,7 @@ def _arguments() -> argparse.Namespace:
     add("--rounds", type=int, help="instead of each part's own number")
     add("--brief", action="store_true", help="only what the speed targets need")
     add("--eager-peers", action="store_true", help="give the peers eager start on our server")
+    add("--far", action="store_true", help="time the features with Temporal 20 ms away")
     add("--gate", action="store_true", help="time Stretto with and without its server's gate")
     add("--encryption", action="store_true", help="time Stretto with and without a key")
     given = parser.parse_args()

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import shutil
 import statistics
 import sys
 import time
@@ -9,16 +11,25 @@ import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import openpyxl
 import temporalio.client
 from lab import HERE, STRETTO, Lab
 from markdown import duration, table
+from waits import DISTANCE
 
-from stretto import Client, connect
+from stretto import Agent, Client, compose, connect, load_project
+from stretto.project.checks import check
 
-PROJECT, QUEUE = HERE / "project", "features"
+QUEUE = "features"
 WAYS = {"cli": "Command line", "python": "Python", "plain": "Plain Temporal client"}
+SETTINGS = f"""
+mcp.small.command = ["{sys.executable}", "{HERE.parent}/tests/activities/mcp/mcp_server.py"]
+prices."openai:quick" = {{input = 2, output = 8}}
+prices."openai:boss" = {{input = 2, output = 8}}
+"""
 
 Timed = Callable[[], Awaitable[Any]]
 
@@ -28,6 +39,7 @@ class Ways:
 
     def __init__(self, lab: Lab, client: Client, plain: temporalio.client.Client) -> None:
         self._lab, self._client, self._plain = lab, client, plain
+        self._recorded: dict[tuple[str, int], str] = {}
 
     async def run(self, size: int, step: str) -> dict[str, Timed]:
         step, given = step.format(size), str(size)
@@ -59,6 +71,14 @@ class Ways:
             "plain": partial(answered, lambda run, id: run.signal("approve", id)),
         }
 
+    async def conversation(self, size: int) -> dict[str, Timed]:
+        name = _new()
+        turn = partial(self._client.run, "quick", "hi", conversation=name)
+        for _ in range(size):
+            await turn()
+        command = partial(self._command, "run", "quick", "hi", "--conversation", name)
+        return {"cli": command, "python": turn}
+
     async def files(self, size: int) -> dict[str, Timed]:
         async def cli() -> None:
             id = json.loads(await self._command("run", "files", str(size), "--json"))["id"]
@@ -74,8 +94,18 @@ class Ways:
 
         return {"cli": cli, "python": python, "plain": plain}
 
+    async def each(self, size: int, suffix: str, sample: int = 0) -> dict[str, Timed]:
+        rows, out = self._table(size, suffix), self._lab.folder / f"{_new()}.jsonl"
+
+        async def cli() -> None:
+            flags = ["--sample", str(sample)] * bool(sample)
+            await self._command("run", "quick", "--each", rows, "--out", str(out), *flags)
+            assert out.read_text().count('"completed"') == (sample or size)
+
+        return {"cli": cli}
+
     async def events(self, size: int) -> dict[str, Timed]:
-        id = await self._finished("calls", size)
+        id = await self._looked_at("calls", size)
 
         async def python() -> None:
             types = [event.type async for event in self._client.handle(id).events()]
@@ -88,39 +118,86 @@ class Ways:
         }
 
     async def show(self, size: int, step: str) -> dict[str, Timed]:
-        return {"cli": partial(self._command, "show", await self._finished(step, size))}
+        return {"cli": partial(self._command, "show", await self._looked_at(step, size))}
 
-    async def resume(self, size: int) -> dict[str, Timed]:
+    async def calls(self, size: int) -> dict[str, Timed]:
+        id = await self._looked_at("calls", size)
+        return {"cli": partial(self._command, "calls", id), "python": self._client.handle(id).calls}
+
+    async def show_call(self, size: int) -> dict[str, Timed]:
+        id = await self._looked_at("calls", size)
+        *_, last = await self._client.handle(id).calls(contents=False)
+        return {"cli": partial(self._command, "show", id, "--call", last.id)}
+
+    async def diff(self, size: int) -> dict[str, Timed]:
+        ids = [await self._looked_at(step, size) for step in ("calls", "edited")]
+        return {
+            "cli": partial(self._command, "diff", *ids),
+            "python": partial(self._client.diff, *ids),
+        }
+
+    async def resume(self, size: int, step: str, dry: bool = False) -> dict[str, Timed]:
         """Of a finished run, so every call is answered from the journal."""
-        first, second = [await self._finished("calls", size) for _ in range(2)]
+        id = await self._looked_at(step, size)
         return {
-            "cli": partial(self._command, "resume", first),
-            "python": partial(self._client.resume, second),
+            "cli": partial(self._command, "resume", id, *["--dry-run"] * dry),
+            "python": partial(self._client.plan_resume if dry else self._client.resume, id),
         }
 
-    async def export(self, size: int) -> dict[str, Timed]:
-        id = await self._finished("calls", size)
+    async def edit(self, size: int, verb: str) -> dict[str, Timed]:
+        """Resumes or forks a run after an edit to its last stage, which makes one call."""
+        id = await self._looked_at("edited", size)
+        self._lab.env["EDITION"] = edition = _new()
+        last = Agent("last", model="openai:quick", instructions=f"{edition}!")
+        step = compose("edited", self._client.plugin.host.catalog["calls"], last)
+        first, second = id, id
+        if verb == "resume":  # on copies, which cost less than new runs
+            first, second = [(await self._client.fork(id)).id for _ in range(2)]
 
-        def file() -> str:
-            return str(self._lab.folder / uuid.uuid4().hex)
+        async def cli() -> None:
+            assert (await self._command(verb, first)).startswith(edition)
 
+        async def python() -> None:
+            assert (await getattr(self._client, verb)(second, step=step)).text.startswith(edition)
+
+        return {"cli": cli, "python": python}
+
+    async def evaluate(self, size: int, verb: str, step: str) -> dict[str, Timed]:
+        cases, method = self._table(size, ".csv"), "evaluate" if verb == "eval" else verb
+        flags = "--cases", cases, "--expect", "label", "--id", _new()
         return {
-            "cli": lambda: self._command("export", id, "--out", file()),
-            "python": lambda: self._client.export(id, file()),
+            "cli": partial(self._command, verb, step, *flags),
+            "python": partial(
+                getattr(self._client, method), step, cases, expect="label", id=_new()
+            ),
         }
 
-    async def replay(self, size: int) -> dict[str, Timed]:
-        id = await self._finished("calls", size)
+    async def export(self, size: int, step: str) -> dict[str, Timed]:
+        id, folder = await self._looked_at(step, size), self._lab.folder
+        return {
+            "cli": partial(self._command, "export", id, "--out", str(folder / _new())),
+            "python": partial(self._client.export, id, folder / _new()),
+        }
+
+    async def replay(self, size: int, step: str) -> dict[str, Timed]:
+        id = await self._looked_at(step, size)
         return {
             "cli": partial(self._command, "replay", id),
             "python": partial(self._client.replay, id),
         }
 
+    async def check(self, size: int) -> dict[str, Timed]:
+        folder = self._lab.folder / _new()
+        for n in range(size):
+            _write(folder / f"agents/a{n}.md", "model: openai:gpt-4o")
+            _write(folder / f"workflows/w{n}.md", f"stages: [a{n}, parallel: [a0, a{n // 2}]]")
+        return {
+            "cli": partial(self._command, "check", "--project", str(folder)),
+            "python": partial(asyncio.to_thread, lambda: check(load_project(folder))),
+        }
+
     async def runs(self, size: int) -> dict[str, Timed]:
-        for _ in range(0, size, 10):
-            await asyncio.gather(*(self._client.run("quick", "hi") for _ in range(10)))
-        while len(await self._client.runs(limit=size, status="completed")) < size:
-            await asyncio.sleep(0.1)
+        await self._fill_server(size)
 
         async def plain() -> None:
             assert len([run async for run in self._plain.list_workflows(limit=size)]) == size
@@ -131,15 +208,52 @@ class Ways:
             "plain": plain,
         }
 
+    async def delete(self, size: int) -> dict[str, Timed]:
+        """It looks through the other runs, for the blobs that they need."""
+        await self._fill_server(size)
+        first, second = [(await self._client.run("quick", _new() * 200)).id for _ in range(2)]
+        return {
+            "cli": partial(self._command, "delete", first),
+            "python": partial(self._client.delete, second),
+        }
+
+    async def _fill_server(self, size: int) -> None:
+        while missing := size - len(await self._client.runs(limit=size, status="completed")):
+            await asyncio.gather(*(self._client.run("quick", "hi") for _ in range(missing)))
+
     async def _command(self, *arguments: str) -> str:
-        return (await asyncio.to_thread(self._lab.timed, [STRETTO, *arguments], PROJECT))[1]
+        project = self._lab.folder / "project"
+        return (await asyncio.to_thread(self._lab.timed, [STRETTO, *arguments], project))[1]
 
     async def _start(self, step: str, size: int) -> temporalio.client.WorkflowHandle[Any, Any]:
-        id = uuid.uuid4().hex
-        return await self._plain.start_workflow(step, str(size), id=id, task_queue=QUEUE)
+        return await self._plain.start_workflow(step, str(size), id=_new(), task_queue=QUEUE)
 
-    async def _finished(self, step: str, size: int) -> str:
-        return (await self._client.run(step, str(size))).id
+    async def _looked_at(self, step: str, size: int) -> str:
+        """A finished run, for the features that leave it as it is."""
+        if (step, size) not in self._recorded:
+            self._recorded[step, size] = (await self._client.run(step, str(size))).id
+        return self._recorded[step, size]
+
+    def _table(self, size: int, suffix: str) -> str:
+        rows = [("text", "label"), *((f"row {n}", "none") for n in range(size))]
+        path = self._lab.folder / f"{_new()}{suffix}"
+        if suffix == ".csv":
+            path.write_text("".join(f"{text},{label}\n" for text, label in rows))
+        else:
+            book = openpyxl.Workbook()
+            for row in rows:
+                book.active.append(row)
+            book.save(path)
+        return str(path)
+
+
+def _new() -> str:
+    return uuid.uuid4().hex
+
+
+def _write(path: Path, front_matter: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"---\n{front_matter}\n---\n")
 
 
 @dataclass(frozen=True)
@@ -149,31 +263,76 @@ class Feature:
     stage: Callable[[Ways, int], Awaitable[dict[str, Timed]]]
 
 
+def _run(size: int, unit: str, step: str) -> Feature:
+    return Feature(size, unit, partial(Ways.run, step=step))
+
+
+def _of_runs(name: str, stage: Any, **options: Any) -> dict[str, Feature]:
+    """On a run of one history, and on one of many."""
+    return {
+        name: Feature(30, "calls", partial(stage, step="calls", **options)),
+        f"{name}-delegates": Feature(5, "delegates", partial(stage, step="delegation", **options)),
+    }
+
+
 FEATURES = {
-    "race": Feature(3, "candidates", partial(Ways.run, step="race{}")),
-    "failover": Feature(3, "candidates", partial(Ways.run, step="failover{}")),
-    "cascade": Feature(3, "stages", partial(Ways.run, step="cascade{}")),
-    "pool": Feature(10, "prompts", partial(Ways.run, step="pooled")),
-    "delegation": Feature(5, "delegates", partial(Ways.run, step="delegation")),
-    "approval": Feature(2, "requests", Ways.approval),
-    "files": Feature(20, "files of 100 KB", Ways.files),
-    "map": Feature(200, "rows", partial(Ways.run, step="mapped")),
-    "events": Feature(50, "calls", Ways.events),
-    "show": Feature(50, "calls", partial(Ways.show, step="calls")),
-    "show-map": Feature(200, "rows", partial(Ways.show, step="mapped")),
-    "resume": Feature(50, "calls", Ways.resume),
-    "export": Feature(50, "calls", Ways.export),
-    "replay": Feature(50, "calls", Ways.replay),
+    "delete": Feature(20, "other runs", Ways.delete),  # first, while the server has no others
     "runs": Feature(20, "runs", Ways.runs),
+    "markdown": _run(3, "stages", "markdown{}"),
+    "graph": _run(3, "nodes", "graph{}"),
+    "loop": _run(10, "rounds", "looped"),
+    "flow": _run(30, "calls", "calls"),
+    "effects": _run(10, "effects", "effects"),
+    "race": _run(3, "candidates", "race{}"),
+    "failover": _run(3, "candidates", "failover{}"),
+    "cascade": _run(3, "stages", "cascade{}"),
+    "pool": _run(10, "prompts", "pooled"),
+    "tools": _run(5, "turns", "tools"),
+    "mcp": _run(5, "turns", "mcp"),
+    "structured": _run(100, "items", "structured"),
+    "delegation": _run(5, "delegates", "delegation"),
+    "budget-delegates": _run(5, "delegates", "budgeted-delegation"),
+    "map": _run(50, "rows", "mapped"),
+    "budget-map": _run(50, "rows", "budgeted-map"),
+    "each-csv": Feature(100, "rows", partial(Ways.each, suffix=".csv")),
+    "sample-xlsx": Feature(2000, "rows", partial(Ways.each, suffix=".xlsx", sample=30)),
+    "approval": Feature(1, "requests", Ways.approval),
+    "conversation": Feature(10, "earlier turns", Ways.conversation),
+    "files": Feature(20, "files of 100 KB", Ways.files),
+    "events": Feature(30, "calls", Ways.events),
+    **_of_runs("show", Ways.show),
+    "show-map": Feature(50, "rows", partial(Ways.show, step="mapped")),
+    "calls": Feature(30, "calls", Ways.calls),
+    "show-call": Feature(30, "calls", Ways.show_call),
+    "diff": Feature(30, "calls", Ways.diff),
+    **_of_runs("resume", Ways.resume),
+    "dry-run": Feature(50, "rows", partial(Ways.resume, step="mapped", dry=True)),
+    "resume-edit": Feature(30, "calls", partial(Ways.edit, verb="resume")),
+    "fork": Feature(30, "calls", partial(Ways.edit, verb="fork")),
+    "eval": Feature(20, "cases", partial(Ways.evaluate, verb="eval", step="quick")),
+    "tune": Feature(60, "cases", partial(Ways.evaluate, verb="tune", step="scored")),
+    **_of_runs("export", Ways.export),
+    **_of_runs("replay", Ways.replay),
+    "check": Feature(30, "agents and workflows", Ways.check),
 }
 
 
-async def sweep(lab: Lab, only: Sequence[str] | None, rounds: int | None) -> None:
-    lab.background([STRETTO, "worker", "--task-queue", QUEUE], PROJECT)
-    plain = await temporalio.client.Client.connect(lab.server.address)
-    async with connect(project=PROJECT) as client:
+async def sweep(lab: Lab, only: Sequence[str] | None, rounds: int | None, far: bool) -> None:
+    project, address = shutil.copytree(HERE / "project", lab.folder / "project"), lab.server.address
+    (project / "stretto.toml").write_text(SETTINGS)
+    for size in (3, 30):
+        stages = ", ".join(['{step: quick, prompt: "{initial}"}'] * size)
+        _write(project / f"workflows/markdown{size}.md", f"stages: [{stages}]")
+    if far:
+        relay = lab.converse([sys.executable, HERE / "relay.py", address, str(DISTANCE)])
+        address = relay.read()["address"]
+        lab.env |= {"TEMPORAL_ADDRESS": address, "STRETTO_BLOBS": str(lab.folder / "blobs")}
+        os.environ.update(lab.env)
+    lab.background([STRETTO, "worker", "--task-queue", QUEUE], project)
+    plain = await temporalio.client.Client.connect(address)
+    async with connect(project=project) as client:
         ways = Ways(lab, client, plain)
-        for warm_up in (await ways.run(10, "calls")).values():
+        for warm_up in (await ways.run(1, "mcp")).values():
             await warm_up()
         rows = [await _row(lab, ways, name, rounds or 3) for name in only or FEATURES]
     table("Features", ["Feature", "Size", *WAYS.values()], rows)
@@ -183,8 +342,11 @@ async def _row(lab: Lab, ways: Ways, name: str, rounds: int) -> list[str]:
     print(f"Feature: {name}", file=sys.stderr)
     feature, medians = FEATURES[name], []
     for size in (feature.size, 10 * feature.size):
-        timed = await feature.stage(ways, size)
-        medians.append({way: await _median(work, rounds) for way, work in timed.items()})
+        took: dict[str, list[float]] = {}
+        for _ in range(rounds):
+            for way, work in (await feature.stage(ways, size)).items():
+                took.setdefault(way, []).append(await _seconds(work))
+        medians.append({way: statistics.median(times) for way, times in took.items()})
     lab.models.ask()
     usual, large = medians
     cells = [
@@ -193,13 +355,10 @@ async def _row(lab: Lab, ways: Ways, name: str, rounds: int) -> list[str]:
         else ""
         for way in WAYS
     ]
-    return [name, f"{feature.size} → {10 * feature.size:,} {feature.unit}", *cells]
+    return [name, f"{feature.size:,} → {10 * feature.size:,} {feature.unit}", *cells]
 
 
-async def _median(work: Timed, rounds: int) -> float:
-    took = []
-    for _ in range(rounds):
-        began = time.perf_counter()
-        await work()
-        took.append(time.perf_counter() - began)
-    return statistics.median(took)
+async def _seconds(work: Timed) -> float:
+    began = time.perf_counter()
+    await work()
+    return time.perf_counter() - began

@@ -44,6 +44,17 @@ def delegate(request: Request) -> list[Use] | str:
     return [Use(request.tools[0], {"input": f"part {n}"}) for n in range(int(request.prompt))]
 
 
+def call_tool(request: Request) -> Use | str:
+    made = sum(role == "tool" and text == "hello" for role, text in request.messages)
+    if made < int(request.prompt):
+        return Use(request.tools[0], {"text": "hello"})
+    return f"{made} done"
+
+
+def items(request: Request) -> Say:
+    return Say({"value": [{"number": n, "text": "item"} for n in range(int(request.prompt))]})
+
+
 def main() -> None:
     with Models(strict=False) as models:
         models.on("quick", quick)
@@ -55,6 +66,8 @@ def main() -> None:
         models.on("down", Fail(503))
         models.on("tools", read_pages)
         models.on("boss", delegate)
+        models.on("caller", call_tool)
+        models.on("lister", items)
         gc.freeze()
         print(json.dumps(models.env), flush=True)
         for line in sys.stdin:

@@ -40,9 +40,13 @@ def sheet_records(path: Path, name: str, wanted: set[str], most_bytes: int) -> I
                     f'{path} has the sheets {", ".join(used)}. Choose one: "{path}#{used[0]}"'
                 )
             for title in [name] if name else used:
-                rows = zip(book[title].rows, formulas[title].rows, strict=True)
-                for number, row in enumerate(rows, 1):
-                    yield Record(number, [_text(path, *each) for each in zip(*row, strict=True)])
+                again = enumerate(formulas[title].rows, 1)  # parsed only as far as it is needed
+                for number, row in enumerate(book[title].rows, 1):
+                    # A cell that the file leaves out has no `row`, and so no formula.
+                    blank = any(cell.value is None and hasattr(cell, "row") for cell in row)
+                    written = next(each for n, each in again if n == number) if blank else row
+                    cells = zip(row, written, strict=True)
+                    yield Record(number, [_text(path, *each) for each in cells])
 
 
 def _has(sheet: Any, wanted: set[str]) -> bool:

@@ -15,8 +15,8 @@ from stretto.activities.storage.blobs import Blobs
 from stretto.client.archive.export_file import reading
 from stretto.client.connection import quiet_runtime
 from stretto.client.history.family import Workflow, family
-from stretto.client.history.histories import Histories, records, start_of
-from stretto.client.history.records import CallStarted, ChildStarted, Closed, Started
+from stretto.client.history.histories import Histories, start_of
+from stretto.client.history.records import CallStarted, ChildStarted, Closed, Reader, Started
 from stretto.core.data.errors import DefinitionError
 from stretto.core.data.plain import Data
 from stretto.core.data.results import Result
@@ -113,9 +113,9 @@ class _Course:
 
 
 async def _recorded(source: Histories, each: Workflow) -> _Course | None:
-    course = _Course()
+    course, reader = _Course(), Reader(each.id, source.converter)
     try:
-        async for record in records(source, each.id, each.run_id):
+        for record in [found for event in each.events for found in await reader.read(event)]:
             match record:
                 case Started(request):
                     parent, course.step = request.parent, request.name

@@ -163,6 +163,8 @@ def test_a_workbook_is_not_guessed_at(tmp_path):
     for cell, fault in [("=1+1", "a formula without a result"), ("#N/A", "#N/A")]:
         with pytest.raises(UsageError, match=f"cell B2 has {fault}"):
             rows_of(workbook(path, ["id", "note"], [1, cell]))
+    with pytest.raises(UsageError, match="cell C5 has a formula without a result"):
+        rows_of(workbook(path, ["id", "a", "b"], [1, None, 2], [], [2, 3, 4], [3, None, "=1+1"]))
 
 
 def test_parquet_keeps_its_types_and_its_gaps(tmp_path):

@@ -141,7 +141,9 @@ class Export:
             raise _damaged(self.path, f"{member} does not match its hash")
         return content
 
-    async def events(self, id: str, run_id: str | None) -> AsyncIterator[HistoryEvent]:
+    async def events(
+        self, id: str, run_id: str | None, *, page: int = 0
+    ) -> AsyncIterator[HistoryEvent]:
         name = self._histories.get((id, run_id or self.manifest.run_ids[-1]))
         if name is None:
             raise RunNotFound(f'{self.path} holds no run "{id}".')

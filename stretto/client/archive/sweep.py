@@ -9,7 +9,7 @@ from temporalio.service import RPCError
 
 from stretto.activities.storage.blobs import receipts_folder
 from stretto.client.connection import Connection
-from stretto.client.history.family import Workflow, workflow_of
+from stretto.client.history.family import Workflow, workflows
 from stretto.client.history.heads import HEADS
 from stretto.client.history.histories import LiveHistories, known
 from stretto.client.history.reach import Reach
@@ -107,19 +107,17 @@ class Sweep:
             with suppress(RunNotFound), known(listed.id):
                 schedule = await temporal.get_schedule_handle(listed.id).describe()
                 await self._needed.add_messages([schedule.raw_description.schedule])
-        async for run in temporal.list_workflows():
-            if (run.id, run.run_id) in self._gone:
-                continue
-            if workflow := await workflow_of(source, run.id, run.run_id):
-                if not self._blobs.sealing.codec and _needs_codec(workflow):
-                    self.unreadable.append(f'"{run.id}", whose payloads need a codec')
-                    return
-                if not self._blobs.sealing.keys and SEALED in workflow.encoded:
-                    raise missing_key()
-                await self._needed.add_workflow(workflow)
-                self._spare_open_work(workflow)
-                if lineage := await workflow.lineage(source.converter):
-                    self._live_receipts.add(receipts_folder(lineage))
+        runs = [(run.id, run.run_id) async for run in temporal.list_workflows()]
+        async for workflow in workflows(source, [run for run in runs if run not in self._gone]):
+            if not self._blobs.sealing.codec and _needs_codec(workflow):
+                self.unreadable.append(f'"{workflow.id}", whose payloads need a codec')
+                return
+            if not self._blobs.sealing.keys and SEALED in workflow.encoded:
+                raise missing_key()
+            await self._needed.add_workflow(workflow)
+            self._spare_open_work(workflow)
+            if lineage := await workflow.lineage(source.converter):
+                self._live_receipts.add(receipts_folder(lineage))
 
     def _spare_open_work(self, workflow: Workflow) -> None:
         """A call in flight may have stored blobs, however long ago, that only its end will name."""

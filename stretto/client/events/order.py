@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import time
 from collections import deque
+from itertools import islice
 from typing import NamedTuple
 
 from temporalio.client import WorkflowExecutionDescription
@@ -18,7 +19,7 @@ from stretto.client.history.records import ChildStarted, Closed, Continued, Read
 from stretto.core.data.errors import RunNotFound
 from stretto.core.wire.outages import Outage
 
-_READ_AHEAD = 200
+_READ_AHEAD, _CHILDREN_AHEAD = 200, 8
 _SETTLE = 0.05
 """Seconds by which the clocks of a cluster's hosts may differ."""
 _PAUSE_PER_WORKFLOW = 0.01
@@ -33,8 +34,8 @@ class Position(NamedTuple):
 class Feed:
     """One workflow's records, read a little ahead."""
 
-    def __init__(self, id: str, run_id: str, number: int, start: int) -> None:
-        self.id, self.run_id, self.number = id, run_id, number
+    def __init__(self, id: str, run_id: str, start: int) -> None:
+        self.id, self.run_id, self.number = id, run_id, -1
         self.ready: deque[tuple[Position, Record]] = deque()
         self.clock = start
         self.ended = False
@@ -59,6 +60,8 @@ class Merge:
         self._source, self._bell, self._outage = source, bell, Outage()
         self._feeds: list[Feed] = []
         self._opened = 0
+        self._early: dict[str, Feed] = {}
+        """By run id: children that are being read, and whose start is yet to be taken."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
         self._confirming: asyncio.Task[None] | None = None
@@ -93,6 +96,9 @@ class Merge:
         first.room.set()
         if isinstance(record, ChildStarted) and record.run_id:
             self._open(record.id, record.run_id, at)
+            coming = ((p, r) for p, r in first.ready if isinstance(r, ChildStarted) and r.run_id)
+            for start, child in islice(coming, _CHILDREN_AHEAD):
+                self._begin(child.id, child.run_id or "", start.nanoseconds)
         elif isinstance(record, Continued):
             self._open(first.id, record.run_id, at + 1).number = first.number
         return position, record, first
@@ -102,11 +108,16 @@ class Merge:
             task.cancel()
 
     def _open(self, id: str, run_id: str, start: int) -> Feed:
-        feed = Feed(id, run_id, self._opened, start)
-        self._opened += 1
-        self._feeds.append(feed)
-        self._keep(asyncio.create_task(self._read(feed)))
+        self._begin(id, run_id, start)
+        self._feeds.append(feed := self._early.pop(run_id))
+        feed.number, self._opened = self._opened, self._opened + 1
+        feed.ready = deque((at._replace(workflow=feed.number), each) for at, each in feed.ready)
         return feed
+
+    def _begin(self, id: str, run_id: str, start: int) -> None:
+        if run_id not in self._early:
+            self._early[run_id] = feed = Feed(id, run_id, start)
+            self._keep(asyncio.create_task(self._read(feed)))
 
     def _keep(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
         def ended(_: object) -> None:

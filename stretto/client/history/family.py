@@ -60,23 +60,29 @@ class Workflow:
             yield self.id, later
 
 
-async def workflow_of(source: Histories, id: str, run_id: str) -> Workflow | None:
-    """None if it is past the server's retention."""
-    try:
-        return Workflow(id, run_id, [event async for event in source.events(id, run_id)])
-    except RunNotFound:
-        return None
+async def workflows(source: Histories, waiting: list[tuple[str, str]]) -> AsyncIterator[Workflow]:
+    """Takes them from the list, which may grow, and leaves out those past the retention."""
+
+    async def read(id: str, run_id: str) -> Workflow | None:
+        try:
+            return Workflow(id, run_id, [event async for event in source.events(id, run_id)])
+        except RunNotFound:
+            return None
+
+    while some := waiting[:_READ_AHEAD]:
+        del waiting[:_READ_AHEAD]
+        for workflow in filter(None, await asyncio.gather(*(read(*each) for each in some))):
+            yield workflow
 
 
 async def family(source: Histories, id: str, run_ids: Iterable[str]) -> AsyncIterator[Workflow]:
     """These runs and all workflows under them, each once, and each after its parent."""
     waiting = [(id, run_id) for run_id in run_ids]
     seen = set(waiting)
-    for each in waiting:
-        if workflow := await workflow_of(source, *each):
-            yield workflow
-            waiting += [child for child in workflow.children() if child not in seen]
-            seen.update(workflow.children())
+    async for workflow in workflows(source, waiting):
+        yield workflow
+        waiting += [child for child in workflow.children() if child not in seen]
+        seen.update(workflow.children())
 
 
 async def walk(

@@ -32,8 +32,8 @@ class Histories(Protocol):
     @property
     def converter(self) -> DataConverter: ...
 
-    def events(self, id: str, run_id: str | None) -> AsyncIterator[HistoryEvent]:
-        """As far as they go now. Raises `RunNotFound`."""
+    def events(self, id: str, run_id: str | None, *, page: int = 0) -> AsyncIterator[HistoryEvent]:
+        """As far as they go now, fetched about `page` at a time. Raises `RunNotFound`."""
 
     async def stop(self, id: str, run_id: str | None) -> None:
         """End this workflow if it is still open, because a resume takes over from it."""
@@ -48,7 +48,7 @@ class LiveHistories:
         return self._temporal.data_converter
 
     async def events(
-        self, id: str, run_id: str | None, *, follow: bool = False
+        self, id: str, run_id: str | None, *, page: int = 0, follow: bool = False
     ) -> AsyncIterator[HistoryEvent]:
         """With `follow` it goes on to the workflow's close, and waits out a server's outage."""
         handle = self._temporal.get_workflow_handle(id, run_id=run_id)
@@ -56,7 +56,9 @@ class LiveHistories:
         while True:
             try:
                 with known(id):
-                    async for event in handle.fetch_history_events(wait_new_event=follow):
+                    async for event in handle.fetch_history_events(
+                        page_size=page, wait_new_event=follow
+                    ):
                         if event.event_id > seen:
                             outage.end()
                             seen = seen if event.event_type in TENTATIVE else event.event_id
@@ -151,7 +153,7 @@ async def _through(
 
 
 async def start_of(source: Histories, id: str, run_id: str | None) -> Started:
-    async for record in records(source, id, run_id):
+    async for record in _through(partial(source.events, page=1), source.converter, id, run_id):
         if isinstance(record, Started):
             return record
     raise _not_found(id)

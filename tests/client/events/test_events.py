@@ -119,6 +119,17 @@ async def test_nested_workflows_have_one_order_live_and_afterwards(client, model
         assert event.span in started
 
 
+async def test_more_children_than_are_read_ahead_keep_their_order(client, models):
+    models.on("a", "done").on("boss", [Use("a", {"input": str(n)}) for n in range(20)], "all done")
+    handle = await client.start(Agent("boss", model="openai:boss", tools=[a]), "go")
+    await handle.result()
+    later = await read(handle)
+    assert await read(handle) == later
+    ends = [e for e in later if (e.type, e.path) == ("call_finished", "boss/a")]
+    assert len({e.call for e in ends}) == len(ends) == 20
+    assert await read(handle, ends[9].cursor) == later[later.index(ends[9]) + 1 :]
+
+
 async def test_a_reader_that_keeps_reconnecting_gets_everything_once(client, models):
     handle = await client.start(team(models), "go")
     dice, seen = random.Random(1), []
