@@ -1,6 +1,6 @@
 """The file that `stretto export` writes: a ZIP of a manifest and of contents named by their hash.
 
-Histories, blobs and receipts are all such contents. No name in the file is ever used as a path.
+Histories, blobs and receipts are all such contents. No name in the ZIP is ever used as a path.
 With a key or a codec, each is sealed and named as in the blob store, and the manifest is sealed.
 """
 
@@ -34,6 +34,7 @@ MAX_PART_BYTES = 512 * 2**20
 MAX_EXPORT_BYTES = 16 * 2**30
 _MANIFEST = "manifest.json"
 
+RECEIPT = r"^([0-9a-zA-Z]{1,64}|batches/[0-9a-z]{1,64}/[0-9a-z-]{1,64}\.json)$"
 Hash = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 
 
@@ -52,8 +53,8 @@ class Manifest(Data):
     """The runs under `id`, oldest first."""
     workflows: list[Listed]
     blobs: list[Hash]
-    receipts: dict[Annotated[str, Field(pattern=r"^[0-9a-zA-Z]{1,64}$")], Hash]
-    """By the key of the call."""
+    receipts: dict[Annotated[str, Field(pattern=RECEIPT)], Hash]
+    """By the key of the call, or the name of a note about a provider's batch."""
     missing: list[Hash]
     """Blobs that the run needs, and that its store no longer had."""
 

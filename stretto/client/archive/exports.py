@@ -1,12 +1,13 @@
 """Takes a run out of one server as a file, and carries it on from there on another."""
 
 import os
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from stretto.activities.storage.blobs import receipt_key, receipts_folder
-from stretto.client.archive.export_file import Export, Listed, Manifest, reading, writing
+from stretto.activities.storage.blobs import receipts_folder
+from stretto.client.archive.export_file import RECEIPT, Export, Listed, Manifest, reading, writing
 from stretto.client.connection import Connection
 from stretto.client.history.family import family
 from stretto.client.history.histories import Histories, LiveHistories, start_of
@@ -27,9 +28,10 @@ async def export_run(connection: Connection, id: str, path: str | os.PathLike[st
             history = await draft.add(workflow.encoded)
             workflows.append(Listed(id=workflow.id, run_id=workflow.run_id, history=history))
         # They answer for the calls that finished on a worker which died before it could say so.
-        for key in await blobs.patiently(blobs.store.list, receipts_folder(started.lineage)):
-            call = key.rpartition("/")[2]
-            if call.isalnum() and (receipt := await blobs.noted(key)):
+        folder = receipts_folder(started.lineage)
+        for key in await blobs.patiently(blobs.store.list, folder):
+            call = key.removeprefix(f"{folder}/")
+            if re.match(RECEIPT, call) and (receipt := await blobs.noted(key)):
                 reach.add(receipt)
                 receipts[call] = await draft.add(receipt)
         manifest = Manifest(
@@ -82,6 +84,6 @@ async def _unpack(export: Export, lineage: str, connection: Connection) -> None:
     for name in export.manifest.blobs:
         await blobs.put(export.content(name))
     for call, name in export.manifest.receipts.items():
-        key = receipt_key(lineage, call)
+        key = f"{receipts_folder(lineage)}/{call}"
         if not await blobs.noted(key):
             await blobs.note(key, export.content(name))

@@ -7,7 +7,7 @@ from temporalio.client import Client
 from temporalio.converter import DataConverter, PayloadCodec
 
 from stretto import Agent, DefinitionError, File, RunFailed, UsageError, connect, pipeline, step
-from stretto.testing import Fail, Use
+from stretto.testing import Fail, Stall, Use
 from stretto.workers.local_server.server import stop_server
 
 reader = Agent("reader", model="openai:reader")
@@ -77,6 +77,17 @@ async def test_an_export_resumes_on_another_server_without_paying_again(
         again = await there.resume_export(exported, id=f"{id}-b", from_stage="measure")
         assert (await again.result()).text == "fine"
     assert exported.stat().st_mode & 0o077 == 0
+
+
+async def test_an_export_has_the_batch_of_a_killed_run(client, models, other_home, id, tmp_path):
+    models.on("reader", "read").on("reader", Stall(), "late", prompt="b")
+    await client.start(reader.map(within="6h"), ["a", "b"], id=id)
+    await models.wait_for(lambda: any(each.polls and each.results for each in models.batches), 60)
+    await client.temporal.get_workflow_handle(id).terminate()
+    await client.export(id, path := tmp_path / "run.stretto")
+    async with connect(home=other_home, settings=models.settings, steps=[reader.map()]) as there:
+        assert (await (await there.resume_export(path)).result()).output == ["read", "late"]
+    assert sorted(request.prompt for request in models.requests) == ["a", "b", "b"]
 
 
 async def test_an_export_restores_lost_blobs_to_its_own_server(exported, home, models, tmp_path):

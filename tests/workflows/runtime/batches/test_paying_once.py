@@ -88,16 +88,17 @@ def accounts(models, monkeypatch):
 
 
 async def test_a_worker_with_another_accounts_key_gives_up_no_batch(
-    home, models, standing_worker, accounts, id
+    home, models, standing_worker, accounts, monkeypatch, id
 ):
     (books, looks, settings), writer = accounts, Agent("writer", model="own:m")
+    monkeypatch.setattr("stretto.activities.models.batches.submission._DENIALS", 1)
     models.on("*", Say("done", until=(gate := Gate())))
     async with connect(home=home, task_queue=id) as starter:
         async with standing_worker([writer], id, settings("1")):
             handle = await starter.start(writer, "a", within="6h")
             await models.wait_for(lambda: books["1"] and books["1"][0].polls, 60)
         async with standing_worker([writer], id, settings("2")):
-            await models.wait_for(lambda: looks.count("2") > 4 or books["2"], 60)
+            await models.wait_for(lambda: looks.count("2") > 1 or books["2"], 60)
         gate.open()
         async with standing_worker([writer], id, settings("1")):
             assert (await handle.result()).output == "done"
@@ -138,7 +139,9 @@ async def test_nothing_is_paid_twice_past_a_budget(client, models, id, run, own,
     batch, polls = models.batches[0], models.batches[0].polls
     handle = await client.start(rows, ROWS, within=1, id=id)
     # So many looks take longer than a late run waits for a batch.
-    await models.wait_for(lambda: direct(models) or (not twice and batch.polls > polls + 6), 60)
+    await models.wait_for(
+        lambda: direct(models) == ROWS or (not twice and batch.polls > polls + 6), 60
+    )
     gate.open()
     assert (await handle.result()).output == ["ok"] * 3
     assert direct(models) == ROWS * twice
