@@ -25,6 +25,8 @@ OPTIONS = {
     "AgentOptions": "stretto.core.steps.agent.AgentOptions",
     "FunctionOptions": "stretto.core.steps.functions.FunctionOptions",
     "RunOptions": "stretto.client.client.RunOptions",
+    "ResumeOptions": "stretto.client.resuming.ResumeOptions",
+    "SeriesOptions": "stretto.client.evaluation.series.SeriesOptions",
 }
 HOOKS = {"typed", "ended"}
 """Methods of a step that only the client calls."""

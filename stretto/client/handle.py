@@ -236,7 +236,7 @@ class Handle(Generic[Out]):
                 await self._workflow.signal(name, argument)
         except RunNotFound:
             raise UsageError(
-                f'run "{self.id}" is {await self.status()}, so {name} has no effect.'
+                f'run "{self.id}" is {await self.status()}, so the signal "{name}" has no effect.'
             ) from None
 
 

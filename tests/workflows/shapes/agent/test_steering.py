@@ -46,7 +46,7 @@ async def test_messages_come_once_and_in_order_before_the_next_call(
     told = [e.text async for e in handle.events() if e.type == "message_delivered"]
     assert told == ["one", "two", "3"]
     await history(handle.id)
-    with pytest.raises(UsageError, match="completed"):
+    with pytest.raises(UsageError, match='completed, so the signal "message" has no effect'):
         await handle.send("late")
 
 
