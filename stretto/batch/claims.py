@@ -46,6 +46,9 @@ class Claims:
             self._check(claim, resuming)
             yield
 
+    def ledger(self, claim: Claim) -> Path:
+        return self._note("ledger", str(claim.out))
+
     def record(self, claim: Claim) -> None:
         for note in (self._note("run", claim.id), self._note("out", str(claim.out))):
             draft = note.with_suffix(".draft")

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -76,9 +77,9 @@ async def run_each(
         batch = await job.read(each, key, step, concurrency)
         if sample:
             batch = await with_sample(client.connection.blobs, batch, sample)
-        with closing(Results(out, batch.rows, (await job.overlap(batch)).same)) as results:
-            handle = await client.start(step, as_input(batch), id=id, **options)
-            return await job.deliver(handle, batch, results, detach=detach, json=json)
+        results = job.results(batch, (await job.overlap(batch)).same)
+        handle = await client.start(step, as_input(batch), id=id, **options)
+        return await job.deliver(handle, batch, results, detach=detach, json=json)
 
 
 async def resume_each(
@@ -115,10 +116,10 @@ async def resume_each(
             )
         if changed := batch.rows - overlap.kept:
             note(f"{claim.each} has {counted(changed, 'new or changed row')}.")
-        with closing(Results(claim.out, batch.rows, overlap.same)) as results:
-            del overlap
-            handle = await client.start_resume(id, rows=as_input(batch), **options)
-            return await job.deliver(handle, batch, results, detach=detach, json=json)
+        results = job.results(batch, overlap.same)
+        del overlap
+        handle = await client.start_resume(id, rows=as_input(batch), **options)
+        return await job.deliver(handle, batch, results, detach=detach, json=json)
 
 
 async def fork_each(
@@ -136,7 +137,8 @@ async def fork_each(
     if await _request(client, fork):
         raise id_taken(fork)
     job = _Job(client, request.name, Claim(id=fork, out=out.resolve(), each=None), None)
-    with job.holding(), closing(Results(job.claim.out, batch.rows, {})) as results:
+    with job.holding():
+        results = job.results(batch, {})
         handle = await client.start_fork(id, fork, **options)
         return await job.deliver(handle, batch, results, detach=detach, json=json)
 
@@ -168,6 +170,9 @@ class _Job:
 
     def holding(self) -> AbstractContextManager[None]:
         return self._claims.holding(self.claim, resuming=self.earlier is not None)
+
+    def results(self, batch: Batch, unchanged: Mapping[str, int]) -> Results:
+        return Results(self.claim.out, self._claims.ledger(self.claim), batch.rows, unchanged)
 
     def slots(self, concurrency: int | None) -> int:
         if concurrency is None:

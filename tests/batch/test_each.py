@@ -135,7 +135,7 @@ async def test_no_other_file_is_overwritten(client, files, id, tmp_path):
     with pytest.raises(UsageError, match=f"exists.*stretto resume {id}"):
         await run_each(client, triage, **files)
     files["out"].write_text("my notes")
-    with pytest.raises(UsageError, match="line 1 is not a result"):
+    with pytest.raises(UsageError, match="line 1 has been edited"):
         await resume_each(client, id)
     assert files["out"].read_text() == "my notes"
     assert await resume_each(client, id, out=tmp_path / "other.jsonl") == 1
@@ -275,10 +275,41 @@ async def test_an_out_file_that_an_editor_saved_loses_no_line(client, files, id,
     await run_each(client, triage, id=id, **files)
     first, _, last = (text := files["out"].read_text()).splitlines(keepends=True)
     files["out"].write_text(saved(noted := text.replace('"THREE"', '"THREE","note":"mine"')))
-    with pytest.raises(UsageError, match="line 3 is not a result"):
+    with pytest.raises(UsageError, match="line 3 has been edited"):
         await resume_each(client, id)
     assert files["out"].read_bytes() == saved(noted).encode()
 
     files["out"].write_text(saved(text))
     assert await resume_each(client, id, detach=True) == 0
     assert files["out"].read_bytes() == (first + last).encode()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [('"THREE"', '"mine"'), ('"failed"', '"completed"'), ('"THREE"', '"a "b"')]
+)
+async def test_a_value_that_a_person_corrected_is_not_overwritten(
+    client, models, files, id, old, new
+):
+    await run_each(client, triage, id=id, **files)
+    files["out"].write_text(corrected := files["out"].read_text().replace(old, new).rstrip())
+    with pytest.raises(UsageError, match=r"out.jsonl, (row|line) \d has been edited"):
+        await resume_each(client, id)
+    assert (files["out"].read_text(), len(models.requests)) == (corrected, 3)
+
+    files["out"].rename(files["out"].with_name("mine.jsonl"))
+    await resume_each(client, id)
+    assert [row["output"] for row in lines(files["out"])] == ["ONE", None, "THREE"]
+
+
+@pytest.mark.parametrize(("new", "message"), [("mine", "row 1 has been"), (None, "lost lines")])
+async def test_an_edit_during_the_run_is_kept(client, models, files, id, new, message):
+    write(files["each"], a="one", b="two")
+    models.on("triage", Say("TWO", until=(gate := Gate())), prompt="two")
+    running, out = asyncio.create_task(run_each(client, triage, id=id, **files)), files["out"]
+    await models.wait_for(lambda: out.exists() and "ONE" in out.read_text(), 60)
+    (saved := out.with_name("saved")).write_text(out.read_text().replace("ONE", new) if new else "")
+    saved.replace(out)
+    gate.open()
+    with pytest.raises(UsageError, match=message):
+        await running
+    assert [row["output"] for row in lines(out)] == [*filter(None, [new]), "TWO"]

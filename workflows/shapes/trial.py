@@ -10,7 +10,7 @@ from stretto.core.data.failures import RunFailed, describe
 from stretto.core.data.plain import digest
 from stretto.core.data.results import Result
 from stretto.core.data.values import Value
-from stretto.core.wire.plans import TrialPlan
+from stretto.core.wire.plans import TrialPlan, walk
 from stretto.core.wire.trials import Case, Trial, TrialResult
 from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.verdict import for_judge, rating
@@ -21,14 +21,9 @@ _NO_FAULT_OF_THE_CASE = ("auth", "quota", "connection", "config", "cancelled", "
 async def trial(plan: TrialPlan, value: Value, scope: Scope) -> Result[Any]:
     case = Case.model_validate(value.data)
     scope = replace(scope, path=case.path, memory=digest("trial", case.salt))
-    draws, model = scope.recall("draws", plan.sample) or {}, plan.variant or ""
-    if plan.fresh:  # the variant that names no model may be the same as any other
-        draws = (draws if model else {"*": plan.fresh}) | {model: plan.fresh, "": plan.fresh}
-        scope.decide(draws, "draws", plan.sample)
-    fresh = draws.get(model, draws.get("*"))
-    draw = digest(fresh, plan.sample) if fresh or plan.sample else ""
     choices = scope.reuse.choices  # leave is for one run, so no resume or fork inherits it
     allow = [step for step in choices.new if choices.steps.get(step) != "keep"]
+    draw = await _draw(plan, scope)
     inherited = Trial(
         allow=allow, sample=plan.sample, fresh=plan.fresh, draw=draw, stage=plan.stage
     )
@@ -57,6 +52,22 @@ async def trial(plan: TrialPlan, value: Value, scope: Scope) -> Result[Any]:
         **found,
     )
     return Result(output=sample.model_dump())
+
+
+async def _draw(plan: TrialPlan, scope: Scope) -> str:
+    """Changes with each fresh draw of a model that this variant asks."""
+    draws = scope.recall("draws", plan.sample) or {}
+    if draws or plan.fresh:
+        ambient = scope.but(run_model=plan.variant).ambient
+        models = [plan.variant or "", *await scope.reuse.today.models(plan.step, ambient)]
+        any_model = not plan.variant and any(
+            s.kind in ("flow", "saved") for s, _ in walk(plan.step)
+        )
+        if plan.fresh:
+            draws = draws | dict.fromkeys(models + ["*"] * any_model, plan.fresh)
+            scope.decide(draws, "draws", plan.sample)
+        draws = {name: id for name, id in draws.items() if any_model or name in ("*", *models)}
+    return digest(sorted(draws.items()), plan.sample) if draws or plan.sample else ""
 
 
 async def _judged(plan: TrialPlan, case: Case, result: Result[Any], scope: Scope) -> float:

@@ -22,6 +22,7 @@ from stretto import (
     cascade,
     compose,
     connect,
+    failover,
     flow,
     graph,
     pipeline,
@@ -670,3 +671,11 @@ async def test_a_null_is_expected_only_of_what_can_be_null(client, models):
     for name, right in [("fee", None), ("name", "zo\xeb")]:
         found = await client.evaluate(find, [{"text": "a", name: right}], expect=name)
         assert scores(found) == [("find", 1)]
+
+
+async def test_a_fresh_draw_leaves_the_contests_of_another_model_alone(client, models):
+    models.on("poor", Fail(503), "even", instructions="Small.")
+    tiers = failover("tiers", [parity.using(name="small", instructions="Small."), parity])
+    for options in [{"models": ["openai:poor"]}, {"fresh": True}, {"models": ["openai:poor"]}]:
+        await client.evaluate(tiers, CASES[:1], expect="label", **options)
+    assert [request.model for request in models.requests] == ["poor", "poor", "good"]

@@ -297,3 +297,19 @@ async def test_a_score_that_is_no_number_fails_the_run(client, models, failure):
         cascade("tiers", [Stage(a, threshold=0.5), last])
     with pytest.raises(ValueError, match="no `threshold`"):
         race("quick", [Stage(a, score="sure"), last])
+
+
+async def test_a_flow_that_failed_is_tried_again_with_another_default_model(home, models, id):
+    plain = Agent("plain")
+
+    @flow
+    async def first(text):
+        return (await plain.run(text)).text
+
+    job = failover("job", [first, step(lambda text: "spare", name="spare")])
+    models.on("down", Fail(503)).on("up", "first")
+    for model, output in [("down", "spare"), ("down", "spare"), ("up", "first")]:
+        settings = models.settings.model_copy(update={"model": f"openai:{model}"})
+        async with connect(home=home, settings=settings) as client:
+            assert (await client.run(job, "x", id=id)).output == output
+    assert [request.model for request in models.requests] == ["down", "up"]

@@ -47,6 +47,11 @@ class Today:
     def basis_to_record(self, needs: Needs) -> Basis:
         return Basis.of(needs, self._unrecorded(needs.subjects))
 
+    async def models(self, plan: Plan, ambient: Ambient) -> list[str]:
+        """Those that the step is known to ask, whoever has chosen them."""
+        subjects = [each for each in _subjects(plan, ambient) if each.startswith("model:")]
+        return sorted({basis.depends["its model"] for basis in await self._bases(subjects)})
+
     async def can_act(self, plan: Plan, ambient: Ambient) -> bool:
         steps = [step for step, _ in walk(plan)]
         if any(s.kind in ("flow", "saved") or getattr(s, "named_tools", None) for s in steps):
@@ -90,6 +95,8 @@ def _subjects(root: Plan, ambient: Ambient) -> list[str]:
     for plan, _ in walk(root):
         if isinstance(plan, FunctionPlan | FlowPlan):
             subjects.append(f"code:{plan.code}")
+        if isinstance(plan, FlowPlan):  # its agents may have no model of their own
+            subjects.append(f"model:{ambient.model_for(None) or ''}")
         elif isinstance(plan, AgentPlan):
             subjects += agent_subjects(plan, ambient.model_for(plan.model))
     return subjects
