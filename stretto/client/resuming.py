@@ -198,10 +198,11 @@ class Resume:
             journal = await self._journal([*alike, run_id], drafts)
         except StepError as error:
             raise UsageError(f'run "{id}" can\'t be resumed: {error}') from None
+        old = earlier.stretto == 1 if earlier.plan else await began_in_format_1(source, id, run_id)
         return request.model_copy(
             update={
                 "stretto": FORMAT,
-                "old_keys": earlier.old_keys or await began_in_format_1(source, id, run_id),
+                "old_keys": earlier.old_keys or old,
                 "plan": plan,
                 "lineage": self.last.lineage,
                 "journal": journal,
