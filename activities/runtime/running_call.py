@@ -160,6 +160,7 @@ class RunningCall:
             if late := self.call.late:
                 in_thread(lambda: asyncio.run(self._finish_late(late)))
             else:
+                self.call.services.acting.discard(self)
                 release = self._working and outcome.error is not None
                 self._lease.end(release, NOTHING if self._recorded else outcome.spend)
                 # The live meter holds the whole request, files and all, in a reference cycle.
@@ -172,6 +173,7 @@ class RunningCall:
             if not self.call.cancelled.heeded:
                 await self._note(self._encode(outcome))
         self._lease.end(release=True)
+        self.call.services.acting.discard(self)
 
     def _outcome(self, **fields: Any) -> Outcome:
         basis = self.call.basis
@@ -187,6 +189,8 @@ class RunningCall:
     def _end(self, outcome: Outcome, encoded: bytes) -> None:
         if not self.outcome:
             self.outcome, self.encoded = outcome, encoded
+            if self.call.late and self.call.basis.effect:
+                self.call.services.acting.add(self)
             may_run_on = self.call.late or (outcome.origin, self._kind) == ("aborted", "function")
             if self._working and may_run_on:
                 self._lease.stop()

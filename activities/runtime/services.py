@@ -29,6 +29,8 @@ class Services:
         """The model that a run under a budget in USD has reported without a price, by lineage."""
         self.without_batches: set[str] = set()
         """The base URLs at which no batch API was found."""
+        self.acting: set[object] = set()
+        """Stopped calls whose sync effect runs on, until it has ended and has its receipt."""
         self.secrets = Secrets()
         # A function may give one away before any model call.
         for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):

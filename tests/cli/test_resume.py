@@ -94,6 +94,35 @@ def test_a_second_ctrl_c_leaves_at_once_though_a_step_blocks_the_loop(spawn, wri
     assert process.returncode == 130
 
 
+def test_ctrl_c_lets_a_sync_effect_end_and_a_resume_doesnt_repeat_it(
+    cli, spawn, write, read_until, id
+):
+    steps = """
+        import time
+        from pathlib import Path
+        from stretto import step
+
+        @step
+        def pay(text: str) -> str:
+            with open("ledger", "a") as ledger:
+                ledger.write("paid")
+            print("paying", flush=True)
+            while not Path("confirmed").exists():
+                time.sleep(0.01)
+            return "receipt"
+    """
+    folder = write({"steps.py": steps})
+    process = spawn("run", "pay", "x", "--id", id)
+    read_until(process.stderr, "paying")
+    process.send_signal(signal.SIGINT)
+    read_until(process.stderr, "for 1 function to return")
+    (folder / "confirmed").touch()
+    process.communicate()
+    assert process.returncode == 1
+    assert cli("resume", id).stdout == "receipt\n"
+    assert (folder / "ledger").read_text() == "paid"
+
+
 async def test_a_program_s_own_functions_are_not_guessed_at(cli, client, failure, models, id):
     @step
     def shout(text: str) -> str:
