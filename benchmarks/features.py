@@ -172,6 +172,14 @@ class Ways:
             ),
         }
 
+    async def evaluate_runs(self, size: int) -> dict[str, Timed]:
+        runs = await asyncio.gather(*(self._client.run("quick", str(n)) for n in range(size)))
+        ids = [run.id for run in runs]
+        return {
+            "cli": partial(self._command, "eval", "quick", "--id", _new(), "--runs", *ids),
+            "python": partial(self._client.evaluate, "quick", runs=ids, id=_new()),
+        }
+
     async def export(self, size: int, step: str) -> dict[str, Timed]:
         id, folder = await self._looked_at(step, size), self._lab.folder
         return {
@@ -310,6 +318,7 @@ FEATURES = {
     "resume-edit": Feature(30, "calls", partial(Ways.edit, verb="resume")),
     "fork": Feature(30, "calls", partial(Ways.edit, verb="fork")),
     "eval": Feature(20, "cases", partial(Ways.evaluate, verb="eval", step="quick")),
+    "eval-runs": Feature(10, "runs", Ways.evaluate_runs),
     "tune": Feature(60, "cases", partial(Ways.evaluate, verb="tune", step="scored")),
     **_of_runs("export", Ways.export),
     **_of_runs("replay", Ways.replay),

@@ -198,11 +198,10 @@ class Resume:
             journal = await self._journal([*alike, run_id], drafts)
         except StepError as error:
             raise UsageError(f'run "{id}" can\'t be resumed: {error}') from None
-        old = earlier.stretto == 1 if earlier.plan else await began_in_format_1(source, id, run_id)
         return request.model_copy(
             update={
                 "stretto": FORMAT,
-                "old_keys": earlier.old_keys or old,
+                "old_keys": await has_old_keys(source, id, run_id, earlier),
                 "plan": plan,
                 "lineage": self.last.lineage,
                 "journal": journal,
@@ -266,7 +265,10 @@ async def _check_names(
             raise UsageError(f'run "{id}" has no step "{name}".{suggest(name, known - {""})}')
 
 
-async def began_in_format_1(source: Histories, id: str, run_id: str) -> bool:
+async def has_old_keys(source: Histories, id: str, run_id: str, given: RunRequest) -> bool:
+    """Whether its lineage began in format 1. A run by name learns its format with its plan."""
+    if given.old_keys or given.plan:
+        return given.old_keys or given.stretto == 1
     async for record in records(source, id, run_id):
         match record:
             case Started(request) | Planned(request) if request.plan or request.stretto == 1:

@@ -1,5 +1,6 @@
 """An evaluation's cases, from a file, a list or recorded runs."""
 
+import asyncio
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from stretto.client.connection import Connection
 from stretto.client.history.following import follow_rows
 from stretto.client.history.histories import LiveHistories, end_of, start_of
 from stretto.client.history.journal import write_journal
-from stretto.client.resuming import began_in_format_1
+from stretto.client.resuming import has_old_keys
 from stretto.core.data.errors import UsageError, listed, suggest
 from stretto.core.data.plain import Json, digest
 from stretto.core.data.values import Value, to_json
@@ -22,7 +23,7 @@ from stretto.core.wire.shards import MAX_ROWS, Batch, Names, Shard
 from stretto.core.wire.trials import Case
 
 Given = str | os.PathLike[str] | Iterable[Any]
-MAX_RUNS = 500
+MAX_RUNS, _AT_ONCE = 500, 8
 
 
 async def given_cases(
@@ -75,45 +76,54 @@ def _rows(given: Given, expect: str | None, columns: Columns) -> Iterator[tuple[
 
 async def recorded_cases(connection: Connection, ids: Sequence[str], step: str) -> list[Case]:
     """What a run gave is what is expected. Each completed row of a batch is a case."""
-    source, blobs, cases = LiveHistories(connection.temporal), connection.blobs, []
     if not 0 < len(ids) <= MAX_RUNS:
         raise UsageError(f'there are {len(ids)} runs of "{step}" to take. Name 1 to {MAX_RUNS}.')
-    for id in dict.fromkeys(ids):
-        run_id = (await source.describe(id)).run_id
-        started, ended = await start_of(source, id, run_id), await end_of(source, id, run_id)
-        request, is_batch = started.request, started.request.value.form == "batch"
-        if request.name != step or request.parent:
-            raise UsageError(f'run "{id}" is not a run of "{step}". Leave it out.')
-        if ended is None or (ended.result.error and not is_batch):
-            raise UsageError(f'run "{id}" has not completed. Resume it, or leave it out.')
-        journal = await write_journal(source, blobs, id, [run_id], None)
-        like = request.model_dump(include={"values", "redo"}, exclude_defaults=True)
-        like["lineage"] = started.lineage
-        like["old_keys"] = request.old_keys or await began_in_format_1(source, id, run_id)
-        if not is_batch:
-            prior, output = request.conversation and request.conversation.prior, ended.result.output
-            own: Json = {"id": digest(run_id), "like": like | {"journal": journal}}
-            cases.append(Case(name=id, input=request.value, expected=output, prior=prior, **own))
-            continue
-        rows: list[Json] = []
-        await follow_rows(source, id, run_id, step, rows.append)
-        outputs = {row["index"]: row["output"] for row in rows if not row["error"]}
-        children = Journal.model_validate_json(await blobs.get(journal)).children
-        for number, shard in enumerate(Batch.model_validate(request.value.data).shards):
-            shard = Shard.model_validate_json(await blobs.get(shard.blob or ""))
-            cases += [
-                Case(
-                    id=digest(run_id, row),
-                    name=f"{id}, row {key}",
-                    input=Value.of_row(data, shard.origins.get(index)),
-                    expected=outputs[index],
-                    salt=digest("", row),
-                    path=step,
-                    like=like | {"journal": children.get(digest("shard", "", number))},
-                )
-                for index, key, row, data in shard.jobs
-                if index in outputs
-            ]
+    ids, cases = list(dict.fromkeys(ids)), []
+    for first in range(0, len(ids), _AT_ONCE):
+        reads = (_cases_of(connection, id, step) for id in ids[first : first + _AT_ONCE])
+        for found in await asyncio.gather(*reads, return_exceptions=True):
+            if isinstance(found, BaseException):  # of the first run in their order that has a fault
+                raise found
+            cases += found
     if not cases:
         raise UsageError("no row of these runs has completed. Resume them, or name others.")
+    return cases
+
+
+async def _cases_of(connection: Connection, id: str, step: str) -> list[Case]:
+    source, blobs, cases = LiveHistories(connection.temporal), connection.blobs, []
+    run_id = (await source.describe(id)).run_id
+    started, ended = await start_of(source, id, run_id), await end_of(source, id, run_id)
+    request, is_batch = started.request, started.request.value.form == "batch"
+    if request.name != step or request.parent:
+        raise UsageError(f'run "{id}" is not a run of "{step}". Leave it out.')
+    if ended is None or (ended.result.error and not is_batch):
+        raise UsageError(f'run "{id}" has not completed. Resume it, or leave it out.')
+    journal = await write_journal(source, blobs, id, [run_id], None)
+    like = request.model_dump(include={"values", "redo"}, exclude_defaults=True)
+    like["lineage"] = started.lineage
+    like["old_keys"] = await has_old_keys(source, id, run_id, request)
+    if not is_batch:
+        prior, output = request.conversation and request.conversation.prior, ended.result.output
+        own: Json = {"id": digest(run_id), "like": like | {"journal": journal}}
+        return [Case(name=id, input=request.value, expected=output, prior=prior, **own)]
+    rows: list[Json] = []
+    await follow_rows(source, id, run_id, step, rows.append)
+    outputs = {row["index"]: row["output"] for row in rows if not row["error"]}
+    children = Journal.model_validate_json(await blobs.get(journal)).children
+    for number, shard in enumerate(Batch.model_validate(request.value.data).shards):
+        shard = Shard.model_validate_json(await blobs.get(shard.blob or ""))
+        cases += [
+            Case(
+                id=digest(run_id, row),
+                name=f"{id}, row {key}",
+                input=Value.of_row(data, shard.origins.get(index)),
+                expected=outputs[index],
+                salt=digest("", row),
+                path=step,
+                like=like | {"journal": children.get(digest("shard", "", number))},
+            )
+            for index, key, row, data in shard.jobs
+            if index in outputs
+        ]
     return cases
