@@ -129,6 +129,7 @@ class StrettoPlugin(SimplePlugin):
         finally:
             self._workers -= 1
             if not self._workers:
+                await self.services.get(Deliveries).stop()
                 await self.services.aclose()
 
 

@@ -12,10 +12,8 @@ from stretto.activities.runtime.deliveries import Deliveries
 from stretto.core.data.errors import ServerError, UsageError
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.storage import enrol
-from stretto.workers.worker import make_worker
+from stretto.workers.worker import GRACE, make_worker
 
-GRACE = 25.0
-"""Kubernetes sends SIGKILL 30 s after SIGTERM."""
 _LAST_WORDS = 3.0
 """Seconds to tell Temporal of the calls that were cut off, so that it hands them on at once."""
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)

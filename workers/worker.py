@@ -15,6 +15,8 @@ from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import is_private
 from stretto.workers.workflow_threads import WorkflowThreads
 
+GRACE = 25.0
+"""Seconds for calls to end when their worker stops. Kubernetes sends SIGKILL after 30."""
 IDENTITY = "stretto:"
 """Starts the identity of workers that take each step's name as a workflow type."""
 

@@ -75,6 +75,8 @@ class Deliveries:
         basis = basis_of(run_id := info.workflow_run_id or "", note.needs)
         if info.is_local:
             return await self._locally(handler, request, raw, note, basis, self.trails.get(run_id))
+        if self._closing:
+            raise _handed_on()
         running, wasted = self._running.get(note.name), NOTHING
         if running and not (then := running.call.basis).effect and basis.differences(then.depends):
             running.abort(recorded=False)  # an edit or a message has made its answer useless
@@ -198,13 +200,18 @@ class Deliveries:
         self._closing = True
         for delivery in self._deliveries:
             delivery.cancel()
+        for running in list(self._running.values()):
+            if not running.holders:
+                running.abort(recorded=False)
 
     async def all_ended(self) -> None:
         """Waits for every call, also those that Temporal has given up on, and their receipts."""
         while self._wanted() and not self._closing:
             await asyncio.sleep(0.02)
 
-    async def aclose(self) -> None:
+    async def stop(self) -> None:
+        """Before the services close, or a call would record what that does to it as its end."""
+        self._closing = True
         for running in list(self._running.values()):
             running.abort(recorded=False)
         for task in self._orphans:
@@ -224,9 +231,7 @@ class Deliveries:
         self._orphan(running, activity.client())
         if why and not (why.not_found or why.timed_out):
             raise cancellation
-        raise ApplicationError(  # for a cancellation, the SDK would log a stack trace
-            "the worker let go of this delivery", category=ApplicationErrorCategory.BENIGN
-        ) from None
+        raise _handed_on() from None
 
     def _wanted(self) -> list[asyncio.Task[None]]:
         return [r.task for r in self._running.values() if not (r.failed or r.task.done())]
@@ -277,6 +282,12 @@ class Deliveries:
                 over = error.status == RPCStatusCode.NOT_FOUND
             unwanted = unwanted + 1 if over else 0
         running.abort(recorded=False)
+
+
+def _handed_on() -> ApplicationError:
+    """Temporal delivers it again. For a cancellation, the SDK would log a stack trace."""
+    benign = ApplicationErrorCategory.BENIGN
+    return ApplicationError("the worker let go of this delivery", category=benign)
 
 
 def _told(running: RunningCall, note: CallNote, basis: Basis) -> bytes:

@@ -189,7 +189,7 @@ class RunningCall:
     def _end(self, outcome: Outcome, encoded: bytes) -> None:
         if not self.outcome:
             self.outcome, self.encoded = outcome, encoded
-            if self.call.late and self.call.basis.effect:
+            if self.call.late and self.call.basis.effect and outcome.origin == "aborted":
                 self.call.services.acting.add(self)
             may_run_on = self.call.late or (outcome.origin, self._kind) == ("aborted", "function")
             if self._working and may_run_on:

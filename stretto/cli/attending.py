@@ -27,7 +27,6 @@ from stretto.core.data.results import Result
 from stretto.core.data.values import to_json
 
 _CANCELLING = "Cancelling, and keeping the calls that finish. Press Ctrl-C again to leave at once."
-_GRACE = 25
 _SHOW_CURSOR = "\x1b[?25h"
 
 
@@ -71,21 +70,10 @@ async def ending_of(handle: Handle[Any], paused: Pause, *, piped: bool = False) 
     try:
         return await handle.result(on_approval=asker(handle, paused, piped=piped))
     except RunFailed as failure:
-        if failure.result.status == "cancelled" and (services := handle.connection.services):
-            await _let_effects_end(services.acting)
         return failure.result
     finally:
         steering.cancel()
         await asyncio.gather(steering, return_exceptions=True)
-
-
-async def _let_effects_end(acting: set[object]) -> None:
-    """Leaving would kill a sync function half-way, and a resume would have to call it again."""
-    if acting:
-        note(f"Waiting up to {_GRACE} s for {counted(len(acting), 'function')} to return.")
-    until = time.monotonic() + _GRACE
-    while acting and time.monotonic() < until:
-        await asyncio.sleep(0.02)
 
 
 async def leave(handle: Handle[Any], *, json: bool) -> int:

@@ -3,7 +3,9 @@
 import asyncio
 import contextvars
 import gc
+import logging
 import shlex
+import time
 from contextlib import AsyncExitStack
 from datetime import timedelta
 from typing import Any, Protocol
@@ -25,10 +27,12 @@ from stretto.workers.in_order import recorded
 from stretto.workers.plugin import StrettoPlugin
 from stretto.workers.private_queue import private_queue
 from stretto.workers.storage import enrol
-from stretto.workers.worker import IDENTITY, make_worker
+from stretto.workers.worker import GRACE, IDENTITY, make_worker
 
 _PYTHONS_OWN_THRESHOLDS = (700, 2000)
 """At these, looking for garbage takes up to a third of a worker's CPU time."""
+
+log = logging.getLogger("stretto")
 
 
 class Launcher:
@@ -105,7 +109,7 @@ class Launcher:
                 self._stack.callback(gc.set_threshold, young)
             # In a clean context, so that steps don't inherit the caller's variables.
             serving = asyncio.create_task(worker.run(), context=contextvars.Context())
-            self._stack.push_async_callback(_stop, worker, serving)
+            self._stack.push_async_callback(_stop, worker, serving, self._plugin.services.acting)
             self._own_queue = queue
         return self._own_queue
 
@@ -127,7 +131,12 @@ def _served_by_one_process(id: str) -> str:
     )
 
 
-async def _stop(worker: Worker, serving: asyncio.Task[None]) -> None:
+async def _stop(worker: Worker, serving: asyncio.Task[None], acting: set[object]) -> None:
     await recorded(lambda close: close.queue == worker.task_queue)
     await worker.shutdown()
     await serving
+    if acting:  # an exit would kill them half-way, and a resume would have to call them again
+        log.warning("waiting up to %g s for functions that still run: %d", GRACE, len(acting))
+    until = time.monotonic() + GRACE
+    while acting and time.monotonic() < until:
+        await asyncio.sleep(0.02)

@@ -94,13 +94,14 @@ def test_a_second_ctrl_c_leaves_at_once_though_a_step_blocks_the_loop(spawn, wri
     assert process.returncode == 130
 
 
-def test_ctrl_c_lets_a_sync_effect_end_and_a_resume_doesnt_repeat_it(
-    cli, spawn, write, read_until, id
+@pytest.mark.parametrize("cause", ["ctrl-c", "a sibling fails"])
+def test_a_command_lets_a_sync_effect_end_and_a_resume_doesnt_repeat_it(
+    cli, spawn, write, read_until, id, cause
 ):
     steps = """
         import time
         from pathlib import Path
-        from stretto import step
+        from stretto import pipeline, step
 
         @step
         def pay(text: str) -> str:
@@ -110,16 +111,29 @@ def test_ctrl_c_lets_a_sync_effect_end_and_a_resume_doesnt_repeat_it(
             while not Path("confirmed").exists():
                 time.sleep(0.01)
             return "receipt"
+
+        @step(read_only=True)
+        def check(text: str) -> str:
+            while not Path("confirmed").exists():
+                if Path("broken").exists():
+                    raise ValueError("no")
+                time.sleep(0.01)
+            return "fine"
+
+        both = pipeline("both").parallel([pay, check])
     """
     folder = write({"steps.py": steps})
-    process = spawn("run", "pay", "x", "--id", id)
+    process = spawn("run", "both", "x", "--id", id)
     read_until(process.stderr, "paying")
-    process.send_signal(signal.SIGINT)
-    read_until(process.stderr, "for 1 function to return")
+    if cause == "ctrl-c":
+        process.send_signal(signal.SIGINT)
+    else:
+        (folder / "broken").touch()
+    read_until(process.stderr, "functions that still run: 1")
     (folder / "confirmed").touch()
     process.communicate()
     assert process.returncode == 1
-    assert cli("resume", id).stdout == "receipt\n"
+    assert "receipt" in cli("resume", id).stdout
     assert (folder / "ledger").read_text() == "paid"
 
 

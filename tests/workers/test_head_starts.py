@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from contextlib import asynccontextmanager
+from datetime import timedelta
 from itertools import pairwise
 
 import pytest
@@ -11,8 +12,9 @@ from temporalio.client import Client
 from temporalio.worker import ActivityInboundInterceptor, Interceptor, Worker
 
 from stretto import Agent, Budget, StrettoPlugin, compose, connect, flow, pipeline, step
+from stretto.activities.runtime.deliveries import Deliveries
 from stretto.activities.storage.blobs import receipts_folder
-from stretto.testing import Gate, Say, Use
+from stretto.testing import Gate, Say, Stall, Use
 from stretto.workers.worker import make_worker
 
 from ..chaos.relay import Relay, temporal_at
@@ -327,3 +329,20 @@ async def by_the_clock(_):
 async def test_which_functions_are_local(client, history, always_quick, id, shape, local):
     assert (await client.run(shape, list(range(10)), id=id)).output == local
     await history(id)
+
+
+async def test_a_worker_that_stops_hands_on_a_call_whose_activity_has_yet_to_come(
+    standing_worker, relay, far, client, models, home, id
+):
+    models.on("m", Stall(), "said")
+    blobs = client.connection.blobs
+    plugin = StrettoPlugin([cut_off], settings=models.settings, blobs=blobs, dynamic=True)
+    first = make_worker(far, plugin, id, graceful_shutdown_timeout=timedelta(hours=1))
+    async with connect(home=home, task_queue=id) as starter:
+        async with first:
+            handle = await starter.start(cut_off, "x")
+            await models.wait_for(models.calls, 60)
+            plugin.services.get(Deliveries).hand_back()  # as a second signal does
+            relay.release()
+        async with standing_worker([cut_off], id):
+            assert (await handle.result()).text == "said"

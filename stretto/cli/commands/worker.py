@@ -7,7 +7,8 @@ from cyclopts import Parameter
 from stretto.cli.connecting import load_steps, open_client
 from stretto.cli.options import ProjectFolder
 from stretto.cli.output import counted, note
-from stretto.workers.serve import GRACE, serve
+from stretto.workers.serve import serve
+from stretto.workers.worker import GRACE
 
 
 async def worker(
