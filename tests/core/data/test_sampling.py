@@ -34,19 +34,34 @@ def estimate(rows, size):
     return sample.estimate([(index, rows[index][1], 2.0) for index in sample.lengths], 10)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_30_rows_hold_the_bill_nine_times_in_ten(kind):
+def coverage(kind, make, size):
+    """The share of intervals that held the bill, and their median `high` against it."""
     chance, held, highs = random.Random(0), 0, []
     for _ in range(TRIALS):
-        rows = [KINDS[kind](chance, number) for number in range(ROWS)]
-        found, bill = estimate(rows, 30), sum(cost for _, cost in rows)
+        rows = [make(chance, number) for number in range(ROWS)]
+        found, bill = estimate(rows, size), sum(cost for _, cost in rows)
         assert found.low <= found.cost_usd <= found.high
         held += found.low <= bill <= found.high
         highs.append(found.high / bill)
     high = sorted(highs)[TRIALS // 2]
     print(f"{kind}: held {held / TRIALS:.1%}, with a median high of {high:.1f} times the bill")
-    assert held >= 0.9 * TRIALS
+    return held / TRIALS, high
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_30_rows_hold_the_bill_nine_times_in_ten(kind):
+    held, high = coverage(kind, KINDS[kind], 30)
+    assert held >= 0.9
     assert high < (1.3 if kind == "even" else 7)  # an interval can't pass by being endless
+
+
+@pytest.mark.parametrize("size", [30, 50])
+def test_rare_dear_rows_are_allowed_for_whenever_the_sample_meets_one(size):
+    def row(chance, number):
+        return short(chance), chance.uniform(1, 1.4) * 50 ** (chance.random() < 0.05)
+
+    held, _ = coverage(f"a twentieth costs 50 times, {size} rows", row, size)
+    assert held == pytest.approx(1 - 0.95**size, abs=0.03)
 
 
 def test_rows_that_cost_the_same_or_by_their_length_leave_no_doubt():
