@@ -60,6 +60,12 @@ def test_it_stops_at_its_budget_resumes_and_reports(cli, models, tmp_path):
     assert "circle" in page.tags and not page.tags & {"script", "img", "link", "src", "href"}
 
 
+def test_the_page_does_not_overwrite_the_cases(cli, models, tmp_path):
+    done = cli("eval", "sort", "--cases", "cases.csv", "--expect", "label", "--html", "cases.csv")
+    assert (done.returncode, models.calls()) == (2, []) and "would overwrite" in done.stderr
+    assert (tmp_path / "cases.csv").read_text() == PROJECT["cases.csv"]
+
+
 @pytest.mark.slow
 def test_the_rows_of_a_recorded_batch_are_cases(cli, models, id):
     assert cli("run", "sort", "--each", "cases.csv", "--out", "o.jsonl", "--id", id).returncode == 0

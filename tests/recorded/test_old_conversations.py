@@ -61,6 +61,13 @@ async def test_one_that_was_left_at_an_approval_goes_on(client, models, id, tmp_
     assert (len(models.requests), (tmp_path / "log").exists()) == (2, False)
 
 
+async def test_the_fork_of_a_turn_sees_the_turns_before_it(client, models, id):
+    await (await client.resume_export(CHAT / "turn-2.stretto", id=f"{id}/2")).result()
+    assert ((await client.fork(f"{id}/2", f"{id}-a")).text, models.requests) == ("re two", [])
+    await client.fork(f"{id}/2", f"{id}-b", model="anthropic:clerk")
+    assert [message.text for message in models.requests[-1].messages] == SO_FAR[:3]
+
+
 async def listed(client, id):
     """An old run has long been in the server's index."""
     while not [run async for run in client.temporal.list_workflows(f"WorkflowId = '{id}'")]:

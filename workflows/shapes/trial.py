@@ -11,6 +11,7 @@ from stretto.core.data.plain import digest
 from stretto.core.data.results import Result
 from stretto.core.data.values import Value
 from stretto.core.wire.plans import TrialPlan, walk
+from stretto.core.wire.runs import PRIOR
 from stretto.core.wire.trials import Case, Trial, TrialResult
 from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.verdict import for_judge, rating
@@ -28,7 +29,9 @@ async def trial(plan: TrialPlan, value: Value, scope: Scope) -> Result[Any]:
         allow=allow, sample=plan.sample, fresh=plan.fresh, draw=draw, stage=plan.stage
     )
     scope = scope.but(trial=inherited)
-    own = scope.but(salt=case.salt, run_model=plan.variant, prior=case.prior).apart()
+    waited = scope.run.journal.decisions.get(PRIOR)  # a recorded turn, for the one before it
+    prior = waited["prior"] if waited else case.prior
+    own = scope.but(salt=case.salt, run_model=plan.variant, prior=prior).apart()
     found: dict[str, Any] = {}
     try:
         result = await own(plan.step, case.input)

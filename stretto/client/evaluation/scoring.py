@@ -8,6 +8,7 @@ from typing import Any
 from stretto.client.evaluation.comparing import field_of, part, same, type_of
 from stretto.client.evaluation.series import Series
 from stretto.client.evaluation.statistics import interval, paired_chance
+from stretto.client.inspecting.contents import secrets_of
 from stretto.core.code import registry
 from stretto.core.data.errors import UsageError, listed
 from stretto.core.data.plain import Data, Json
@@ -98,7 +99,9 @@ async def evaluate(series: Series, judge: Any, models: Any, repeat: int) -> Eval
         input = case.input.prompt or ", ".join(file.path for file in case.input.files)
         scored.append(ScoredCase(name=case.name, input=input, expected=expected, samples=samples))
     figures = _variants(scored, repeat)
-    return Evaluation(id=series.id, step=step.name, field=field, variants=figures, cases=scored)
+    told = Evaluation(id=series.id, step=step.name, field=field, variants=figures, cases=scored)
+    secrets = secrets_of(series.client.connection)  # its page gets passed around
+    return Evaluation.model_validate_json(secrets.scrub_json(told.model_dump_json()))
 
 
 def _takes(judge: Plan) -> list[str]:

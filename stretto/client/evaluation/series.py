@@ -229,7 +229,8 @@ class Series:
             like = cases[own[0][0]].like if own else {}
             if like:  # runs with equal inputs have equal keys, and must share no receipts
                 lineage = origin_of(like["lineage"]) + FORKED + digest(so_far["lineage"], number)
-                like = like | {"lineage": lineage}
+                values = like.get("values", {}) | self._base.values
+                like = like | {"lineage": lineage, "values": values}
             shards.append(Shard(size=len(own), blob=blob, like=like))
         stored = await blobs.put(json.dumps(seating).encode())
         value = as_input(Batch(concurrency=self._slots, shards=shards, seating=stored))

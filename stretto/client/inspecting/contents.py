@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
+from functools import partial
 
 from stretto.activities.storage.blobs import Blobs
 from stretto.activities.turns.transcripts import Transcripts
@@ -50,8 +51,7 @@ async def fill_in(
     converter, secrets = connection.temporal.data_converter, secrets_of(connection)
     transcripts, shown = Transcripts(connection.services), dict[int, tuple[Message, Json]]()
 
-    def safe(data: Json) -> Json:
-        return hidden(secrets, _by_name("", data))
+    safe = partial(hidden, secrets)
 
     async def request_of(kind: str, stored: bytes | str) -> Json:
         if kind != "model":
@@ -108,7 +108,7 @@ def secrets_of(connection: Connection) -> Secrets:
 
 
 def hidden(secrets: Secrets, data: Json) -> Json:
-    return json.loads(secrets.scrub_json(json.dumps(data)))
+    return json.loads(secrets.scrub_json(json.dumps(_by_name("", data))))
 
 
 async def _made(connection: Connection, id: str) -> AsyncIterator[Found]:

@@ -137,8 +137,10 @@ def fields_of(kind: Any) -> dict[str, tuple[Any, tuple[Any, ...]]] | None:
             [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else hints
         )
         found = {name: (hints[name], (name,)) for name in names}
+    if not found:
+        return None
     given = dict(zip(getattr(cls, "__parameters__", ()), get_args(kind), strict=False))
-    return {name: (_filled(hint, given), keys) for name, (hint, keys) in found.items()} or None
+    return {name: (_filled(hint, given), keys) for name, (hint, keys) in found.items()}
 
 
 def _filled(hint: Any, given: dict[Any, Any]) -> Any:

@@ -679,3 +679,45 @@ async def test_a_fresh_draw_leaves_the_contests_of_another_model_alone(client, m
     for options in [{"models": ["openai:poor"]}, {"fresh": True}, {"models": ["openai:poor"]}]:
         await client.evaluate(tiers, CASES[:1], expect="label", **options)
     assert [request.model for request in models.requests] == ["poor", "poor", "good"]
+
+
+async def test_a_step_may_give_one_of_several_types(client):
+    @step
+    def half(n: int) -> int | None:
+        return None if n % 2 else n // 2
+
+    cases = [{"n": 1, "half": None}, {"n": 4, "half": "2"}, {"n": 6, "half": None}]
+    found = await client.evaluate(half, cases, expect="half")
+    assert [case.scores for case in found.cases] == [[1], [1], [0]]
+
+
+async def test_a_conversations_turns_are_forked_and_evaluated_for_free(client, models, id):
+    models.on("good", Say("odd", until=(gate := Gate())), prompt="1")
+    turns = [await client.start(parity, text, conversation=id) for text in "12"]  # the second waits
+    gate.open()
+    ids = [(await turn.result()).id for turn in turns]
+    assert (await client.fork(ids[1], step=parity)).text == "even"
+    assert scores(await client.evaluate(parity, runs=ids)) == [("parity", 1)]
+    assert len(models.requests) == 2
+
+    await client.evaluate(parity, runs=ids[1:], models=["openai:poor"])
+    assert [each.text for each in models.requests[-1].messages] == ["1", "odd", "2"]
+
+
+async def test_a_context_that_is_given_holds_for_recorded_runs(client, id):
+    @step(read_only=True)
+    def greet(name: str, context: Context) -> str:
+        return "{word} {}{mark}".format(name, **context.values)
+
+    await client.run(greet, "Ann", id=id, context={"word": "Hi", "mark": "!"})
+    found = await client.evaluate(greet, runs=[id], context={"word": "Bye"})
+    assert found.cases[0].samples["greet"][0].output == "Bye Ann!"
+
+
+async def test_neither_an_evaluation_nor_a_diff_shows_a_secret(client, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", key := "sk-1234567890-of-the-shop")
+    login = step(lambda name: {"password": f"hunter-{name}-42"}, name="login")
+    a, b = [(await client.run(login, name)).id for name in "ab"]
+    assert (await client.diff(a, b)).outputs.b == {"password": "[secret]"}
+    found = await client.evaluate(parity, [{"n": key, "label": "odd"}], expect="label")
+    assert (found.cases[0].input, found.cases[0].scores) == ('{"n":"[secret]"}', [1])

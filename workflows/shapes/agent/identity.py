@@ -108,8 +108,12 @@ class Identity:
             setup: Any = turn.setup and turn.setup.model_dump(exclude_defaults=True)
             input = [turn.prior, setup, said, turn.keep]
             return await scope.call("model", turn, input, retries, self._needs({}, setup={}))
-        needs = self._needs({"its input": short(said, turn.keep)})
         key = scope.passing(self._turn_key(turn.prior))
+        # A conversation's turn kept its transcript, so the same call in a fork or a trial does too.
+        then = scope.run.journal.calls.get(key)
+        if then and then.depends.get("its input") == short(said, True):
+            turn = turn.model_copy(update={"keep": True})
+        needs = self._needs({"its input": short(said, turn.keep)})
         return await scope.reuse.call(scope, "model", turn, key, needs, retries)
 
     def _turn_key(self, prior: str | None) -> str:

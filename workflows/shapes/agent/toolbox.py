@@ -37,8 +37,10 @@ class Toolbox:
         self._untold: dict[str, Callable[[bool], None]] = {}
         self.used: set[str] = set()
         self.background = Background(scope)
-        conversation = scope.run.request.conversation
-        self.is_followed = bool(scope.level == 1 and conversation and conversation.named)
+        so_far = scope.run.request.conversation  # with old keys, a turn's fork must have the same
+        self.is_followed = bool(
+            scope.level == 1 and so_far and (so_far.named or scope.run.old_keys)
+        )
         """A conversation goes on from this agent's own transcript."""
 
     async def __aenter__(self) -> Self:

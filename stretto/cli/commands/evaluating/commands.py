@@ -83,6 +83,8 @@ async def evaluate(
         raise UsageError(f"--min-score is {min_score:g}. Give a share from 0 to 1, such as 0.9.")
     if html and (html.is_dir() or not html.parent.is_dir()):
         raise UsageError(f"--html {html} can't be written. Name a file in a folder that exists.")
+    if html and html.is_file() and html.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--html would overwrite {html}, which is no page. Name an .html file.")
     terms = {"judge": judge, "models": model, "repeat": repeat}
     found = await _carry_out(scoring.evaluate, name, shared, **terms)
     if html:
