@@ -1,5 +1,6 @@
 """Whether an output is what was expected."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -50,8 +51,8 @@ def same(a: Json, b: Json, kind: Any = Any) -> bool:
     """Case and spacing don't count in text. Other text is read as the type that it must match."""
     with suppress(ValueError):
         if (kind := plain_type(kind)) in BY_VALUE:
-            return bool(validated(a, kind) == validated(b, kind))
-        if isinstance(a, str) != isinstance(b, str):
+            a, b = validated(a, kind), validated(b, kind)
+        elif isinstance(a, str) != isinstance(b, str):
             text, value = (a, b) if isinstance(a, str) else (b, a)
             return same(value, validated(text.strip(), type(value)))
     if isinstance(a, str) and isinstance(b, str):
@@ -60,6 +61,8 @@ def same(a: Json, b: Json, kind: Any = Any) -> bool:
         return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
     if isinstance(a, list) and isinstance(b, list):
         return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, float) and isinstance(b, float):
+        return math.isclose(a, b, rel_tol=1e-14)  # all but the rounding of a sum
     return bool(a == b)
 
 

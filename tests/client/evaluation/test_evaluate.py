@@ -340,6 +340,13 @@ async def test_numbers_and_dates_are_compared_by_value(client, models, tmp_path)
         await client.evaluate(payment, file, expect="right", field="bill.totl")
 
 
+async def test_the_rounding_of_a_float_is_no_wrong_answer(client, models):
+    models.on("good", {"total": 0.1 + 0.2, "paid": True})
+    cases = [{"text": "a", "total": total} for total in (0.3, "0.3", 0.3000001)]
+    found = await client.evaluate(parity.using(output=Bill), cases, expect="total")
+    assert found.variants[0].score == pytest.approx(2 / 3)
+
+
 async def test_an_effect_is_named_before_spending_and_then_gives_its_result(
     client, models, send, sent
 ):
