@@ -39,7 +39,7 @@ class Column:
     """The cells of one typed field: `see` them all, then `read` each."""
 
     def __init__(self, hint: Any) -> None:
-        self._hint, self._kind = hint, plain_type(hint)
+        self._hint, self.kind = hint, plain_type(hint)
         self._ways: set[str] = set()
 
     @staticmethod
@@ -63,7 +63,7 @@ class Column:
             return cell
         readings = self._readings(cell)
         if len(set(readings.values())) > 1:
-            by_default = decimal_point and "." in cell and "." in readings and self._kind is not int
+            by_default = decimal_point and "." in cell and "." in readings and self.kind is not int
             ways = self._ways or ({"."} if by_default else set())
             if len(ways) != 1:
                 either = " or ".join(readings.values())
@@ -75,18 +75,18 @@ class Column:
             why = problems(error)[0] if isinstance(error, ValidationError) else str(error)
             shown = as_text(cell)[:80]
             raise ValueError(f'"{shown}" can\'t be read. {why.removeprefix("value: ")}') from None
-        if self._kind in (date, datetime) and re.fullmatch(r"\d{1,8}(\.\d+)?", str(read)):
+        if self.kind in (date, datetime) and re.fullmatch(r"\d{1,8}(\.\d+)?", str(read)):
             raise ValueError(f'"{cell}" is a number, not a date. Write it as 2026-01-31')
-        if self._kind is float and str(read).lower().lstrip("+-") == "nan":
+        if self.kind is float and str(read).lower().lstrip("+-") == "nan":
             raise ValueError(f'"{cell}" is no number. Write one, or leave the cell empty')
         return read
 
     def _readings(self, cell: Json) -> dict[str, str]:
         if type(cell) is not str or len(cell) > 60:
             return {}
-        if self._kind in (date, datetime):
+        if self.kind in (date, datetime):
             return _dates(cell)
-        return _numbers(cell, self._kind is int) if self._kind in (int, float, Decimal) else {}
+        return _numbers(cell, self.kind is int) if self.kind in (int, float, Decimal) else {}
 
 
 def plain_type(hint: Any) -> Any:

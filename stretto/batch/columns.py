@@ -1,14 +1,17 @@
 """Fits a table's columns to what a step takes."""
 
+import json
 import re
+from decimal import Decimal
 from typing import Any
 
 from pydantic import PydanticUserError
 
-from stretto.batch.cells import Column, plain_type
+from stretto.batch.cells import Column, Exact, plain_type
 from stretto.core.code.hints import adapter, fields_of
 from stretto.core.data.errors import UsageError, suggest
 from stretto.core.data.files import File
+from stretto.core.data.limits import parse_json
 from stretto.core.data.plain import Json
 from stretto.core.data.values import Input
 
@@ -64,6 +67,18 @@ class Columns:
             elif name in self._required:
                 row[name] = None if {"type": "null"} in field.get("anyOf", ()) else cell
         return row
+
+    def parse(self, text: str, place: str) -> Json:
+        """JSON text with a row or a list of them. A `Decimal` keeps digits that a float loses."""
+        value = parse_json(text, place)
+        if names := [name for name, column in self.typed.items() if column.kind is Decimal]:
+            pair = value, json.loads(text, parse_float=Exact)
+            for row, written in zip(*pair, strict=True) if isinstance(value, list) else [pair]:
+                for name in names if isinstance(row, dict) else ():
+                    number = row.get(name)
+                    if type(number) is float and Decimal(str(number)) != Decimal(written[name]):
+                        row[name] = written[name]
+        return value
 
     def read(self, row: Json, place: str) -> Json:
         """The row with its numbers and dates written plainly. Raises `UsageError`."""

@@ -6,9 +6,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from stretto.batch.columns import Columns
 from stretto.core.data.errors import UsageError
 from stretto.core.data.files import File
-from stretto.core.data.limits import parse_json
 from stretto.core.data.values import Input
 
 
@@ -37,14 +37,14 @@ def would_hold(path: Path, file: Path) -> bool:
     )
 
 
-def file_row(name: str, path: Path, takes: Any, longest: int) -> Any:
+def file_row(name: str, path: Path, columns: Columns, longest: int) -> Any:
     """Its text, or its value if it is `.json`. A `File` if the step takes one, or it is no text."""
-    file, text = File.from_path(path, name), None
+    file, text, takes = File.from_path(path, name), None, columns.input_type
     if takes not in (File, Input) and file.media_type != "application/pdf":
         with contextlib.suppress(UnicodeDecodeError):
             text = file.read_text().replace("\r\n", "\n")
         if text is not None and "\0" not in text and len(text) <= longest:
-            return parse_json(text, str(path)) if path.suffix.lower() == ".json" else text
+            return columns.parse(text, str(path)) if path.suffix.lower() == ".json" else text
         if takes is not Any or (file.media_type.startswith("text/") and file.size <= longest):
             raise UsageError(
                 f"{path} is not UTF-8 text of at most {longest:,} characters. Save it as that, "

@@ -67,7 +67,7 @@ def _rows(path: Path, key: str | None, columns: Columns) -> Rows:
     names = Names(unit_of(path))
     if is_many(path):
         for number, (name, file) in enumerate(files_of(path).items(), 1):
-            row = whole_text(file_row(name, file, columns.input_type, MAX_ROW_LENGTH))
+            row = whole_text(file_row(name, file, columns, MAX_ROW_LENGTH))
             yield number, name if key is None else names.field(row, key, number), row
         return
     path, sheet = _file(path)
@@ -86,7 +86,7 @@ def _rows(path: Path, key: str | None, columns: Columns) -> Rows:
             if len(row) < len(given):
                 raise UsageError(f"{path} has two columns of one name. Rename one.")
             yield number, key and names.field(row, columns.name(key), number), columns.fit(row)
-    elif suffix == ".json" and (listed := _list(path)) is not None:
+    elif suffix == ".json" and (listed := _list(path, columns)) is not None:
         for number, row in enumerate(listed, 1):
             yield number, key and names.field(row, key, number), row
     else:
@@ -98,7 +98,7 @@ def _rows(path: Path, key: str | None, columns: Columns) -> Rows:
                     break
             lines = chain(start, lines)
             if suffix in (".jsonl", ".ndjson", ".json") or "".join(start).lstrip()[:2] == '{"':
-                yield from _json_rows(lines, path, key, names)
+                yield from _json_rows(lines, path, key, columns)
             else:
                 yield from csv_rows(lines, path, key, columns, MAX_ROW_LENGTH)
 
@@ -124,7 +124,7 @@ def _seen(rows: Rows, columns: Columns) -> Rows:
         yield from (pickle.load(spool) for _ in range(count))
 
 
-def _list(path: Path) -> list[Json] | None:
+def _list(path: Path, columns: Columns) -> list[Json] | None:
     """None for JSON Lines, which many programs also name `.json`."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as stream:
         first = next(filter(str.strip, iter(lambda: stream.readline(MAX_LIST_BYTES), "")), "")
@@ -135,7 +135,7 @@ def _list(path: Path) -> list[Json] | None:
         raise UsageError(f"{path} is over 100 MB. Make it JSON Lines with: jq -c '.[]'")
     if _NOT_UTF8.search(text := path.read_text("utf-8-sig", "surrogateescape")):
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    if not isinstance(listed := parse_json(text, str(path)), list):
+    if not isinstance(listed := columns.parse(text, str(path)), list):
         raise UsageError(f"{path} is not a list of rows. Take the list out with: jq '.NAME'")
     return list(whole_text(listed))
 
@@ -155,8 +155,8 @@ def _lines(stream: TextIO, path: Path) -> Iterator[str]:
         yield line.removeprefix("\ufeff")  # files that were joined have one each
 
 
-def _json_rows(lines: Iterator[str], path: Path, key: str | None, names: Names) -> Rows:
-    listed = False
+def _json_rows(lines: Iterator[str], path: Path, key: str | None, columns: Columns) -> Rows:
+    listed, names = False, Names(unit_of(path))
     rows = ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
     for count, (number, line) in enumerate(rows, 1):
         place = f"{path}, line {number}"
@@ -165,7 +165,7 @@ def _json_rows(lines: Iterator[str], path: Path, key: str | None, names: Names) 
                 f"{place}: JSON Lines has one whole row on each line, with no comma after it. "
                 "If the file is one list, name it .json."
             )
-        row = parse_json(line, place)
+        row = columns.parse(line, place)
         row = whole_text(row) if "\\u" in line else row
         listed = count == 1 and isinstance(row, list)
         yield number, None if key is None else names.field(row, key, number), row

@@ -96,6 +96,16 @@ def test_numbers_in_any_style_read_back(column):
         assert list(map(Decimal, column("exact", cells, chance.choice(",;")))) == numbers
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "rows/a.json"])
+def test_a_decimal_keeps_every_digit_of_a_json_number(tmp_path, name):
+    long = "1.000000000000000001"
+    row = f'{{"exact": {long}, "amount": {long}, "other": [{long}]}}'
+    (path := tmp_path / name).parent.mkdir(exist_ok=True)
+    path.write_text(f"[{row}]" if name == "a.json" else row)
+    rows = rows_of(path.parent if "/" in name else path)
+    assert json.dumps(rows) == json.dumps([{"exact": long, "amount": 1.0, "other": [1.0]}])
+
+
 def test_a_validator_that_reads_its_own_cells_gets_them_as_they_are(column):
     class Own(BaseModel):
         a: float = 0

@@ -172,3 +172,17 @@ def test_a_sealed_evaluation_and_fork_on_a_standing_worker(
     _, said, status = run("fork", f"{id}-a", "--model", "openai:poor", "--budget", "0.005")
     assert (status, len(models.calls())) == (0, 6), said
     assert (tmp_path / "sent").read_text().split() == [str(worker.pid)] * 2
+
+
+def test_tune_on_a_standing_worker(cli, spawn, write, models, read_until, id):
+    tiers = "---\ncascade:\n  - {step: guess, score: sure, threshold: 0.99}\n  - step: last\n---"
+    agent = "---\nmodel: openai:%s\noutput: {type: object}\n---\nGo."
+    write({"agents/guess.md": agent % "poor", "agents/last.md": agent % "good"})
+    write({"workflows/tiers.md": tiers})
+    models.on("*", {"label": "yes", "sure": 0.8})
+    read_until(spawn("worker", "--task-queue", id).stderr, id)
+    command = ["tune", "tiers", "--cases", "cases.csv", "--field", "label", "--task-queue", id]
+    for _ in range(2):
+        done = cli(*command, "--agreement", "0.7", "--confidence", "0.9", "--json")
+        assert done.returncode == 0, done.stderr
+        assert (json.loads(done.stdout)["thresholds"], len(models.calls())) == ([0.8], 16)
