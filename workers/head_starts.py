@@ -27,6 +27,7 @@ from stretto.activities.runtime.trails import Trail
 from stretto.activities.today import Today
 from stretto.core.wire.calls import CallNote
 from stretto.core.wire.payloads import unpack
+from stretto.workers.workflow_threads import is_eviction
 
 _DEFAULT_SLOTS = 100
 _OWN_LIMITS = (
@@ -76,7 +77,7 @@ class HeadStarts(WorkflowRunner):
         self, usual: Callable[..., Completion], trail: Trail, activation: WorkflowActivation
     ) -> Completion:
         trail.task = activation.history_length
-        if any(job.HasField("remove_from_cache") for job in activation.jobs):
+        if is_eviction(activation):
             self._services.get(Deliveries).trails.pop(trail.run_id, None)
         completion, calls = usual(activation), dict[int, ScheduleActivity]()
         for command in () if activation.is_replaying else completion.successful.commands:

@@ -68,7 +68,7 @@ class WorkflowThreads(Executor):
 
     def submit(self, activate: Callable[..., Any], /, *given: Any, **_: Any) -> Any:
         activation, run, loop = given[0], given[0].run_id, asyncio.get_running_loop()
-        evicts = any(job.HasField("remove_from_cache") for job in activation.jobs)
+        evicts = is_eviction(activation)
         work = partial(_evict if evicts else call, activate, activation)
         if run not in self._threaded and not _brings_users_code(activation):
             self._waiting.append((soon := loop.create_future(), work))
@@ -131,6 +131,10 @@ class WorkflowThreads(Executor):
         error = ApplicationError(cause)
         converter.failure_converter.to_failure(error, converter.payload_converter, failed.failure)
         answer.set_result(completion)
+
+
+def is_eviction(activation: Any) -> bool:
+    return any(job.HasField("remove_from_cache") for job in activation.jobs)
 
 
 def _brings_users_code(activation: Any) -> bool:

@@ -16,7 +16,7 @@ from stretto.core.wire.runs import Carry
 
 
 async def find_strays(request: Carry, call: Call) -> dict[str, Outcome]:
-    """By key, or for a try that failed, by key and try. A model that still answers is stopped."""
+    """By the names that they are charged as. A model that still answers is stopped."""
     blobs, deliveries, found = call.services.blobs, call.services.get(Deliveries), {}
     if trail := deliveries.trails.get(run_id := activity.info().workflow_run_id or ""):
         await trail.write()
@@ -28,6 +28,5 @@ async def find_strays(request: Carry, call: Call) -> dict[str, Outcome]:
         with contextlib.suppress(ValidationError):
             outcome = Outcome.model_validate_json(await blobs.noted(receipt))
             if not outcome.error or outcome.is_of(run_id, note.attempt):
-                name = note.key + f"/{note.attempt}" * bool(outcome.error)
-                found[name] = outcome.model_copy(update={"value": None})
+                found[note.charged_as(outcome)] = outcome.model_copy(update={"value": None})
     return found

@@ -12,7 +12,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from stretto.activities.models.api import ModelRequest
 from stretto.activities.models.batches.apis import APIS
 from stretto.activities.models.batches.requests import Gathered, read
-from stretto.activities.models.batches.store import BatchStore, Part, Record
+from stretto.activities.models.batches.store import BatchStore, Part, Record, homes_of
 from stretto.activities.models.batches.submission import Submission
 from stretto.activities.models.failures import Failure
 from stretto.activities.models.prices import has_price
@@ -82,10 +82,9 @@ async def _gather(work: BatchWork, call: Call, store: BatchStore) -> Outcome:
 
 async def _plan(work: BatchWork, call: Call, store: BatchStore) -> Outcome:
     """The records to follow. A request that is in an open one, of any run, goes into no other."""
-    due, homes = work.due, await store.homes()
-    late = time.time() >= due.cancel_at
-    records = (await store.records()).items() if late else ()
-    followed = {name for name, each in records if (each.due, each.state) == (due.name, "open")}
+    due, records = work.due, await store.open_records()
+    homes, late = homes_of(records), time.time() >= due.cancel_at
+    followed = {name for name, record in records.items() if late and record.due == due.name}
     filling: dict[tuple[str, str], str] = {}
     new: dict[str, Record] = {}
     for source in work.parts:

@@ -194,7 +194,7 @@ class Approvals:
         if answer.approved and answer.always and _covers(approval) not in self.always:
             self.always.append(_covers(approval))
             if approval.covers:  # for a resume: what it covers in a child leaves no answer
-                self._log.add("decision", "", "", {"key": _ALWAYS, "value": [*self.always]})
+                self._log.decide(_ALWAYS, [*self.always])
             for other, _ in list(self._open.values()):
                 if _covers(other) == _covers(approval) and not self._offers.get(other.id):
                     self._resolved(other, Answer(id=other.id, approved=True, always=True))

@@ -275,7 +275,7 @@ class Calls:
             if scope and kind != "mcp_tools":
                 scope.tally.add(Account(total=outcome.spend, fresh=outcome.spend, made=1))
                 if not outcome.error or outcome.spend != NOTHING:
-                    self._charged.add(note.key + f"/{note.attempt}" * bool(outcome.error))
+                    self._charged.add(note.charged_as(outcome))
             if release:  # only now, since a cancelled call spends until it has ended
                 release(outcome)
             return outcome

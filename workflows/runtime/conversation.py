@@ -28,7 +28,7 @@ async def take_turn(run: Run, calls: Calls) -> str | None:
             with suppress(TimeoutError):  # a turn that is terminated wakes nobody
                 pause = min(max(5, (run.log.now() - since) / 4), 3600)
                 await workflow.wait_condition(woken.is_set, timeout=pause)
-    run.log.add("decision", "", "", {"key": PRIOR, "value": found})
+    run.log.decide(PRIOR, found)
     return found["prior"] if found else None
 
 

@@ -35,6 +35,10 @@ class EventLog:
         self.decisions += type in _DECISIONS
         self._waiting.append(LogEntry(type=type, path=path, span=span, at=self.now(), data=data))
 
+    def decide(self, key: str, decision: Json, path: str = "", span: str = "") -> None:
+        """Later runs and histories find it under this key in their journal's `decisions`."""
+        self.add("decision", path, span, {"key": key, "value": decision})
+
     def reused(self, path: str, span: str, data: dict[str, Json]) -> None:
         """Such an entry waits for others, so it changes no command of a replay."""
         self._along.append(LogEntry(type=REUSED, path=path, span=span, at=self.now(), data=data))

@@ -116,7 +116,7 @@ class Inbox:
         self.held = [message for message in self.held if message.number != number]
         self._log.add("message_taken", "", "", {"number": number})
         if key := self._given_back.pop(number, None):
-            self._log.add("decision", "", "", {"key": key, "value": True})
+            self._log.decide(key, True)
         if self._parent:
             self._messaging.tell(parent_id(), "taken", number)
 

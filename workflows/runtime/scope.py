@@ -204,7 +204,7 @@ class Scope(Caller):
             raise StepError(f'the {what} "{plan.name}" was denied{reason}', "denied")
         by_default = answer.timed_out and getattr(plan, "optional", False)
         if said or answer.has_value or by_default or (trial and answer.approved):
-            run.log.add("decision", path, self.span, {"key": key, "value": dict(answer)})
+            run.log.decide(key, dict(answer), path, self.span)
         return answer
 
     async def call(
@@ -232,8 +232,7 @@ class Scope(Caller):
 
     def decide(self, decision: Json, *topic: Json) -> None:
         """Record something that timing decided, for a resumed run to recall."""
-        data = {"key": self._topic(topic), "value": decision}
-        self.run.log.add("decision", self.path, self.span, data)
+        self.run.log.decide(self._topic(topic), decision, self.path, self.span)
 
     def _topic(self, topic: Json) -> str:
         return self.passing(digest(self.memory or self.key, topic))

@@ -21,6 +21,7 @@ from stretto.core.steps.step import Step
 from stretto.core.wire.plans import FlowPlan, Plan
 from stretto.core.wire.reuse import Needs
 from stretto.workflows.runtime.calls import MAX_IN_FLIGHT
+from stretto.workflows.runtime.resume.today import flow_subjects
 from stretto.workflows.runtime.scope import Scope
 from stretto.workflows.shapes.flow_failures import Failures
 from stretto.workflows.shapes.flow_memory import Memory
@@ -28,9 +29,9 @@ from stretto.workflows.shapes.flow_memory import Memory
 
 async def flow(plan: FlowPlan, value: Value, scope: Scope) -> Result[Any]:
     signature: Signature = registry.find(plan.code)
-    version, subjects = "", [f"code:{plan.code}", f"model:{scope.ambient.model_for(None) or ''}"]
-    if scope.ambient.trial:  # its agents may have no model of their own
-        today = await scope.reuse.today.basis(Needs(subjects=subjects))
+    version = ""
+    if scope.ambient.trial:
+        today = await scope.reuse.today.basis(Needs(subjects=flow_subjects(plan, scope.ambient)))
         version = digest(plan.outline, today.depends, scope.variant)
     memory = Memory(scope, version)
     steps = _FlowRunner(scope, memory, handed := Handed(value.data, value.origin))

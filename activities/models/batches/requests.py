@@ -9,7 +9,7 @@ import time
 from stretto.activities.models.answer import Answer
 from stretto.activities.models.api import ModelRequest, ServerFault
 from stretto.activities.models.batches.apis import APIS
-from stretto.activities.models.batches.store import Answered, BatchStore, answer_name
+from stretto.activities.models.batches.store import Answered, BatchStore, answer_name, homes_of
 from stretto.activities.models.batches.submission import Submission
 from stretto.activities.models.failures import Failure, classify
 from stretto.activities.models.listings import BATCH
@@ -82,7 +82,8 @@ async def _recall(id: str, store: BatchStore, call: Call) -> None:
     """Ends the batch that an earlier run has put this request in, which may answer it yet."""
     lock, homes, until = _shared(call.services, *await store.names("records"))
     async with lock:
-        homes.update({} if homes else {"": ""} | await store.homes())  # read, though it is empty
+        if not homes:  # the blank entry says that they were read, though none may be open
+            homes.update({"": ""} | homes_of(await store.open_records()))
         if id not in homes:
             return
         if not await Submission(homes[id], call).end(until - time.time()):

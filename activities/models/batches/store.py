@@ -63,6 +63,11 @@ def answer_name(id: str) -> str:
     return f"answers/{id.partition('-')[0]}"
 
 
+def homes_of(records: dict[str, Record]) -> dict[str, str]:
+    """The record that each request is in."""
+    return {id: name for name, record in records.items() for id in record.ids}
+
+
 class BatchStore:
     def __init__(self, call: Call) -> None:
         self._blobs, self._secrets = call.services.blobs, call.services.secrets
@@ -108,10 +113,8 @@ class BatchStore:
         found = {name: await self.get(Record, name) for name in await self.names("records")}
         return {name: record for name, record in found.items() if record}
 
-    async def homes(self) -> dict[str, str]:
-        """The open record that each request is in."""
-        records = (await self.records()).items()
-        return {id: name for name, each in records if each.state == "open" for id in each.ids}
+    async def open_records(self) -> dict[str, Record]:
+        return {name: each for name, each in (await self.records()).items() if each.state == "open"}
 
     async def remove(self, name: str) -> None:
         await self._blobs.patiently(self._blobs.store.remove, self.key(name))

@@ -30,8 +30,8 @@ async def forked(plugin: StrettoPlugin, id: str, last: Started, *, has_keys: boo
     notes = (CallNote(run=id, lineage=each, key="", path="") for each in (last.lineage, lineage))
     original, fork = (Call(note, plugin.services) for note in notes)
     old, new, original.values = BatchStore(original), BatchStore(fork), last.request.values
-    for name, record in (await old.records()).items():
-        if record.state == "open" and (record.id or record.sent_at):
+    for name, record in (await old.open_records()).items():
+        if record.id or record.sent_at:
             from stretto.activities.models.batches.submission import Submission
 
             async with plugin.serving():  # a batch that has ended is collected

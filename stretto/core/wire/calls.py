@@ -100,6 +100,10 @@ class CallNote(Data):
     None where no other try at that task may start it either, so it needs no lease against one.
     """
 
+    def charged_as(self, outcome: "Outcome") -> str:
+        """A call is charged once for its answer, and once for each try that failed."""
+        return f"{self.key}/{self.attempt}" if outcome.error else self.key
+
     @property
     def name(self) -> str:
         return f"{self.lineage}/{self.key}"

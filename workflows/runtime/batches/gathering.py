@@ -164,7 +164,7 @@ class Batches:
             was, end = run.journal.decisions.get(name) or (None, 0)
             if was != span or (end < now and name not in run.journal.carried):
                 end = now + span
-            run.log.add("decision", "", "", {"key": name, "value": [span, end]})
+            run.log.decide(name, [span, end])
             if (
                 ambient.pulse >= 1
                 and end <= (ambient.deadline or end)

@@ -95,7 +95,7 @@ class Reuse:
                 steps=steps | self.choices.steps, new=self.choices.new, stamp=stamp
             )
             if earlier or self.choices.steps:
-                self._decide(_CHOICES, {"stamp": stamp, "steps": self.choices.steps})
+                self._run.log.decide(_CHOICES, {"stamp": stamp, "steps": self.choices.steps})
 
     @contextmanager
     def running(self, place: Place, plan: Plan) -> Iterator[None]:
@@ -223,12 +223,12 @@ class Reuse:
         key = self._used(own)
         match self.choices.about(caller.path)[0]:
             case "keep":
-                self._decide(own, {"use": key, "kept": digest(today.depends)})
+                self._run.log.decide(own, {"use": key, "kept": digest(today.depends)})
                 return key
             case "redo":
                 for place in self._run.journal.effects.get(key, ()):
-                    self._decide(Effect(key, place).id, True)
-                self._decide(own, {"use": digest(key, "again")})
+                    self._run.log.decide(Effect(key, place).id, True)
+                self._run.log.decide(own, {"use": digest(key, "again")})
                 return digest(key, "again")
         return await self.stop(Change(path=caller.path, reason=reason))
 
@@ -284,7 +284,7 @@ class Reuse:
         by_old: Action | None = None if action else self.choices.about(old.place.path)[0]
         if "keep" in (action, by_old) and alike and at_hand and self.effects:
             self.effects.drop(old)
-            self._decide(own, {"use": old.key, "kept": digest(today.depends)})
+            self._run.log.decide(own, {"use": old.key, "kept": digest(today.depends)})
             return old.key
         if "redo" in (action, by_old) or (by_old and not alike):
             # Leave to act is no leave for whatever else may repeat the old one.
@@ -382,10 +382,7 @@ class Reuse:
     def _retire(self, effect: Effect) -> None:
         assert self.effects
         self.effects.drop(effect)
-        self._decide(effect.id, True)
-
-    def _decide(self, key: str, decision: Json) -> None:
-        self._run.log.add("decision", "", "", {"key": key, "value": decision})
+        self._run.log.decide(effect.id, True)
 
 
 def has_changed(names: list[str]) -> str:

@@ -49,16 +49,15 @@ class Today:
 
     async def models(self, plan: Plan, ambient: Ambient) -> list[str]:
         """Those that the step is known to ask, whoever has chosen them."""
-        subjects = [each for each in _subjects(plan, ambient) if each.startswith("model:")]
-        return sorted({basis.depends["its model"] for basis in await self._bases(subjects)})
+        bases = await self._bases(_models(plan, ambient))
+        return sorted({basis.depends["its model"] for basis in bases})
 
     async def can_act(self, plan: Plan, ambient: Ambient) -> bool:
         steps = [step for step, _ in walk(plan)]
         if any(s.kind in ("flow", "saved") or getattr(s, "named_tools", None) for s in steps):
             return True
-        models = [subject for subject in _subjects(plan, ambient) if subject.startswith("model:")]
         code = [f"code:{s.code}" for s in steps if isinstance(s, FunctionPlan) and not s.read_only]
-        return any(basis.effect for basis in await self._bases(models + code))
+        return any(basis.effect for basis in await self._bases(_models(plan, ambient) + code))
 
     async def tool(self, named: NamedTool) -> ToolPlan:
         name = digest(named.model_dump())
@@ -93,13 +92,22 @@ class Today:
 def _subjects(root: Plan, ambient: Ambient) -> list[str]:
     subjects = []
     for plan, _ in walk(root):
-        if isinstance(plan, FunctionPlan | FlowPlan):
+        if isinstance(plan, FunctionPlan):
             subjects.append(f"code:{plan.code}")
-        if isinstance(plan, FlowPlan):  # its agents may have no model of their own
-            subjects.append(f"model:{ambient.model_for(None) or ''}")
+        elif isinstance(plan, FlowPlan):
+            subjects += flow_subjects(plan, ambient)
         elif isinstance(plan, AgentPlan):
             subjects += agent_subjects(plan, ambient.model_for(plan.model))
     return subjects
+
+
+def _models(root: Plan, ambient: Ambient) -> list[str]:
+    return [subject for subject in _subjects(root, ambient) if subject.startswith("model:")]
+
+
+def flow_subjects(plan: FlowPlan, ambient: Ambient) -> list[str]:
+    """With the default model, since its agents may have none of their own."""
+    return [f"code:{plan.code}", f"model:{ambient.model_for(None) or ''}"]
 
 
 def agent_subjects(plan: AgentPlan, model: str | None) -> list[str]:

@@ -48,7 +48,7 @@ async def in_trial(
         # Its latest draw goes by the model that really answers, whoever has chosen that.
         draw = digest("draw", key, trial.sample, today.depends.get("its model"))
         if trial.fresh:
-            run.log.add("decision", "", "", {"key": draw, "value": trial.fresh})
+            run.log.decide(draw, trial.fresh)
         if (fresh := trial.fresh or journal.decisions.get(draw)) or trial.sample:
             key = digest(key, fresh, trial.sample)
     # The request has the limits, which a bad answer may be due to.
@@ -63,7 +63,6 @@ async def in_trial(
         await stop(unallowed(caller.path))
     outcome = await under(key)
     if (error := outcome.error) and error.kind in _BAD_ANSWERS and not error.transient:
-        bad = outcome.model_dump(mode="json", include={"error", "spend"})
-        run.log.add("decision", "", "", {"key": asked, "value": bad})
+        run.log.decide(asked, outcome.model_dump(mode="json", include={"error", "spend"}))
     caller.tally.waited_until(caller.tally.clock + outcome.ms / 1000)
     return outcome

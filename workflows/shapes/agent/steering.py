@@ -83,5 +83,5 @@ class Steering:
         return [n for n, (_, at) in self._unread.items() if self.live or (at and at <= turn)]
 
     def _record(self, place: int, message: UserMessage, turn: int | None) -> None:
-        decision = {"key": f"{self._key}/{place}", "value": [message.model_dump(), turn]}
-        self._scope.run.log.add("decision", self.path, self._scope.span, decision)
+        key, decision = f"{self._key}/{place}", [message.model_dump(), turn]
+        self._scope.run.log.decide(key, decision, self.path, self._scope.span)
