@@ -31,6 +31,7 @@ from stretto.core.wire.runs import (
     RunRequest,
 )
 from stretto.core.wire.search import searchable
+from stretto.workflows.runtime.abandoned_batches import count_abandoned
 from stretto.workflows.runtime.budgets.tallies import Allowance, amounts
 from stretto.workflows.runtime.calls import Calls
 from stretto.workflows.runtime.conversation import end_turn, take_turn
@@ -159,9 +160,11 @@ async def _result(outside: Scope) -> Result[Any]:
         if prior := await take_turn(run, outside.calls):
             outside = outside.but(prior=prior)
         await outside.reuse.begin(outside, plan, parent.label if parent else plan.name)
+        await count_abandoned(outside, plan)
         async with outside.calls.batches.within(outside, request.within, plan, request.value):
             scope = outside.enter(plan, request.value, parent.label if parent else None)
-            scope.tally.earlier = run.tally.earlier
+            if parent is None:
+                scope.tally.earlier = run.tally.spent
             return await scope.perform(plan, request.value)
     except RunFailed as failure:
         return failure.result

@@ -1,4 +1,4 @@
-"""The work of the activities that take turns through batches. `BatchWork` names its four kinds."""
+"""The work of the activities that take turns through batches. `BatchWork` names its kinds."""
 
 import asyncio
 import time
@@ -22,7 +22,7 @@ from stretto.activities.turns.turn import take_turn
 from stretto.core.data.errors import StepError
 from stretto.core.data.plain import digest
 from stretto.core.data.usage import Spend, Usage
-from stretto.core.wire.batches import BatchWork
+from stretto.core.wire.batches import CANCELLING, BatchWork
 from stretto.core.wire.calls import CallNote, Outcome
 from stretto.core.wire.payloads import pack, unpack
 
@@ -45,8 +45,7 @@ async def perform(request: RawValue, note: RawValue, services: Services) -> RawV
 
     heart = asyncio.create_task(beat())
     try:
-        action = {"gather": _gather, "plan": _plan, "follow": _follow, "settle": _settle}
-        return pack(await action[work.action](work, call, BatchStore(call)))
+        return pack(await _ACTIONS[work.action](work, call, BatchStore(call)))
     finally:
         heart.cancel()
 
@@ -127,6 +126,12 @@ async def _follow(work: BatchWork, call: Call, store: BatchStore) -> Outcome:
     )
 
 
+async def _end(work: BatchWork, call: Call, store: BatchStore) -> Outcome:
+    """Whether all have ended. It counts nothing, so it is safe to cancel."""
+    ending = (Submission(name, call).end(CANCELLING) for name in await store.open_records())
+    return Outcome(value=all(await asyncio.gather(*ending)))
+
+
 async def _settle(work: BatchWork, call: Call, store: BatchStore) -> Outcome:
     """Its spend is that of the answers that were paid for, and that no call has taken."""
     due, info, ended = work.due, activity.info(), [False]
@@ -151,3 +156,6 @@ async def _settle(work: BatchWork, call: Call, store: BatchStore) -> Outcome:
         for name in await store.names(folder):
             await store.remove(name)
     return Outcome(spend=spend)
+
+
+_ACTIONS = {"gather": _gather, "plan": _plan, "follow": _follow, "settle": _settle, "end": _end}

@@ -289,8 +289,7 @@ class Scope(Caller):
                 self.ambient.run_model or model
                 for model in _models(plan, self.ambient.forced_model, self.ambient.model)
             )
-            is_root = self.level <= 1 and not self.run.request.parent
-            alone = is_root and plan.kind == "agent" and _is_one_call(plan)
+            alone = self._is_root and plan.kind == "agent" and _is_one_call(plan)
             await self.run.budgets.price(
                 list(dict.fromkeys(models)), self.calls.free_call, alone=alone
             )
@@ -302,6 +301,10 @@ class Scope(Caller):
             await self._within_limits(plan, value)
         raise RunFailed(Result(error=error))
 
+    @property
+    def _is_root(self) -> bool:
+        return self.level <= 1 and not self.run.request.parent
+
     def _timer(self, plan: Plan) -> float | None:
         return None if not plan.timeout or self.pool or _is_one_call(plan) else plan.timeout
 
@@ -311,7 +314,8 @@ class Scope(Caller):
         inherited: dict[str, Any] = {}
         if plan.budget:
             name = self.passing(digest(self.key, plan.outline)[:10])
-            self.tally.earlier = self.run.journal.charged.get(name, self.tally.earlier)
+            if not self._is_root:  # which has all that the run has spent, before any edit too
+                self.tally.earlier = self.run.journal.charged.get(name, self.tally.earlier)
             inherited["budgets"] = [*self.ambient.budgets, name]
         if plan.kind == "agent":
             self.tally.model = self.ambient.model_for(plan.model)

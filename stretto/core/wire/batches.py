@@ -82,9 +82,10 @@ class BatchWork(Data):
     """`gather` makes `calls` into `parts`, which `plan` puts into records, one for each batch.
 
     `follow` takes a `record` from its submission to its answers. `settle` ends all that is left.
+    `end` cancels every open batch, and waits as long as that may take.
     """
 
-    action: Literal["gather", "plan", "follow", "settle"]
+    action: Literal["gather", "plan", "follow", "settle", "end"]
     due: Due
     values: dict[str, Json] = {}
     calls: list[tuple[Turn, CallNote]] = []

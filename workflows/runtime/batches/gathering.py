@@ -22,7 +22,7 @@ from stretto.core.wire.plans import Plan
 from stretto.core.wire.reuse import ROW, STEP, Needs
 from stretto.core.wire.turns import Turn
 from stretto.workflows.runtime.batches.slots import SLOTS, Slot
-from stretto.workflows.runtime.batches.submitter import Submitter, perform
+from stretto.workflows.runtime.batches.submitter import EVERY, Submitter, perform
 from stretto.workflows.runtime.budgets.reservations import Release
 from stretto.workflows.runtime.budgets.tallies import Tally
 from stretto.workflows.runtime.host import host
@@ -151,8 +151,7 @@ class Batches:
     async def sweep(self) -> None:
         """Ends and counts what earlier runs have left under deadlines that this one lacks."""
         if self._run.journal.batched and not self._run.request.parent:
-            every = Due(name="", queue="", span=0, end=0, reserve=0)
-            await Submitter(self._run, every).settle(self._run.tally)
+            await Submitter(self._run, EVERY).settle(self._run.tally)
 
     def _due(self, step: Caller, span: float | None, plan: Plan, value: Value) -> Due | None:
         run, ambient, queue = self._run, step.ambient, workflow.info().task_queue

@@ -15,6 +15,7 @@ from stretto.core.wire.payloads import pack, unpack
 from stretto.workflows.runtime.budgets.tallies import Allowance, Tally
 from stretto.workflows.runtime.run import Run
 
+EVERY = Due(name="", queue="", span=0, end=0, reserve=0)
 _SUBMISSIONS = 3
 """Of a request whose batch expires, or was cancelled by an earlier run."""
 

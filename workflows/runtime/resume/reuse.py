@@ -40,6 +40,8 @@ from stretto.workflows.runtime.resume.today import Today
 from stretto.workflows.runtime.resume.versions import as_seen_by, in_trial
 from stretto.workflows.runtime.run import Caller, Run
 
+_DEFAULT_MODEL = Needs(subjects=["model:"])
+"""A flow's agents may have no other."""
 _CHOICES = "choices"
 
 
@@ -83,11 +85,7 @@ class Reuse:
             return
         stamp = await self.today.stamp(plan, outside.ambient)  # one look-up for the whole plan
         if request.parent is None:
-            rows = request.value.data["shards"] if request.value.form == "batch" else None
-            default = await self.today.basis(Needs(subjects=["model:"]))  # for a flow's agents
-            stamp = digest(
-                stamp, default.depends, request.redo, rows, request.values, request.model
-            )
+            stamp = self._of_run(stamp, await self.today.basis(_DEFAULT_MODEL))
             earlier = run.journal.decisions.get(_CHOICES)
             # What it came to has a decision of its own, so this is for what it didn't.
             steps = earlier["steps"] if earlier and earlier["stamp"] == stamp else {}
@@ -96,6 +94,16 @@ class Reuse:
             )
             if earlier or self.choices.steps:
                 self._run.log.decide(_CHOICES, {"stamp": stamp, "steps": self.choices.steps})
+
+    def stamp_to_record(self, outside: Caller, plan: Plan) -> str:
+        """What a resume will have as its `choices.stamp`, unless something is edited."""
+        stamp = self.today.stamp_to_record(plan, outside.ambient)
+        return self._of_run(stamp, self.today.basis_to_record(_DEFAULT_MODEL))
+
+    def _of_run(self, stamp: str, default: Basis) -> str:
+        request = self._run.request
+        rows = request.value.data["shards"] if request.value.form == "batch" else None
+        return digest(stamp, default.depends, request.redo, rows, request.values, request.model)
 
     @contextmanager
     def running(self, place: Place, plan: Plan) -> Iterator[None]:

@@ -58,6 +58,27 @@ def test_a_resume_finds_the_batch_of_a_killed_run(models, spawn, cli, command, t
     assert json.loads(done.stdout)["usage"]["cost_usd"] == pytest.approx(models.bill)
 
 
+@pytest.mark.parametrize("edit", [False, True], ids=["as it was", "edited"])
+def test_under_a_budget_only_an_edit_ends_a_killed_runs_batch(
+    models, spawn, command, tmp_path, id, edit
+):
+    gate, rows = Gate(), [f"r{n}" for n in range(300)]
+    models.on("*", lambda r: Say("ok", until=gate if r.instructions == "1" else None))
+    first = spawn(*command(GPT, "6h", rows), "--budget", "1000")
+    models.wait_for_sync(lambda: models.batches and models.batches[0].polls, 90)
+    first.kill()
+    first.wait()
+    batch, polls = models.batches[0], models.batches[0].polls
+    if edit:
+        (tmp_path / "steps.py").write_text(STEPS.format(model=GPT).replace('"1"', '"2"'))
+    second = spawn("resume", id)
+    models.wait_for_sync(lambda: batch.polls > polls + 2 or len(models.batches) > 1, 90)
+    assert batch.status == ("cancelled" if edit else "in_progress")
+    gate.open()
+    assert second.wait(90) == 0
+    assert outputs(tmp_path) == ["ok"] * 300
+
+
 def test_the_end_of_a_run_and_show_say_what_batching_saved(models, cli, tmp_path, id):
     (tmp_path / "steps.py").write_text(STEPS.format(model=CLAUDE))
     models.on("*", Say("Hi", usage=(10_000, 0)))
