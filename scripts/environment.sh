@@ -9,13 +9,16 @@ fail() {
     exit 2
 }
 
+is_supported() {
+    "$1" -c 'import sys; sys.exit(sys.version_info < (3, 15))' 2>/dev/null
+}
+
 find_python() {
     local name
-    for name in python3 python3.13 python3.12 python3.11 python3.14 python; do
-        "$name" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null &&
-            echo "$name" && return
+    for name in python3 python3.15 python; do
+        is_supported "$name" && echo "$name" && return
     done
-    fail "Stretto needs Python 3.11 or later, and PATH has none. Install it, then try again."
+    fail "Stretto needs Python 3.15 or later, and PATH has none. Install it, then try again."
 }
 
 # A stamp holds the checkout's path too, because a moved environment no longer works.
@@ -31,7 +34,7 @@ install_packages() {
     "$python" -c 'import fcntl; fcntl.flock(9, fcntl.LOCK_EX)'
     is_current "$extra" "$stamp" && return
     echo "Installing Stretto and its libraries into $venv (once)"
-    if ! is_current made "$root"; then
+    if ! is_current made "$root" || ! is_supported "$venv/bin/python"; then
         "$python" -m venv --clear "$venv" ||
             fail "Can't create $venv. On Debian and Ubuntu, install python3-venv first."
         echo "$root" >"$venv/.made"

@@ -7,14 +7,15 @@ The folder never goes on `sys.path`. So two projects can each have a `tools.py`,
 import builtins
 import importlib
 import linecache
+import re
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, LazyImportType, ModuleType
 from typing import Any
 
 from stretto.core.data.errors import DefinitionError
@@ -31,6 +32,7 @@ class Package:
         self._folder = folder
         self.name = f"stretto_project_{digest(str(folder))[:8]}"
         self.builtins = {**vars(builtins), "__import__": self._import}
+        self.loaded: list[ModuleType] = []
         for module in [name for name in sys.modules if name.partition(".")[0] == self.name]:
             del sys.modules[module]
         others = [f for f in sys.meta_path if getattr(f, "name", None) != self.name]
@@ -52,6 +54,8 @@ class Package:
     def run(self, module: ModuleType) -> None:
         with self._placing_errors():
             _FromSource(module.__name__, str(module.__file__), self).exec_module(module)
+            for each in self.loaded:  # which grows meanwhile
+                self._finish_imports(vars(each))
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name.partition(".")[0] != self.name:
@@ -69,6 +73,17 @@ class Package:
             return builtins.__import__(name, globals, locals, fromlist, level)
         module = builtins.__import__(f"{self.name}.{name}", globals, locals, fromlist)
         return module if fromlist else importlib.import_module(f"{self.name}.{top}")
+
+    def _finish_imports(self, home: dict[str, Any]) -> None:
+        """A worker must know every step before it runs any, so only libraries stay lazy."""
+        for key, value in [pair for pair in home.items() if type(pair[1]) is LazyImportType]:
+            top = re.split(r"['.]", repr(value))[1]  # nothing else tells what it stands for
+            if top == self.name or self._has(top):
+                home[key] = value.resolve()
+                # Python keeps `lazy import a.b` under that name, which is not the module's here.
+                for name in [name for name in sys.lazy_modules if name.startswith(f"{top}.")]:
+                    with suppress(ModuleNotFoundError):  # it may be a variable
+                        self._import(name)
 
     def _has(self, top: str) -> bool:
         if f"{self.name}.{top}" in sys.modules:
@@ -116,4 +131,5 @@ class _FromSource(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = self._package.builtins
+        self._package.loaded.append(module)
         super().exec_module(module)

@@ -1,5 +1,6 @@
 """All that could change a function's answer, by name, and whether it plainly can't act."""
 
+import annotationlib
 import builtins
 import contextlib
 import dataclasses
@@ -19,6 +20,7 @@ from decimal import Decimal
 from enum import Enum
 from functools import cached_property, partial
 from pathlib import PurePath
+from string import templatelib
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 from uuid import UUID
@@ -27,7 +29,7 @@ from pydantic import BaseModel
 
 from stretto.core.code import purity
 from stretto.core.code.mutations import COLLECTIONS, Mutations, Place
-from stretto.core.code.objects import MISSING, cells, content, defaults, layers, state
+from stretto.core.code.objects import MISSING, cells, content, defaults, layers, state, variable
 from stretto.core.code.origins import PLACES, Origin, is_volatile, origin_of, results, words
 from stretto.core.code.ownership import Project
 from stretto.core.code.signatures import Signature
@@ -70,6 +72,8 @@ _HELD = {
     "property": "fget fset",
     "cached_property": "func",
     "partialmethod": "func args keywords",
+    "Interpolation": "value expression conversion format_spec",
+    "sentinel": "__name__",
     "TypeAdapter": "_type",
     "TypeAliasType": "__value__",
     "NewType": "__supertype__",
@@ -163,9 +167,8 @@ class _Walk:
     def _hints(self, thing: Any, home: Namespace) -> Any:
         """With its docstring, if the code reads docstrings."""
         found = [thing.__doc__ if self._is_named("__doc__", "model_json_schema") else None]
-        with contextlib.suppress(NameError):  # from Python 3.14, they are worked out only now
-            found += [(n, self._hint(h, home)) for n, h in inspect.get_annotations(thing).items()]
-        return found
+        hints = annotationlib.get_annotations(thing, format=annotationlib.Format.FORWARDREF)
+        return [*found, *((name, self._hint(hint, home)) for name, hint in hints.items())]
 
     def _hint(self, hint: Any, home: Namespace) -> Any:
         for _ in range(2):  # quoted, in a module that postpones its annotations
@@ -192,8 +195,8 @@ class _Walk:
                     self._follow(module, path, name)
             elif name in summary.locals or name in ("__file__", "__name__", "__package__"):
                 continue
-            elif isinstance(home.get(name), ModuleType):
-                self._follow(home[name], path, name)
+            elif isinstance(module := variable(home, name), ModuleType):
+                self._follow(module, path, name)
             elif name in home or not hasattr(builtins, name):
                 self._part(name, (id(home), name), partial(self._variable, home, name))
             else:
@@ -210,14 +213,14 @@ class _Walk:
         home = vars(module)
         for name in path[:1] or [name for name in home if name[:2] != "__"]:
             longer = f"{label}.{name}".lstrip(".")
-            if not isinstance(home.get(name), ModuleType):
+            if not isinstance(inner := variable(home, name), ModuleType):
                 self._part(longer, (id(home), name), partial(self._variable, home, name))
             elif path:
-                self._follow(home[name], path[1:], longer)
+                self._follow(inner, path[1:], longer)
 
     def _variable(self, home: Namespace, name: str) -> Any:
         """By its value. Where that is hidden, or differs in each process, by what made it."""
-        value = home.get(name, MISSING)
+        value = variable(home, name)
         is_code = isinstance(value, type | FunctionType) and value.__name__ == name
         plain = is_code or source_of(home).spells_out(name, value)
         plain &= (id(home), name) not in self._mutations.places
@@ -295,6 +298,8 @@ class _Walk:
             found = self._collection(value, name)
         elif isinstance(value, re.Pattern):
             found = [value.pattern, value.flags]
+        elif isinstance(value, templatelib.Template):
+            found = self._value(tuple(value))
         elif isinstance(value, (str, string.Template, *_PRINTED)):
             found = str(getattr(value, "template", value))
         whole = isinstance(value, BaseModel | SimpleNamespace) or dataclasses.is_dataclass(kind)
@@ -303,7 +308,7 @@ class _Walk:
         return self._of_a_library(value) if found is None else found
 
     def _collection(self, value: Any, name: str) -> Any:
-        self._has_state |= not isinstance(value, tuple | frozenset)
+        self._has_state |= not isinstance(value, tuple | frozenset | frozendict)
         if isinstance(value, COLLECTIONS) and not self._counts((id(value), ...)):
             return []
         if len(value) > 1000:
@@ -391,6 +396,7 @@ class _Walk:
     def _class(self, kind: type) -> Any:
         """Its fields and validators, and of its other members those that the code names."""
         own, has, home = state(kind), self._project.has, state(sys.modules.get(kind.__module__))
+        own.pop("__annotate_func__", None)  # Python makes it of the hints, which count below
         fields = {name: self._value(own.pop(name)) for name in _FIELDS if name in own}
         groups = state(own.get("__pydantic_decorators__")).values()
         checks = {name: state(each.info) for group in groups for name, each in group.items()}

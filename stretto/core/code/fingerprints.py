@@ -23,6 +23,7 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
+from stretto.core.code.objects import signature_of
 from stretto.core.data.plain import Json, digest
 
 _SCALARS = (datetime.date, datetime.time, datetime.timedelta, Decimal, Enum, PurePath, UUID, bytes)
@@ -34,14 +35,6 @@ _MAX_DEPTH = 12
 def fingerprint(function: Callable[..., Any], version: str | None = None) -> str:
     """Changes with the source, with plain data that the function carries, and with `version`."""
     return digest(*_Reader().function(function), version)[:12]
-
-
-def parse(text: str) -> ast.Module:
-    """Python 3.11 may fail when another thread parses at the same time (CPython's gh-106905)."""
-    for _ in range(10):
-        with contextlib.suppress(SystemError):
-            return ast.parse(text)
-    return ast.parse(text)
 
 
 class _Reader:
@@ -105,7 +98,7 @@ def _settings(thing: Any) -> dict[str, Any]:
     if isinstance(thing, BaseModel):
         names = type(thing).model_fields
     elif inspect.isfunction(initialise := type(thing).__init__):
-        names = list(inspect.signature(initialise).parameters)[1:]
+        names = list(signature_of(initialise).parameters)[1:]
     return {
         name: inspect.getattr_static(thing, f"_{name}", None)
         if isinstance(inspect.getattr_static(thing, name, property()), property)
@@ -127,7 +120,7 @@ def _source(code: CodeType, _identity: int, wrappers: int) -> Json:
     except OSError:  # typed at a prompt
         return compiled(code)
     try:
-        definition = parse(text).body[0]
+        definition = ast.parse(text).body[0]
     except SyntaxError:  # a string in it is indented less than the function
         return text
     if isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef):
@@ -156,7 +149,7 @@ def lambda_in(module: str, code: CodeType) -> ast.Lambda | None:
 def _lambdas(module: str) -> list[ast.Lambda]:
     """Outer ones first."""
     try:
-        return [node for node in ast.walk(parse(module)) if isinstance(node, ast.Lambda)]
+        return [node for node in ast.walk(ast.parse(module)) if isinstance(node, ast.Lambda)]
     except SyntaxError:
         return []
 

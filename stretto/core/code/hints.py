@@ -2,11 +2,11 @@
 
 import contextlib
 import dataclasses
+import dis
 import functools
-import threading
 import typing
 from collections.abc import Callable, Iterator
-from types import NoneType, UnionType
+from types import CodeType, NoneType
 from typing import Annotated, Any, NamedTuple, TypeVar, Union, get_args, get_origin
 
 from pydantic import (
@@ -17,9 +17,8 @@ from pydantic import (
     TypeAdapter,
     WrapValidator,
 )
-from pydantic._internal import _generate_schema
 from pydantic_core import SchemaValidator, core_schema
-from typing_extensions import TypeAliasType, is_typeddict
+from typing_extensions import is_typeddict  # which also knows its own `TypedDict`
 
 from stretto.core.data.errors import DefinitionError
 from stretto.core.data.origins import class_name
@@ -28,7 +27,6 @@ from stretto.core.data.plain import Data
 _Found = TypeVar("_Found")
 
 VALIDATORS = AfterValidator | BeforeValidator | PlainValidator | WrapValidator
-_building = threading.RLock()
 
 
 def _by_type(find: Callable[[Any], _Found]) -> Callable[[Any], _Found]:
@@ -46,28 +44,20 @@ def _can_hash(kind: Any) -> bool:
 
 def hashable(kind: Any) -> Any:
     """The type in a form that can stand in a union. `Annotated[int, {"unit": "cm"}]` can't."""
-    alias: Any = TypeAliasType
+    alias: Any = typing.TypeAliasType
     return kind if _can_hash(kind) else alias("value", kind)
 
 
 @contextlib.contextmanager
 def building(kind: Any) -> Iterator[None]:
-    """Around making a pydantic type from users' hints.
-
-    On Python 3.11 pydantic refuses `typing.TypedDict`, as it can't see settings that one inherits.
-    It reads the fields well, and has no public switch.
-    """
-    with _building:
-        before, _generate_schema._SUPPORTS_TYPEDDICT = _generate_schema._SUPPORTS_TYPEDDICT, True
-        try:
-            yield
-        except PydanticUserError:
-            raise DefinitionError(
-                f"values of type {type_name(kind)} can't travel between steps. "
-                "Use JSON values, pydantic models, dataclasses or File."
-            ) from None
-        finally:
-            _generate_schema._SUPPORTS_TYPEDDICT = before
+    """Around making a pydantic type from users' hints."""
+    try:
+        yield
+    except PydanticUserError:
+        raise DefinitionError(
+            f"values of type {type_name(kind)} can't travel between steps. "
+            "Use JSON values, pydantic models, dataclasses or File."
+        ) from None
 
 
 @_by_type
@@ -113,7 +103,7 @@ def unwrapped(kind: Any) -> Any:
 
 
 def is_union(kind: Any) -> bool:
-    return get_origin(kind) in (Union, UnionType)
+    return get_origin(kind) is Union
 
 
 @_by_type
@@ -173,9 +163,19 @@ def has_own_code(cls: Any) -> bool:
 def validator_name(validator: Any) -> str:
     function = getattr(validator.func, "func", validator.func)
     name = getattr(function, "__qualname__", type(function).__name__)
-    if code := name.endswith("<lambda>") and function.__code__:
-        name += str([*code.co_names, *(c for c in code.co_consts if isinstance(c, int | str))])
-    return name
+    return name + _gist(function.__code__) if name.endswith("<lambda>") else name
+
+
+@functools.lru_cache(maxsize=1024)
+def _gist(code: CodeType) -> str:
+    """A lambda's names, constants and operators, which outlast its bytecode and its place."""
+    found: list[Any] = [*code.co_names]
+    for step in dis.get_instructions(code):
+        if step.opname in ("BINARY_OP", "COMPARE_OP"):
+            found.append(step.argrepr)
+        elif step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(step.argval) is not frozenset:
+            found.append(_gist(step.argval) if type(step.argval) is CodeType else step.argval)
+    return ascii(found)
 
 
 class Reach(NamedTuple):

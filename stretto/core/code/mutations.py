@@ -5,7 +5,7 @@ from collections.abc import Mapping, MutableMapping, MutableSequence, MutableSet
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from stretto.core.code.objects import MISSING, cells, content, defaults, layers, member
+from stretto.core.code.objects import MISSING, cells, content, defaults, layers, member, variable
 from stretto.core.code.ownership import Project
 from stretto.core.code.summaries import Chain, summary_of
 
@@ -56,7 +56,7 @@ class Mutations:
         elif cell := cells(function).get(name):
             place, value = (id(cell), name), content(cell)
         else:
-            place, value = (id(home), name), home.get(name, MISSING)
+            place, value = (id(home), name), variable(home, name)
         for key in path:
             if value is MISSING or value is None or key is ...:
                 return (id(value), ...) if isinstance(value, COLLECTIONS) else None, MISSING

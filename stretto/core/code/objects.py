@@ -1,11 +1,13 @@
-"""Looks inside functions and objects without running any of their code."""
+"""Looks inside functions, objects and modules, running none of their code but lazy imports."""
 
 import contextlib
 import functools
 import inspect
 import re
+import sys
+from annotationlib import Format
 from collections.abc import Iterator
-from types import FunctionType, MethodType
+from types import FunctionType, LazyImportType, MethodType
 from typing import Any
 
 MISSING: Any = object()
@@ -41,13 +43,29 @@ def state(thing: Any) -> dict[str, Any]:
     return {_MANGLED.sub("", str(name)): value for name, value in found.items()}
 
 
+def variable(home: dict[str, Any], name: str, default: Any = MISSING) -> Any:
+    """What a module's code would get by this name, whether or not a lazy import has happened."""
+    value = dict.get(home, name, default)
+    with contextlib.suppress(Exception):  # the code that uses it will say so
+        if type(value) is LazyImportType:
+            return value.resolve()
+        if name not in home and "__path__" in home:  # perhaps a lazy submodule
+            return getattr(sys.modules[home["__name__"]], name)
+    return value
+
+
 def member(thing: Any, key: str) -> Any:
     if isinstance(thing, dict):
-        return dict.get(thing, key, MISSING)
+        return variable(thing, key)
     found = inspect.getattr_static(thing, key, MISSING)
     if isinstance(found, FunctionType | classmethod | staticmethod):
         return getattr(thing, key)
     return state(thing).get(key, found)
+
+
+def signature_of(function: Any) -> inspect.Signature:
+    """Also where a hint names what only a type checker imports."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
 
 
 def cells(function: FunctionType) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import functools
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from stretto.core.code.objects import variable
 from stretto.core.code.ownership import Project
 from stretto.core.code.sources import Namespace, Source, source_of
 from stretto.core.code.summaries import Summary, summary_of
@@ -50,9 +51,9 @@ def words(origin: Origin | None, project: Project, depth: int = 0) -> set[str]:
     if {"Set", "SetComp"}.intersection(origin.summary.tokens):
         found.add("set")
     for name, *path in origin.summary.reads:
-        home, value = origin.home, origin.home.get(name)
+        home, value = origin.home, variable(origin.home, name, None)
         if path and isinstance(value, ModuleType) and project.has(value):
-            home, name, value = vars(value), path[0], vars(value).get(path[0])
+            home, name, value = vars(value), path[0], variable(vars(value), path[0], None)
         if value is None or callable(value) or isinstance(value, ModuleType) or name[:2] == "__":
             found |= (
                 results(value, project, depth + 1) if project.has(value) else {*(path or [name])}

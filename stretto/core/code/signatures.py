@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import types
 import typing
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -12,8 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from pydantic.fields import FieldInfo
 
 from stretto.core.code.context import Context
-from stretto.core.code.hints import building, reach
+from stretto.core.code.hints import building, is_union, reach
 from stretto.core.code.meter import Meter
+from stretto.core.code.objects import signature_of
 from stretto.core.code.typed import restore
 from stretto.core.data.errors import DefinitionError
 from stretto.core.data.origins import Handed, part_of, passed
@@ -34,7 +34,7 @@ class Signature:
         self.function = function
         self.untyped = untyped
         try:
-            self._signature = inspect.signature(function)
+            self._signature = signature_of(function)
         except ValueError:  # a builtin such as `int` or `max`, which doesn't tell
             self._signature = inspect.signature(lambda value, /: None)
         self._hints = _hints(function, name)
@@ -178,8 +178,7 @@ def _is_result(kind: Any) -> bool:
 
 
 def _takes(kind: Any, given: type) -> bool:
-    union = typing.get_origin(kind) in (typing.Union, types.UnionType)
-    kinds = typing.get_args(kind) if union else [kind]
+    kinds = typing.get_args(kind) if is_union(kind) else [kind]
     return any(given in (each, typing.get_origin(each)) for each in kinds)
 
 

@@ -10,12 +10,14 @@ from importlib.util import decode_source
 from types import CodeType
 from typing import Any
 
-from stretto.core.code.fingerprints import compiled, lambda_in, parse
+from stretto.core.code.fingerprints import compiled, lambda_in
 from stretto.core.code.registry import STARTED
 
 Namespace = dict[str, Any]
 
-_BINDING = re.compile(r"^([ \t]*)(?:(\w+) *(?::[^=\n]+)?=(?!=)|from \S+ import )|^\w+", re.M)
+_BINDING = re.compile(
+    r"^([ \t]*)(?:(\w+) *(?::[^=\n]+)?=(?!=)|(?:lazy )?from \S+ import )|^\w+", re.M
+)
 _BLOCKS = ("if", "elif", "else", "try", "except", "with")
 _KEPT = "__stretto_sources__"
 
@@ -81,7 +83,7 @@ class Source:
             if start and start[0] not in "#)]}" and not lines[end - 1].lstrip().startswith("@"):
                 try:
                     text = "\n".join(lines[first:end])
-                    found = parse(f"if 1:\n{text}" if indent else text).body[0]
+                    found = ast.parse(f"if 1:\n{text}" if indent else text).body[0]
                 except (SyntaxError, IndexError):  # cut inside a string or brackets
                     continue
                 return found.body[0] if indent and isinstance(found, ast.If) else found

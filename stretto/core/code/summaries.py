@@ -52,7 +52,8 @@ class Summary:
         kind = type(node)
         if kind is ast.Constant:
             hide = type(node.value) is str
-            self.tokens.append(repr(without_credentials(name, node.value) if hide else node.value))
+            # Not `repr`, which spells a new emoji in one way until Python knows it, then another.
+            self.tokens.append(ascii(without_credentials(name, node.value) if hide else node.value))
         elif kind is ast.Name or (kind is ast.Attribute and _dotted(node)):
             chain = _chain(node)
             assert chain
@@ -109,7 +110,7 @@ class Summary:
                 self.assigned.append((chain := _chain(target) or ("",), node.value))
                 return str(chain[-1])
             case ast.For() | ast.comprehension():
-                if isinstance(node, ast.comprehension):  # from Python 3.12 its names seem local
+                if isinstance(node, ast.comprehension):  # its names seem the function's own
                     self.locals -= {getattr(each, "id", "") for each in ast.walk(node.target)}
                 self._alias(node.target, ast.Subscript(node.iter, ast.Slice(), ast.Load()))
             case ast.NamedExpr():
@@ -208,11 +209,11 @@ def _without_text(summary: Summary, code: CodeType) -> Summary:
             summary.attributes.add(name)
             chain = (*chain, name)
         elif kind.endswith(("_GLOBAL", "_DEREF", "_FAST", "_FAST_BORROW")):
-            chain = (name,)
+            chain = (name := name[-1] if type(name) is tuple else name,)  # two steps in one
         else:
             continue
         summary.reads[chain] = None
-        if name in MUTATORS or (kind.startswith("STORE") and kind != "STORE_FAST"):
+        if name in MUTATORS or (kind.startswith("STORE") and "_FAST" not in kind):
             summary.changes.append((*chain[:-1], ...) if name in MUTATORS else chain)
     if any(step.opname == "STORE_SUBSCR" for step in steps):
         summary.changes += [(*chain, ...) for chain in summary.reads]

@@ -420,6 +420,77 @@ def f(x): return helper.run()
 == function without a source -> RATE
 RATE = <<1|>|2>>
 exec("def f(x): return x * RATE")
+== function without a source, with two locals side by side -> RATE
+RATE = <<1|>|2>>
+exec("def f(x, y): a = x + y; return a * RATE")
+== lazy module -> rates.rate
+lazy import rates
+def f(x): return x * rates.rate()
+# file: rates.py
+def rate(): return <<1|>|2>>
+== lazy name -> RATE
+lazy from rates import RATE
+def f(x): return x * RATE
+# file: rates.py
+RATE = <<1|>|2>>
+== lazy name in another module -> rates.RATE
+import rates
+def f(x): return x * rates.RATE
+# file: rates.py
+lazy from table import RATE
+# file: table.py
+RATE = <<1|>|2>>
+== first of two lazy submodules -> shop.rates.RATE
+lazy import shop.rates
+lazy import shop.other
+def f(x): return x * shop.rates.RATE
+# file: shop/__init__.py
+# file: shop/other.py
+# file: shop/rates.py
+RATE = <<1|>|2>>
+== lazy submodule by its name -> rates.RATE
+lazy from shop import rates
+def f(x): return x * rates.RATE
+# file: shop/__init__.py
+# file: shop/rates.py
+RATE = <<1|>|2>>
+== lazy modules that import each other -> LOW
+__lazy_modules__ = ["a"]
+from a import high
+def f(x): return high()
+# file: a.py
+lazy from b import LOW
+def high(): return LOW + 1
+# file: b.py
+from a import high
+LOW = <<1|>|2>>
+== frozendict -> B
+B = frozendict(a=<<1|>|2>>)
+def f(x): return B[x]
+== template string -> B
+N = <<1|>|2>>
+B = t"at most {N}"
+def f(x): return B.values
+== text of a template string -> B
+B = t"<<at most|>|at least>> {1}"
+def f(x): return B.strings
+== generic function -> first
+def first[T](xs: list[T]) -> T: return xs[<<0|>|1>>]
+def f[T](x: list[T]) -> T: return first(x)
+== alias -> Quote
+type Quotes = list[Quote]
+class Quote(BaseModel):
+    n: int = <<1|>|2>>
+def f(x: Quotes): return x
+== generic alias -> Quote
+type Quotes[T] = dict[T, Quote]
+class Quote(BaseModel):
+    n: int = <<1|>|2>>
+def f(x: Quotes[str]): return x
+== hint beside one that only a type checker knows -> Quote
+class Quote(BaseModel):
+    n: int = <<1|>|2>>
+def f(x: Quote, db: Unknown = None): return x
 '''
 
 UNSEEN = r'''
@@ -436,6 +507,13 @@ def f(x):
     return <<A().m()+1|>|(  # why
         A().m() + 1
     )>>
+== an import that becomes lazy
+<<|>|lazy >>import rates
+<<|>|lazy >>from rates import RATE
+<<|>|lazy >>from fractions import Fraction
+def f(x): return rates.RATE + Fraction(RATE)
+# file: rates.py
+RATE = 1
 == its name
 def <<old|>|new>>(x): return x
 f = <<old|>|new>>
@@ -484,6 +562,11 @@ MUTATED = r"""
 == list
 calls = []
 def f(x): calls.append(x)
+== list imported lazily
+lazy from logs import calls
+def f(x): calls.append(x)
+# file: logs.py
+calls = []
 == counter
 count = 0
 def f(x):
@@ -642,6 +725,13 @@ def f(x):
 import functools
 @functools.cache
 def rate(): return 1
+== lazy imports, a frozendict and a sentinel
+lazy import fractions
+lazy from rates import rate
+RATES, NOTHING = frozendict(a=1), sentinel("NOTHING")
+def f(x): return RATES.get(x, NOTHING), fractions.Fraction(rate())
+# file: rates.py
+def rate(): return 1
 == builtin
 f = str.upper
 """
@@ -657,6 +747,12 @@ def f(x): return helper(x)
 == function from a library
 from os import remove
 def f(x): remove(x)
+== lazy function from a library
+lazy from os import remove
+def f(x): remove(x)
+== lazy library that is not installed
+lazy import not_installed
+def f(x): not_installed.send(x)
 == library imported in the body
 def f(x):
     from smtplib import SMTP
@@ -778,6 +874,7 @@ def test_cycles_and_long_chains_end(tmp_path):
 UNTOUCHED = """
 import tempfile, clock
 from clock import STARTED
+lazy from clock import ENDS
 HERE = Path(__file__).parent
 DATA = str(HERE / "data")
 PID, WORDS = 1, {"a", "b", "c", "d", "e"}
@@ -798,10 +895,11 @@ class Job(BaseModel):
 SESSION, JOB, KINDS = Session(), Job(), {Session, Job, new_id, NOTHING}
 def f(x):
     return (HERE, DATA, PID, WORDS, RUN, LOG, LATER, LISTED, UNIQUE, NOTHING, LOCK, SESSION.since,
-        JOB, KINDS, STARTED, clock.STARTED, __file__, x in {"a", "b", "c"})
+        JOB, KINDS, ENDS, STARTED, clock.STARTED, __file__, x in {"a", "b", "c"})
 # file: clock.py
 import time
 STARTED = time.time()
+ENDS = time.time() + 1
 """
 AS_A_SCRIPT = """
 from stretto.core.code.dependencies import dependencies

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from stretto import Agent, pipeline, step
+from stretto import Agent, DefinitionError, pipeline, step
 
 SOURCE = "from stretto import step\n@step\ndef f(text):\n    return len(text) > 20\n"
 
@@ -64,3 +64,19 @@ def test_a_fingerprint_is_the_same_in_every_process(tmp_path):
     command = [sys.executable, tmp_path / "show.py"]
     seen = {subprocess.check_output(command, env={"PYTHONHASHSEED": seed}) for seed in "12"}
     assert len(seen) == 1
+
+
+def test_a_hint_that_only_a_type_checker_knows_is_refused_only_on_the_step_itself():
+    class Shop:
+        def __init__(self, rate: int, db: Database | None = None):  # noqa: F821
+            self.rate = rate
+
+        def price(self, n: int):
+            return n * self.rate
+
+        def save(self, row: Row):  # noqa: F821
+            return row
+
+    assert len({step(Shop(rate).price).plan.fingerprint for rate in (1, 1, 2)}) == 2
+    with pytest.raises(DefinitionError, match=r"'Row' is not defined.* Define or import that type"):
+        step(Shop(1).save)

@@ -580,3 +580,16 @@ async def test_the_fields_that_were_left_out_stay_unset(client, models):
     assert (await client.run(shape, given)).output == given
     models.on("a", {"name": "Ann"})
     assert (await client.run(answering(Patch), "x")).output.model_fields_set == {"name"}
+
+
+Scaled = Annotated[float, AfterValidator(lambda n: n * 2 + 2)]
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"),
+    [(lambda n: n * 2 + 4, 24), (lambda n: n * 2 - 2, 18), (lambda n: n * 2 + 2.5, 22.5)],
+)
+async def test_one_lambda_does_not_pass_for_another(client, second, expected):
+    for kind, output in [(Scaled, 10), (Annotated[float, AfterValidator(second)], expected)]:
+        other = step(handing_on(kind).__wrapped__, name="other")
+        assert (await client.run(compose("c", handing_on(Scaled), other), 4)).output == output
