@@ -49,7 +49,7 @@ class Process:
 class Lab(ExitStack):
     """A scratch folder, the model server and Stretto's local server."""
 
-    def __enter__(self) -> "Lab":
+    def __enter__(self) -> Lab:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the servers would stay
         for folder in ("stretto", "workflows", "activities", "workers"):  # as pip does
             compileall.compile_dir(HERE.parent / folder, quiet=1)

@@ -30,7 +30,7 @@ def stretto_sandbox(request: pytest.FixtureRequest) -> Iterator[Sandbox]:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     """Makes an unscripted call the test's own failure, rather than an error in its teardown."""
     __tracebackhide__ = True
     if _SANDBOX not in item.stash:

@@ -49,9 +49,9 @@ def test_each_package_that_the_source_imports_is_declared():
     }
 
 
-def test_only_the_public_names_and_users_own_modules_are_imported_by_a_string():
+def test_only_users_own_modules_are_imported_by_a_string():
     by_string = {path for path in SOURCE if "import_module(" in path.read_text()}
-    assert by_string == {ROOT / "stretto/__init__.py", ROOT / "stretto/project/modules.py"}
+    assert by_string == {ROOT / "stretto/project/modules.py"}
 
 
 def test_no_source_folder_holds_more_than_18_files():

@@ -45,7 +45,7 @@ async def serve(listener: socket.socket, blobs: Blobs, *guards: Middleware) -> N
         async def answer(request: web.Request) -> web.Response:
             try:
                 given = json_format.Parse(await request.read(), Payloads(), True).payloads
-            except (json_format.ParseError, UnicodeError):
+            except json_format.ParseError, UnicodeError:
                 raise web.HTTPBadRequest(text='Send JSON such as {"payloads": [...]}.') from None
             changed = [json_format.MessageToDict(await change(each)) for each in given]
             return web.json_response({"payloads": changed})

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Coroutine
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import pydantic_core
 from pydantic import BaseModel
@@ -28,8 +28,6 @@ from stretto.core.wire.reuse import Basis, Rehearsal
 from stretto.core.wire.runs import RUN_WORKFLOW, RunRequest
 from stretto.workflows.entry import RunWorkflow
 from stretto.workflows.runtime.host import HOST
-
-_T = TypeVar("_T")
 
 
 async def rehearse(
@@ -112,5 +110,5 @@ class _Host(Interceptor):
     def span(self, run: str, path: str, plan: Plan) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def _wait_for(self, work: Coroutine[Any, Any, _T]) -> _T:
+    def _wait_for[T](self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()

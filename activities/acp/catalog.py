@@ -142,7 +142,7 @@ class Choice:
     def _with(self, variable: str, env: dict[str, str], fields: dict[str, Json]) -> str:
         try:
             return json.dumps(json.loads(env.get(variable) or "{}") | fields)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise StepError(
                 f"{self.name}: {variable} must be a JSON object without comments, since Stretto "
                 f"adds `{next(iter(fields))}` to it. Correct it.",

@@ -1,7 +1,5 @@
 """One running agent, and the JSON-RPC connection to it."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import shutil

@@ -79,7 +79,7 @@ class Session:
         if self._process.offers("sessionCapabilities", "close"):
             try:
                 await asyncio.wait_for(self._process.request("session/close", self._id), 2)
-            except (RequestError, StepError, TimeoutError):
+            except RequestError, StepError, TimeoutError:
                 self._process.lost = True
 
     async def prompt(self, text: str, images: list[Json] | None = None) -> list[str]:

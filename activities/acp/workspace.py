@@ -79,7 +79,7 @@ class Workspace:
         """What changes when the file is written. None unless it is a plain file in the folder."""
         try:
             found = inside(self.folder, path).stat()
-        except (OSError, RuntimeError, DefinitionError):  # RuntimeError: a loop of links
+        except OSError, RuntimeError, DefinitionError:  # RuntimeError: a loop of links
             return None
         if not stat.S_ISREG(found.st_mode):
             return None

@@ -29,7 +29,7 @@ class _Servers:
         self._services = services
         self._servers: dict[str, Server] = {}
 
-    async def get(self, name: str) -> "Server":
+    async def get(self, name: str) -> Server:
         if name not in self._servers:
             entry = Entry(name, self._services.settings, self._services.secrets)
             # The library takes a second to import, which would hold up every other call.
@@ -41,7 +41,7 @@ class _Servers:
         await asyncio.gather(*(server.aclose() for server in self._servers.values()))
 
 
-def _server_class() -> "type[Server]":
+def _server_class() -> type[Server]:
     from stretto.activities.mcp.server import Server
 
     return Server

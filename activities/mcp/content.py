@@ -60,7 +60,7 @@ def _is_repeated(result: types.CallToolResult) -> bool:
 def _parsed(text: str) -> Json:
     try:
         return json.loads(text)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return text
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 import anyio
 import httpx2
@@ -21,8 +20,6 @@ from stretto.core.wire.calls import McpCall, McpTools, Returned
 from stretto.core.wire.turns import ToolSpec
 
 _MAX_PAGES = 200
-
-_Answer = TypeVar("_Answer")
 
 
 class Server:
@@ -108,9 +105,9 @@ class Server:
             "stall",
         )
 
-    async def _request(
-        self, ask: Callable[[Client, Connection], Awaitable[_Answer]], *, again: bool = True
-    ) -> _Answer:
+    async def _request[Answer](
+        self, ask: Callable[[Client, Connection], Awaitable[Answer]], *, again: bool = True
+    ) -> Answer:
         connection = self._connection()
         seen: list[httpx2.Response] = []
         answers.set(seen)

@@ -135,7 +135,7 @@ def _cases(
     }
 
 
-def _carrier_class(bridged: bool) -> "type[Connections | Bridge]":
+def _carrier_class(bridged: bool) -> type[Connections | Bridge]:
     """Slow, so it runs in a thread."""
     if bridged:
         from stretto.activities.models.bridge.exchange import Bridge

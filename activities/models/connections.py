@@ -144,7 +144,7 @@ class Connections:
         for _ in range(_STALE_TRIES):
             try:
                 return await transport.handle_async_request(request)
-            except (httpx.ConnectError, aiohttp.ClientError):
+            except httpx.ConnectError, aiohttp.ClientError:
                 if not reused or time.monotonic() - started > _STALE_SECONDS:
                     raise
                 reused = False

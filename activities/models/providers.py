@@ -66,7 +66,7 @@ class Endpoint:
     def url(self) -> str:
         return f"{self.address}?{self.query}" if self.query else self.address
 
-    def by_other_api(self) -> "Endpoint":
+    def by_other_api(self) -> Endpoint:
         return replace(self, api=self.other_api or self.api, other_api=None)
 
 

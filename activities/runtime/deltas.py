@@ -3,8 +3,6 @@
 Readers fetch what they lack from the call's own buffer, so nothing queues up for a slow one.
 """
 
-from __future__ import annotations
-
 import asyncio
 import io
 import json

@@ -105,7 +105,7 @@ def _processes() -> list[tuple[int, int, int]]:
         try:
             with open(f"/proc/{name}/stat", "rb") as stat:
                 _, parent, group, *_ = stat.read().rpartition(b")")[2].split()
-        except (OSError, ValueError):
+        except OSError, ValueError:
             continue  # it has just ended
         table.append((int(name), int(parent), int(group)))
     return table

@@ -1,11 +1,9 @@
 """What the calls on one worker share."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from pydantic import SecretStr
 
@@ -13,8 +11,6 @@ from stretto.activities.storage.blobs import Blobs
 from stretto.core.data.secrets import Secrets
 from stretto.core.data.settings import Settings
 from stretto.core.steps.catalog import Catalog
-
-_Service = TypeVar("_Service")
 
 
 class Services:
@@ -43,13 +39,13 @@ class Services:
         self._made: dict[object, Any] = {}
         self._closing = AsyncExitStack()
 
-    def get(self, kind: Callable[[Services], _Service]) -> _Service:
+    def get[Service](self, kind: Callable[[Services], Service]) -> Service:
         """The worker's one instance of `kind`, made on first use. Any `aclose` runs at the end."""
         if kind not in self._made:
             made = self._made[kind] = kind(self)
             if hasattr(made, "aclose"):
                 self._closing.push_async_callback(made.aclose)
-        return cast(_Service, self._made[kind])
+        return cast(Service, self._made[kind])
 
     async def aclose(self) -> None:
         await self._closing.aclose()

@@ -10,7 +10,6 @@ import math
 import random
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from typing import TypeVar
 
 from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.pace import Pace
@@ -19,7 +18,6 @@ from stretto.activities.runtime.services import Services
 from stretto.core.data.errors import TransientError
 from stretto.core.data.usage import NOTHING
 
-_T = TypeVar("_T")
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
 """Seconds, where the server names none. With longer ones, other workers would take every turn."""
 _PATIENCE, _PATIENCE_ONCE_SERVED = 60, 150
@@ -49,12 +47,12 @@ class Throttle:
     def is_waiting(self) -> bool:
         return self._now() < self._paused_until or (self._pace.is_limited and self._front.locked())
 
-    async def send(
+    async def send[T](
         self,
         call: Call,
         room: Callable[[], AbstractAsyncContextManager[None]],
-        request: Callable[[], Awaitable[_T]],
-    ) -> _T:
+        request: Callable[[], Awaitable[T]],
+    ) -> T:
         """Makes `request` inside `room` when its turn comes, and again while it is refused."""
         pauses, joined_at = self._pauses, self._now()
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import unquote, urlsplit
 from weakref import WeakValueDictionary
 
@@ -29,8 +29,6 @@ from stretto.core.data.plain import Json, blob_id, digest
 from stretto.core.data.secrets import Secrets
 from stretto.core.data.values import Value
 from stretto.core.wire.outages import Outage
-
-_T = TypeVar("_T")
 
 COMMAND_PATIENCE = 10.0
 WORKER_PATIENCE = 600.0
@@ -173,7 +171,7 @@ class Blobs:
                 return self.read_at(key) or b""
         return await self.patiently(self.read_at, key) or b""
 
-    async def patiently(self, operation: Callable[..., _T], *arguments: Any, **options: Any) -> _T:
+    async def patiently[T](self, operation: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Carries out a blocking operation of the store, and waits out an outage."""
         work, began = functools.partial(operation, *arguments, **options), time.monotonic()
         if not (self.sealing.loop and self.sealing.loop.is_running()):

@@ -43,7 +43,7 @@ class Column:
         self._ways: set[str] = set()
 
     @staticmethod
-    def of(hint: Any) -> "Column | None":
+    def of(hint: Any) -> Column | None:
         """None where a validator may have its own way of reading a cell."""
         bare, *notes = get_args(hint) if get_origin(hint) is Annotated else [hint]
         if hint is Any or reach(bare).code:

@@ -1,7 +1,5 @@
 """Which files a batch reads and writes. Only this machine's notes say so, never a plan."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -83,5 +81,5 @@ class Claims:
             return Claim.model_validate_json(
                 Sealing().open(self._note(kind, name).read_bytes()) or b""
             )
-        except (FileNotFoundError, ValidationError):
+        except FileNotFoundError, ValidationError:
             return None

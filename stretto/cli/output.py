@@ -81,7 +81,11 @@ def emit_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
     lines = [[printable(cell).replace("\n", r"\n") for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    emit("\n".join("  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines))
+    emit(
+        "\n".join(
+            "  ".join(map(set_cell_size, line, widths, strict=True)).rstrip() for line in lines
+        )
+    )
 
 
 def note(text: str) -> None:

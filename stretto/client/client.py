@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
 import temporalio.client
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
@@ -44,9 +44,6 @@ if TYPE_CHECKING:
     from stretto.client.evaluation.series import SeriesOptions
     from stretto.client.evaluation.tuning import Tuning
 
-In = TypeVar("In")
-Out = TypeVar("Out")
-
 
 class RunOptions(ResumeOptions, total=False):
     id: str | None
@@ -75,7 +72,7 @@ class Client:
         return self.connection.temporal
 
     @overload
-    async def run(
+    async def run[In, Out](
         self,
         step: Step[In, Out],
         input: In | Input = ...,
@@ -102,7 +99,7 @@ class Client:
         return await handle.result(on_approval=on_approval)
 
     @overload
-    async def start(
+    async def start[In, Out](
         self, step: Step[In, Out], input: In | Input = ..., /, **options: Unpack[RunOptions]
     ) -> Handle[Out]: ...
     @overload

@@ -47,7 +47,7 @@ _STATUS: dict[WorkflowExecutionStatus | None, Status] = {
 }
 
 
-class Handle(Generic[Out]):
+class Handle(Generic[Out]):  # noqa: UP046 (its variance is that of a step)
     def __init__(
         self,
         connection: Connection,
@@ -107,7 +107,7 @@ class Handle(Generic[Out]):
         self._on_end()  # after a failure, a resume needs the step
         return self._step.typed(result) if self._step else result
 
-    def events(self, cursor: str | None = None, follow: bool = True) -> AsyncGenerator[Event, None]:
+    def events(self, cursor: str | None = None, follow: bool = True) -> AsyncGenerator[Event]:
         """The run's events after `cursor`, each once, in the same order for every reader.
 
         They end with `RunFinished` or, without `follow`, with what has happened so far.

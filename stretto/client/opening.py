@@ -1,7 +1,5 @@
 """`connect()`: from a project and its settings to an open client."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import (

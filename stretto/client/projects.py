@@ -33,7 +33,7 @@ class Owner(Data):
     """The script of a client without a project, whose folder is only where it was started."""
 
     @staticmethod
-    def of(settings: Settings) -> "Owner":
+    def of(settings: Settings) -> Owner:
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         script = script and os.path.realpath(script)
         shared = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]))  # such as uvicorn
@@ -46,7 +46,7 @@ class Owner(Data):
         """Where `stretto worker` serves it unless told otherwise."""
         return self.name or Path(self.folder).name or "stretto"
 
-    def includes(self, now: "Owner", moved: bool = False) -> bool:
+    def includes(self, now: Owner, moved: bool = False) -> bool:
         """Whether `now` is this recorded project, which may have been named since.
 
         A folder that is gone may as well have been deleted, so only the user can say it `moved`.

@@ -1,7 +1,5 @@
 """Runs today's workflow code against recorded histories. No model or function is called."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import AsyncIterator

@@ -91,7 +91,7 @@ class Latest(NamedTuple):
     start: Started
 
     @classmethod
-    async def of(cls, connection: Connection, run: WorkflowExecutionDescription) -> "Latest":
+    async def of(cls, connection: Connection, run: WorkflowExecutionDescription) -> Latest:
         return cls(run, await start_of(LiveHistories(connection.temporal), run.id, run.run_id))
 
 
@@ -117,7 +117,7 @@ class Resume:
         id: str,
         step: Step[Any, Any] | None,
         changes: Changes,
-    ) -> "Resume":
+    ) -> Resume:
         """Finds today's step, and who is to run it."""
         live, host, standing = LiveHistories(client.connection.temporal), client.plugin.host, None
         source: Histories = live

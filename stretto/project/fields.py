@@ -47,7 +47,7 @@ class Fields:
             raise self.place.which(f"has no `{name}`. Add it.")
         return value
 
-    def split(self, names: Iterable[str]) -> "Fields":
+    def split(self, names: Iterable[str]) -> Fields:
         """Takes these fields out, as a map of their own."""
         return Fields({n: self.table.pop(n) for n in names if n in self.table}, self.place)
 

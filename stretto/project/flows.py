@@ -82,7 +82,7 @@ class FlowSource:
                 if first == function.__code__.co_firstlineno:
                     self._body(node, _Scope(function, module, node))
 
-    def _body(self, definition: ast.FunctionDef | ast.AsyncFunctionDef, scope: "_Scope") -> None:
+    def _body(self, definition: ast.FunctionDef | ast.AsyncFunctionDef, scope: _Scope) -> None:
         for node in _inline(definition.body):
             if isinstance(node, ast.Name | ast.Attribute):
                 found = scope.value(node)
@@ -94,7 +94,7 @@ class FlowSource:
                 self._judge(node.func, scope)
                 self._function(scope.value(node.func))
 
-    def _judge(self, node: ast.expr, scope: "_Scope") -> None:
+    def _judge(self, node: ast.expr, scope: _Scope) -> None:
         dotted, place = scope.dotted(node), place_of(scope.file, node.lineno)
         for pattern, does, remedy in _HAZARDS:
             if re.fullmatch(pattern, dotted):

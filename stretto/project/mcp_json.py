@@ -28,7 +28,7 @@ def read_servers(root: Path) -> dict[str, McpJsonServer]:
             f"this is not valid JSON: {error.msg}. It takes straight double quotes, no comments, "
             "and no comma after a last item."
         ) from None
-    except (RecursionError, ValueError):
+    except RecursionError, ValueError:
         raise place_of(path).error("its values are too large or nested too deeply.") from None
     servers = given.get("mcpServers", given.get("servers", given)) if type(given) is dict else None
     if not isinstance(servers, dict):

@@ -25,7 +25,7 @@ class Place:
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.line else self.file
 
-    def at(self, value: object, part: str = "") -> "Place":
+    def at(self, value: object, part: str = "") -> Place:
         """The place of a value that was read from this file."""
         trail = ", ".join(filter(None, [self.trail, part]))
         return replace(self, line=getattr(value, "line", self.line), trail=trail)

@@ -26,7 +26,7 @@ class Text(str):
     plain: bool
     """Written without quotes."""
 
-    def part(self, text: str) -> "Text":
+    def part(self, text: str) -> Text:
         """Text that was made from this one, and so has its line."""
         made = Text(text)
         made.line, made.plain = self.line, False

@@ -1,7 +1,5 @@
 """The scripted server's batch endpoints: OpenAI's, with its files, and Anthropic's."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import re

@@ -1,7 +1,5 @@
 """One HTTP request to the scripted server: logging it, and acting out its reply."""
 
-from __future__ import annotations
-
 import asyncio
 import dataclasses
 import time

@@ -1,7 +1,5 @@
 """A request as the scripted server saw it, in the same form for every API."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property

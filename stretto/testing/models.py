@@ -1,13 +1,11 @@
 """A model server on loopback that says what it is told to."""
 
-from __future__ import annotations
-
 import asyncio
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from aiohttp import web
 from pydantic import SecretStr
@@ -22,8 +20,6 @@ from stretto.testing.script import Match, Rule, Script, is_named
 
 _KEY = "sk-scripted-0000-not-a-real-key"
 _POLL = 0.005
-
-_Found = TypeVar("_Found")
 
 
 class Models:
@@ -115,14 +111,14 @@ class Models:
         __tracebackhide__ = True
         self._script.check()
 
-    async def wait_for(self, condition: Callable[[], _Found], timeout: float = 10) -> _Found:
+    async def wait_for[Found](self, condition: Callable[[], Found], timeout: float = 10) -> Found:
         """Return what `condition()` gives once that is true. Fails after `timeout` seconds."""
         pauses = self._pauses(timeout)
         while not (found := condition()):
             await asyncio.sleep(next(pauses))
         return found
 
-    def wait_for_sync(self, condition: Callable[[], _Found], timeout: float = 10) -> _Found:
+    def wait_for_sync[Found](self, condition: Callable[[], Found], timeout: float = 10) -> Found:
         """`wait_for`, blocking."""
         pauses = self._pauses(timeout)
         while not (found := condition()):

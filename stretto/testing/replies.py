@@ -1,7 +1,5 @@
 """What a scripted model can be told to do."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future

@@ -1,7 +1,5 @@
 """A test's surroundings: scripted models, and a Temporal namespace of its own."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager

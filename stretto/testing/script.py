@@ -1,7 +1,5 @@
 """Which reply a request gets, or why it gets none."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass

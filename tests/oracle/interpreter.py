@@ -28,7 +28,7 @@ class At(NamedTuple):
     slot: tuple = ()
     """Only the numbers of its rounds and rows, which outlast edits."""
     nodes: tuple = ()
-    agent: "Acted | None" = None
+    agent: Acted | None = None
     drawn: tuple = (None, None)
 
 

@@ -104,7 +104,7 @@ def _accept(
                 Thread(target=serve_and_close, args=(client,), daemon=True).start()
             else:
                 client.close()
-        except (OSError, RuntimeError):  # the peer has left, or files or threads have run out
+        except OSError, RuntimeError:  # the peer has left, or files or threads have run out
             time.sleep(0.001)
 
 

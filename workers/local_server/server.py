@@ -143,7 +143,7 @@ def _recorded(home: Path) -> ServerInfo | None:
     """The last server that finished starting here, alive or not."""
     try:
         return ServerInfo(**json.loads((home / _RECORD).read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
+    except FileNotFoundError, ValueError, TypeError:
         return None
 
 

@@ -1,7 +1,5 @@
 """One call as an activity: made, counted and retried."""
 
-from __future__ import annotations
-
 import asyncio
 from contextlib import suppress
 from datetime import timedelta

@@ -1,7 +1,5 @@
 """What Temporal's web UI says about a running workflow. None of it enters history."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 from itertools import islice

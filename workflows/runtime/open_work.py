@@ -2,11 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 from temporalio import workflow
-
-_T = TypeVar("_T")
 
 
 class OpenWork:
@@ -23,17 +21,17 @@ class OpenWork:
     def __len__(self) -> int:
         return len(self._open)
 
-    def start(
-        self, work: Coroutine[Any, Any, _T], stop: Callable[[], None] | None = None
-    ) -> asyncio.Task[_T]:
+    def start[T](
+        self, work: Coroutine[Any, Any, T], stop: Callable[[], None] | None = None
+    ) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
         self._open[task] = stop
         task.add_done_callback(self._forget)
         return task
 
-    async def follow(
-        self, work: Coroutine[Any, Any, _T], stop: Callable[[], None], *, background: bool = False
-    ) -> _T:
+    async def follow[T](
+        self, work: Coroutine[Any, Any, T], stop: Callable[[], None], *, background: bool = False
+    ) -> T:
         """The work's result. If the caller is cancelled, `stop` asks the work to end."""
         task = self.start(work, stop)
         if background:
@@ -86,7 +84,7 @@ async def until_done(*tasks: asyncio.Future[Any]) -> None:
             task.remove_done_callback(wake)
 
 
-async def together(work: list[Coroutine[Any, Any, _T]]) -> list[_T]:
+async def together[T](work: list[Coroutine[Any, Any, T]]) -> list[T]:
     """All results, in order. The first failure cancels the rest."""
     if len(work) == 1:
         return [await work[0]]

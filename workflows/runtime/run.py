@@ -1,7 +1,5 @@
 """The state of one workflow of a run: the root, or a child."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import Counter
 from collections.abc import Coroutine

@@ -1,7 +1,5 @@
 """What happens around every step: approval, timeout, budget, cost, events and its result."""
 
-from __future__ import annotations
-
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping

@@ -44,7 +44,7 @@ class RaceOrder(Data):
     candidate: str | None = None
 
     @staticmethod
-    def read(given: Json) -> "RaceOrder | None":
+    def read(given: Json) -> RaceOrder | None:
         try:
             return RaceOrder.model_validate(given if isinstance(given, dict) else {"race": given})
         except ValidationError:

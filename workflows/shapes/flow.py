@@ -40,7 +40,7 @@ async def flow(plan: FlowPlan, value: Value, scope: Scope) -> Result[Any]:
     try:
         with memory.watching():
             given = Value.of(await signature.bind(value, context)())
-    except (RunFailed, ExceptionGroup):
+    except RunFailed, ExceptionGroup:
         steps.failures.uncaught()
         raise
     except SystemExit as error:  # it would take the worker along

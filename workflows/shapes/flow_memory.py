@@ -3,8 +3,6 @@
 The SDK has no interceptor for these, so methods of the workflow's own event loop are replaced.
 """
 
-from __future__ import annotations
-
 import asyncio
 import base64
 from collections import Counter

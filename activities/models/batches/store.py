@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
-from typing import Literal, TypeVar
+from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -11,7 +11,6 @@ from stretto.activities.storage.blobs import receipts_folder
 from stretto.core.data.plain import Json
 
 _AT_ONCE = 64
-_Kept = TypeVar("_Kept", bound=BaseModel)
 
 
 class Part(BaseModel):
@@ -76,7 +75,7 @@ class BatchStore:
     def key(self, name: str) -> str:
         return f"{self._folder}/{name}.json"
 
-    async def get(self, kind: type[_Kept], name: str) -> _Kept | None:
+    async def get[Kept: BaseModel](self, kind: type[Kept], name: str) -> Kept | None:
         try:
             return kind.model_validate_json(await self._blobs.noted(self.key(name)))
         except ValidationError:

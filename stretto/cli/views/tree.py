@@ -1,7 +1,5 @@
 """A run's steps as a tree, kept up to date from its events."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -4,8 +4,6 @@ Histories, blobs and receipts are all such contents. No name in the ZIP is ever 
 With a key or a codec, each is sealed and named as in the blob store, and the manifest is sealed.
 """
 
-from __future__ import annotations
-
 import asyncio
 import json
 import os

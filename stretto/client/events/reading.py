@@ -40,7 +40,7 @@ async def read_events(
     run_id: str | None,
     cursor: str | None,
     follow: bool,
-) -> AsyncGenerator[Event, None]:
+) -> AsyncGenerator[Event]:
     source = LiveHistories(connection.temporal)
     hub = connection.services.get(Hub) if connection.services else None
     teller = _Teller(id, hub, cursor)
@@ -201,7 +201,7 @@ def _parse(cursor: str | None) -> tuple[Position, dict[str, Progress]]:
         position, *calls = (cursor or "0.0.0").split("_")
         told = Position(*(int(number, 16) for number in position.split(".")))
         return told, {name: Progress.parse(text) for name, text in (c.split("-") for c in calls)}
-    except (ValueError, TypeError, AttributeError):
+    except ValueError, TypeError, AttributeError:
         raise UsageError(
             f"{str(cursor)[:60]!r} is not a cursor. Pass the `cursor` of the last event you got."
         ) from None

@@ -1,7 +1,5 @@
 """Turns what a model call has streamed into events, each piece once."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field

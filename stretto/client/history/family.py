@@ -45,7 +45,7 @@ class Workflow:
             [started] = await Reader(self.id, converter).read(self.events[0])
         except StoreFailed:
             raise
-        except (StepError, ValueError):
+        except StepError, ValueError:
             return None
         assert isinstance(started, Started)
         return started.lineage

@@ -69,7 +69,7 @@ class LiveHistories:
                     raise
                 await outage.wait(error)
 
-    async def followed(self, id: str, run_id: str | None) -> AsyncGenerator[Record, None]:
+    async def followed(self, id: str, run_id: str | None) -> AsyncGenerator[Record]:
         """A workflow's records as they come, up to its close."""
         async for record in _through(partial(self.events, follow=True), self.converter, id, run_id):
             yield record

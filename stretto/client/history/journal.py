@@ -247,7 +247,7 @@ class _Draft:
                     continue
             self._started(note, call.kind in ("function", "mcp") and not note.needs.read_only)
 
-    def take_child(self, child: "_Draft", blob: str) -> None:
+    def take_child(self, child: _Draft, blob: str) -> None:
         journal, parent = self.journal, child.request.parent
         for budget, spend in child.spent.items():
             self.charge([budget], spend)

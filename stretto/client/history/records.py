@@ -279,7 +279,7 @@ class Reader:
         try:
             result, closing = await self._details(failure)
             return self._closed(unpack(Result, result), unpack(Closing, closing))
-        except (ValueError, ValidationError):  # Temporal itself failed it, as for non-determinism
+        except ValueError, ValidationError:  # Temporal itself failed it, as for non-determinism
             said = await self._said(failure)
             return [Closed(self._stopped("error", _ASTRAY if "[TMPRL1100]" in said else said))]
 

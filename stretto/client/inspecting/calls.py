@@ -83,7 +83,7 @@ class Listing:
         self._last_finished = ""
 
     @staticmethod
-    async def of(source: Histories, blobs: Blobs, id: str, run_id: str) -> "Listing":
+    async def of(source: Histories, blobs: Blobs, id: str, run_id: str) -> Listing:
         listing, open = Listing(), list[tuple[Started, list[Found], dict[str, str]]]()
         async for record in walk(source, id, run_id):
             if isinstance(record, Started):

@@ -3,9 +3,7 @@
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Any, Generic, cast
-
-from typing_extensions import TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from stretto.core.data.plain import Json
 

@@ -24,12 +24,10 @@ from stretto.core.data.errors import DefinitionError
 from stretto.core.data.origins import class_name
 from stretto.core.data.plain import Data
 
-_Found = TypeVar("_Found")
-
 VALIDATORS = AfterValidator | BeforeValidator | PlainValidator | WrapValidator
 
 
-def _by_type(find: Callable[[Any], _Found]) -> Callable[[Any], _Found]:
+def _by_type[Found](find: Callable[[Any], Found]) -> Callable[[Any], Found]:
     cached = functools.lru_cache(maxsize=1024)(find)
     return lambda kind: cached(kind) if _can_hash(kind) else find(kind)
 

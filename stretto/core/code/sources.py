@@ -22,7 +22,7 @@ _BLOCKS = ("if", "elif", "else", "try", "except", "with")
 _KEPT = "__stretto_sources__"
 
 
-def source_of(namespace: Namespace, file: str = "") -> "Source":
+def source_of(namespace: Namespace, file: str = "") -> Source:
     """Kept in the module, so that it is read again exactly when the module is loaded again."""
     file = file or namespace.get("__file__") or ""
     spec, kept = namespace.get(_KEPT, (_KEPT, None))
@@ -38,7 +38,7 @@ class Source:
             with open(file, "rb", buffering=0) as opened:
                 self._text = decode_source(opened.read())
                 self._as_loaded = os.fstat(opened.fileno()).st_ctime < STARTED
-        except (OSError, SyntaxError, UnicodeError):  # a notebook's cell, or typed at a prompt
+        except OSError, SyntaxError, UnicodeError:  # a notebook's cell, or typed at a prompt
             self._text, self._as_loaded = "".join(linecache.getlines(file)), False
         self._lines = self._text.split("\n")
 
@@ -71,7 +71,7 @@ class Source:
     def _codes(self) -> list[CodeType]:
         try:
             return list(codes_in(compile(self._text, "", "exec", dont_inherit=True)))
-        except (SyntaxError, ValueError):
+        except SyntaxError, ValueError:
             return []
 
     def _statement(self, first: int) -> ast.stmt | None:
@@ -84,7 +84,7 @@ class Source:
                 try:
                     text = "\n".join(lines[first:end])
                     found = ast.parse(f"if 1:\n{text}" if indent else text).body[0]
-                except (SyntaxError, IndexError):  # cut inside a string or brackets
+                except SyntaxError, IndexError:  # cut inside a string or brackets
                     continue
                 return found.body[0] if indent and isinstance(found, ast.If) else found
         return None

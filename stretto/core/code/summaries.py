@@ -47,7 +47,7 @@ class Summary:
         self._shared: set[str] = set()
         self._aliases: dict[str, dict[Chain | None, None]] = {}
 
-    def read(self, node: Any, name: str = "") -> "Summary":
+    def read(self, node: Any, name: str = "") -> Summary:
         """`name` is what the value is called where it stands, which tells a credential."""
         kind = type(node)
         if kind is ast.Constant:

@@ -10,8 +10,6 @@ StrettoError
 └── RunFailed           raised to whoever ran the step; carries the partial `.result` (failures.py)
 """
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The one type for inputs, tool results and artifacts."""
 
-from __future__ import annotations
-
 import base64
 import mimetypes
 import os

@@ -12,11 +12,11 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from stretto.core.data.plain import Json, digest
 
-Origin: TypeAlias = dict[str, Any] | None
+Origin = dict[str, Any] | None
 """None for plain data."""
 
 NOT_FINITE, UNSET = "float", "unset"

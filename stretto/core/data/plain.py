@@ -2,17 +2,18 @@
 
 import hashlib
 import json
+from annotationlib import Format, get_annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field
 
-Json: TypeAlias = Any
+Json = Any
 """A value made only of dicts, lists, strings, numbers, booleans and None."""
 
-Schema: TypeAlias = dict[str, Any]
+Schema = dict[str, Any]
 """A JSON Schema."""
 
 
@@ -24,7 +25,7 @@ class Data(BaseModel):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         # Pydantic would deep-copy a default of [] or {} for each record, which is far slower.
-        for name in cls.__annotations__:
+        for name in get_annotations(cls, format=Format.FORWARDREF):
             if (default := vars(cls).get(name)) in ([], {}):
                 setattr(cls, name, Field(default_factory=type(default)))
 

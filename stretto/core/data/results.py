@@ -1,11 +1,8 @@
 """What a step gives back."""
 
-from __future__ import annotations
-
-from typing import Any, Generic, Literal, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
 from pydantic import BaseModel, Field
-from typing_extensions import TypeVar
 
 from stretto.core.data.errors import ErrorInfo
 from stretto.core.data.files import File

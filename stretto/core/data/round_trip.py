@@ -82,7 +82,9 @@ def _mended(value: Any, data: Json) -> tuple[Json, Origin]:
     if isinstance(data, list):
         if isinstance(value, list | tuple | set | frozenset | deque) and len(value) == len(data):
             if isinstance(value, set | frozenset):  # its order differs between processes
-                pairs = sorted(map(_mended, value, data), key=lambda pair: json.dumps(pair[0]))
+                pairs = sorted(
+                    map(_mended, value, data, strict=True), key=lambda pair: json.dumps(pair[0])
+                )
                 data = [pair[0] for pair in pairs]
                 origin = joined(enumerate(pair[1] for pair in pairs), len(data))
             else:
@@ -147,5 +149,5 @@ def _has_private_state(value: Any) -> bool:
         return False
     try:
         return bool(private != private_defaults(type(value)))
-    except (TypeError, ValueError):  # as an array's comparison is
+    except TypeError, ValueError:  # as an array's comparison is
         return True

@@ -37,7 +37,7 @@ class Sample(Data):
     """Of those that are taken, by index."""
 
     @staticmethod
-    def of(lengths: Sequence[int], size: int) -> "Sample":
+    def of(lengths: Sequence[int], size: int) -> Sample:
         """One row at random from each of `size` equal stretches, so no order or period misleads.
 
         The same rows give the same sample.

@@ -76,7 +76,7 @@ class McpServer(Data):
     """Seconds without an answer or progress that end a call which has no timeout of its own."""
 
     @model_validator(mode="after")
-    def _has_one_address(self) -> "McpServer":
+    def _has_one_address(self) -> McpServer:
         if bool(self.command) == bool(self.url):
             raise ValueError("an MCP server needs either a command or a url")
         return self

@@ -1,14 +1,10 @@
 """Tokens and money: what was used, and what may be."""
 
-from __future__ import annotations
-
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, PlainSerializer, model_validator
 
 from stretto.core.data.plain import Data
-
-_Number = TypeVar("_Number", int, float)
 
 
 def _rounded(usd: float) -> float:
@@ -19,7 +15,7 @@ def _rounded(usd: float) -> float:
 _Usd = Annotated[float, AfterValidator(_rounded)]
 
 
-def _sum(a: _Number | None, b: _Number | None) -> _Number | None:
+def _sum[Number: (int, float)](a: Number | None, b: Number | None) -> Number | None:
     return None if a is None or b is None else a + b
 
 

@@ -1,13 +1,10 @@
 """A model with instructions, and perhaps tools, as a step."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Literal, Self, Unpack, overload
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
-from typing_extensions import TypeVar
 
 from stretto.core.code import registry
 from stretto.core.code.context import Context
@@ -23,7 +20,6 @@ from stretto.core.wire.plans import AgentPlan, NamedTool
 from stretto.core.wire.turns import Compact
 
 Out = TypeVar("Out", covariant=True, default=str)
-Answer = TypeVar("Answer")
 
 
 class AgentOptions(Limits, total=False):
@@ -61,7 +57,7 @@ class Agent(Step[Any, Out]):
     @overload
     def __init__(self: Agent[str], name: str, **options: Unpack[AgentOptions]) -> None: ...
     @overload
-    def __init__(
+    def __init__[Answer](
         self: Agent[Answer], name: str, *, output: type[Answer], **options: Unpack[AgentOptions]
     ) -> None: ...
     @overload

@@ -1,6 +1,6 @@
 """A question to a person, as a step."""
 
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from stretto.core.data.plain import Schema
 from stretto.core.data.values import to_json
@@ -8,7 +8,6 @@ from stretto.core.steps.agent import answer_fields
 from stretto.core.steps.step import Step, planned
 from stretto.core.wire.plans import AskPlan, changed
 
-Out = TypeVar("Out")
 _FOR_MODELS = "Ask the person a question, given as `input`, and wait for the answer."
 
 
@@ -21,7 +20,7 @@ class Ask(Step[Any, Any]):
 @overload
 def ask(name: str = ..., *, timeout: float | None = ..., default: str = ...) -> Step[Any, str]: ...
 @overload
-def ask(
+def ask[Out](
     name: str = ..., *, output: type[Out], timeout: float | None = ..., default: Out = ...
 ) -> Step[Any, Out]: ...
 @overload

@@ -1,7 +1,5 @@
 """Shapes in which one of several candidates wins: failover, race and cascade."""
 
-from __future__ import annotations
-
 import copy
 import sys
 from collections.abc import Callable, Sequence
@@ -20,7 +18,7 @@ from stretto.core.wire.plans import ContestPlan
 Accept = Step[Any, Any] | Callable[[Result[Any]], object]
 
 
-class Stage(Generic[In, Out]):
+class Stage(Generic[In, Out]):  # noqa: UP046 (its variance is that of a step)
     """A candidate with options of its own, and the test that its result must pass.
 
     `accept` is a sync or async function of the `Result`, or any step, such as a judging agent.

@@ -1,17 +1,12 @@
 """Python functions as steps: `@step` runs in an activity, `@flow` in the workflow."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import (
     Any,
     Concatenate,
-    Generic,
     Literal,
-    ParamSpec,
     Protocol,
-    TypeVar,
     Unpack,
     overload,
 )
@@ -23,11 +18,6 @@ from stretto.core.steps.step import Limits, Step, planned, registered
 from stretto.core.steps.tools import Tool, parameters_of
 from stretto.core.wire.plans import FlowPlan, FunctionPlan, ToolOptions
 
-In = TypeVar("In")
-Out = TypeVar("Out")
-Raw = TypeVar("Raw")
-Rest = ParamSpec("Rest")
-
 
 class FunctionOptions(Limits, total=False):
     name: str
@@ -38,7 +28,7 @@ class FunctionOptions(Limits, total=False):
     """It changes nothing outside itself, so a resume may run it again after an edit."""
 
 
-class Function(Step[In, Out], Generic[In, Out, Rest, Raw]):
+class Function[In, Out, **Rest, Raw](Step[In, Out]):
     """A step that can still be called as the plain function it was made from."""
 
     def __init__(
@@ -87,15 +77,17 @@ class Function(Step[In, Out], Generic[In, Out, Rest, Raw]):
 
 class Decorator(Protocol):
     @overload
-    def __call__(
+    def __call__[In, **Rest, Out](
         self, function: Callable[Concatenate[In, Rest], Coroutine[Any, Any, Out]], /
     ) -> Function[In, Out, Concatenate[In, Rest], Awaitable[Out]]: ...
     @overload
-    def __call__(
+    def __call__[In, **Rest, Out](
         self, function: Callable[Concatenate[In, Rest], Out], /
     ) -> Function[In, Out, Concatenate[In, Rest], Out]: ...
     @overload
-    def __call__(self, function: Callable[Rest, Raw], /) -> Function[Any, Any, Rest, Raw]: ...
+    def __call__[**Rest, Raw](
+        self, function: Callable[Rest, Raw], /
+    ) -> Function[Any, Any, Rest, Raw]: ...
     @overload
     def __call__(self, **options: Unpack[FunctionOptions]) -> Decorator: ...
 

@@ -1,7 +1,5 @@
 """Steps joined by edges, each running as soon as those before it have ended."""
 
-from __future__ import annotations
-
 import graphlib
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack, cast

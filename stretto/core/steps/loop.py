@@ -1,18 +1,15 @@
 """A step that is repeated on its own output."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 from stretto.core.code.signatures import Predicate
 from stretto.core.steps.functions import as_step, in_role
 from stretto.core.steps.step import Limits, Repeated, Step, planned
 from stretto.core.wire.plans import LoopPlan
 
-In = TypeVar("In")
-Out = TypeVar("Out")
 
-
-def loop(
+def loop[In, Out](
     step: Step[In, Out],
     *,
     until: Step[Out, Any] | Callable[[Out], object],

@@ -1,9 +1,7 @@
 """Stages in a row, typed from end to end."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar, Unpack, cast, overload
+from typing import Any, Unpack, cast, overload
 
 from stretto.core.data.errors import DefinitionError, defining, listed
 from stretto.core.data.plain import as_text
@@ -23,15 +21,10 @@ from stretto.core.wire.plans import (
     grown,
 )
 
-In = TypeVar("In")
-Out = TypeVar("Out")
-Mid = TypeVar("Mid")
-New = TypeVar("New")
-
-Later: TypeAlias = Coroutine[Any, Any, New]
+type Later[New] = Coroutine[Any, Any, New]
 
 
-class Pipeline(Step[In, Out]):
+class Pipeline[In, Out](Step[In, Out]):
     """Each method gives a new pipeline that is one stage longer."""
 
     _types: tuple[Any, ...] = ()
@@ -41,17 +34,19 @@ class Pipeline(Step[In, Out]):
     """The last stage's steps, if it is a typed branch. The default is under None."""
 
     @overload
-    def step(self, step: Step[Out, New], *, handoff: Handoff = ...) -> Pipeline[In, New]: ...
+    def step[New](self, step: Step[Out, New], *, handoff: Handoff = ...) -> Pipeline[In, New]: ...
     @overload
-    def step(
+    def step[New](
         self, step: Step[Any, New], *, prompt: Prompt, handoff: Handoff = ...
     ) -> Pipeline[In, New]: ...
     @overload
-    def step(
+    def step[New](
         self, step: Callable[[Out], Later[New]], *, handoff: Handoff = ...
     ) -> Pipeline[In, New]: ...
     @overload
-    def step(self, step: Callable[[Out], New], *, handoff: Handoff = ...) -> Pipeline[In, New]: ...
+    def step[New](
+        self, step: Callable[[Out], New], *, handoff: Handoff = ...
+    ) -> Pipeline[In, New]: ...
     def step(
         self, step: Any, *, prompt: Prompt | None = None, handoff: Handoff = "artifacts"
     ) -> Pipeline[In, Any]:
@@ -66,11 +61,11 @@ class Pipeline(Step[In, Out]):
         return longer
 
     @overload
-    def parallel(
+    def parallel[Mid](
         self, steps: Sequence[Step[Out, Mid]], *, name: str = ..., handoff: Handoff = ...
     ) -> Pipeline[In, list[Mid]]: ...
     @overload
-    def parallel(
+    def parallel[Mid, New](
         self,
         steps: Sequence[Step[Out, Mid]],
         *,
@@ -80,7 +75,7 @@ class Pipeline(Step[In, Out]):
         handoff: Handoff = ...,
     ) -> Pipeline[In, New]: ...
     @overload
-    def parallel(
+    def parallel[Mid, New](
         self,
         steps: Sequence[Step[Out, Mid]],
         *,
@@ -90,7 +85,7 @@ class Pipeline(Step[In, Out]):
         handoff: Handoff = ...,
     ) -> Pipeline[In, New]: ...
     @overload
-    def parallel(
+    def parallel[Mid, New](
         self,
         steps: Sequence[Step[Out, Mid]],
         *,
@@ -128,7 +123,7 @@ class Pipeline(Step[In, Out]):
             accumulate=join and join.plan,
         )
 
-    def branch(
+    def branch[New](
         self,
         select: str | Step[Out, Any] | Callable[[Out], object],
         cases: Mapping[Any, Step[Out, New]],
@@ -220,7 +215,7 @@ class Pipeline(Step[In, Out]):
 @overload
 def pipeline(name: str, **limits: Unpack[Limits]) -> Pipeline[Any, Any]: ...
 @overload
-def pipeline(name: str, input: type[In], **limits: Unpack[Limits]) -> Pipeline[In, In]: ...
+def pipeline[In](name: str, input: type[In], **limits: Unpack[Limits]) -> Pipeline[In, In]: ...
 def pipeline(name: str, input: Any = Any, **limits: Any) -> Pipeline[Any, Any]:
     """Start a pipeline. Add stages with `.step`, `.parallel` and `.branch`."""
     plan = planned(PipelinePlan, "pipeline", name, **limits)
@@ -228,9 +223,11 @@ def pipeline(name: str, input: Any = Any, **limits: Any) -> Pipeline[Any, Any]:
 
 
 @overload
-def compose(name: str, a: Step[In, Mid], b: Step[Mid, New], /) -> Pipeline[In, New]: ...
+def compose[In, Mid, New](
+    name: str, a: Step[In, Mid], b: Step[Mid, New], /
+) -> Pipeline[In, New]: ...
 @overload
-def compose(
+def compose[In, Mid, Out, New](
     name: str, a: Step[In, Mid], b: Step[Mid, Out], c: Step[Out, New], /, *more: Step[New, New]
 ) -> Pipeline[In, New]: ...
 def compose(name: str, *steps: Any) -> Pipeline[Any, Any]:

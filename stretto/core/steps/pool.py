@@ -1,7 +1,5 @@
 """Spreads prompts over agents, a limited number at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, Unpack

@@ -1,14 +1,10 @@
 """The step: the one thing that everything in Stretto is."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from types import FunctionType, GenericAlias
-from typing import Any, Generic, Literal, Self, TypedDict, Unpack, overload
-
-from typing_extensions import TypeVar
+from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from stretto.core.code import registry
 from stretto.core.code.fingerprints import fingerprint
@@ -38,8 +34,6 @@ from stretto.core.wire.plans import (
 
 In = TypeVar("In", contravariant=True, default=Any)
 Out = TypeVar("Out", covariant=True, default=Any)
-New = TypeVar("New")
-_Plan = TypeVar("_Plan", bound=Options)
 
 
 class Limits(TypedDict, total=False):
@@ -102,7 +96,7 @@ class Step(Generic[In, Out]):
     @overload
     def using(self, **changes: Unpack[Variant]) -> Self: ...
     @overload
-    def using(self, *, output: type[New], **changes: Unpack[Variant]) -> Step[In, New]: ...
+    def using[New](self, *, output: type[New], **changes: Unpack[Variant]) -> Step[In, New]: ...
     @overload
     def using(self, *, output: Schema, **changes: Unpack[Variant]) -> Step[In, Any]: ...
     def using(self, *, output: Any = None, **changes: Any) -> Step[In, Any]:
@@ -269,7 +263,7 @@ def saved(
     return Step(plan, output_type=output)
 
 
-def planned(model: type[_Plan], kind: str, name: str, /, **fields: Any) -> _Plan:
+def planned[Made: Options](model: type[Made], kind: str, name: str, /, **fields: Any) -> Made:
     """Raises a `DefinitionError` for a field that is unknown or invalid."""
     with defining(name):
         return model.model_validate({"kind": kind, "name": name, **fields})

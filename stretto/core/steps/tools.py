@@ -1,7 +1,5 @@
 """A step as a model sees it."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from typing import Any

@@ -100,7 +100,7 @@ class CallNote(Data):
     None where no other try at that task may start it either, so it needs no lease against one.
     """
 
-    def charged_as(self, outcome: "Outcome") -> str:
+    def charged_as(self, outcome: Outcome) -> str:
         """A call is charged once for its answer, and once for each try that failed."""
         return f"{self.key}/{self.attempt}" if outcome.error else self.key
 
@@ -109,7 +109,7 @@ class CallNote(Data):
         return f"{self.lineage}/{self.key}"
 
     @property
-    def for_summary(self) -> "CallNote":
+    def for_summary(self) -> CallNote:
         """For the request that a turn makes in place of its own, when the context is full."""
         return self.model_copy(update={"key": f"{self.key}-summary"})
 

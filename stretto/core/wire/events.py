@@ -1,7 +1,7 @@
 """What a run tells its readers. `match` on the class, or look at `type`."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -244,7 +244,7 @@ class ApprovalWithdrawn(_Event):
     id: str
 
 
-Event: TypeAlias = Annotated[
+Event = Annotated[
     RunStarted
     | RunFinished
     | StepStarted

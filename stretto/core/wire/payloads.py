@@ -1,7 +1,5 @@
 """Stretto's messages as Temporal payloads: plain JSON, whatever converter the client has."""
 
-from typing import TypeVar
-
 from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_json
 from temporalio.api.common.v1 import Payload
@@ -10,8 +8,6 @@ from temporalio.common import RawValue
 from stretto.core.data.errors import DefinitionError
 from stretto.core.data.files import missing_blob
 from stretto.core.data.plain import whole_text
-
-_Model = TypeVar("_Model", bound=BaseModel)
 
 INLINE = "stretto-inline"
 """Metadata: the size up to which this payload stays in history rather than in a blob."""
@@ -85,5 +81,5 @@ def missing_key() -> DefinitionError:
     )
 
 
-def unpack(kind: type[_Model], payload: Payload | RawValue) -> _Model:
+def unpack[Model: BaseModel](kind: type[Model], payload: Payload | RawValue) -> Model:
     return kind.model_validate_json(content(payload))

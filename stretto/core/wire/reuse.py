@@ -42,7 +42,7 @@ class Basis(Data):
     """False where this worker lacks some of the code, and so can't tell what that depends on."""
 
     @staticmethod
-    def of(needs: Needs, subjects: Iterable["Basis"]) -> "Basis":
+    def of(needs: Needs, subjects: Iterable[Basis]) -> Basis:
         found, depends = list(subjects), dict(needs.depends)
         for number, each in enumerate(found):
             for name, value in each.depends.items():
@@ -92,7 +92,7 @@ class Place(Data):
         labels = self.site.split(STEP)
         return [each[7:] or each for each in labels if each[:1] in (ROW, ROUND)]
 
-    def below(self, label: str) -> "Place":
+    def below(self, label: str) -> Place:
         if self.actor:
             return self
         return self.model_copy(update={"site": self.site + STEP + label})

@@ -1,7 +1,5 @@
 """What starts a run, what a resumed run remembers, and what a run leaves behind."""
 
-from __future__ import annotations
-
 import json
 import re
 from typing import Any, Final, Literal

@@ -447,7 +447,7 @@ class Contact(BaseModel):
 
 class Tree(BaseModel):
     name: str = ""
-    children: list["Tree"] = []
+    children: list["Tree"] = []  # noqa: UP037 (as most people write it)
 
 
 class Boxed(BaseModel):

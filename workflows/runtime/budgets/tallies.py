@@ -1,7 +1,5 @@
 """Counts what each step spends, and what its budget has left."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 from stretto.core.data.errors import StepError

@@ -51,7 +51,7 @@ class Told(NamedTuple):
     files: list[File]
     from_person: bool = False
 
-    def after_edit(self, asked: Value, approved: Value) -> "Told":
+    def after_edit(self, asked: Value, approved: Value) -> Told:
         if approved.data == asked.data:
             return self
         edit = f"A person changed your input to {as_text(approved.data)} before approving it."
