@@ -26,7 +26,9 @@ class _Key:
 
         secret = b""
         with contextlib.suppress(ValueError):
-            secret = base64.b64decode(text.strip(), altchars=b"-_", validate=True)
+            secret = base64.b64decode(
+                text.strip().replace("-", "+").replace("_", "/"), validate=True
+            )
         if len(secret) != 32:
             raise DefinitionError(
                 f"{KEY_VARIABLE} must be 32 bytes in base64, or several such keys separated by "

@@ -29,8 +29,8 @@ from stretto.workers.private_queue import private_queue
 from stretto.workers.storage import enrol
 from stretto.workers.worker import GRACE, IDENTITY, make_worker
 
-_PYTHONS_OWN_THRESHOLDS = (700, 2000)
-"""At these, looking for garbage takes up to a third of a worker's CPU time."""
+_PYTHONS_OWN_THRESHOLD = 2000
+"""At this, looking for garbage takes up to a third of a worker's CPU time."""
 
 log = logging.getLogger("stretto")
 
@@ -104,7 +104,7 @@ class Launcher:
         if self._own_queue is None:
             queue = self._stack.enter_context(private_queue(private_home(self._connection.home)))
             worker = make_worker(self._connection.temporal, self._plugin, queue)
-            if (young := gc.get_threshold()[0]) in _PYTHONS_OWN_THRESHOLDS:
+            if (young := gc.get_threshold()[0]) == _PYTHONS_OWN_THRESHOLD:
                 gc.set_threshold(50_000)
                 self._stack.callback(gc.set_threshold, young)
             # In a clean context, so that steps don't inherit the caller's variables.

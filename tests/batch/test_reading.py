@@ -88,7 +88,7 @@ def test_json_lines_may_come_from_windows(read):
         ("a.jsonl", '{"a": 1}\n{"a": }\n', "line 2 is not valid JSON"),
         ("a.jsonl", '{"a": NaN}\n', "NaN is not JSON"),
         ("a.json", '{\n"rows": [1]\n}\n', "not a list of rows"),
-        ("a.json", '[\n{"a": 1},\n]\n', "not valid JSON.* line 3"),
+        ("a.json", '[\n{"a": 1},\n]\n', "trailing comma.* line 2"),
         ("a.xlsx", "id,text\n", "can't be read as .xlsx"),
         ("a.parquet", "id,text\n", "can't be read as .parquet"),
         ("a.jsonl", '[\n{"a": 1}\n]\n', "one whole row on each line"),

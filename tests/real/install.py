@@ -19,7 +19,7 @@ CONDA = {
     "llama-server": "llama.cpp ==9222 cpu*",
     "minio": "minio-server=2025.01.20.14.49.07",
 }
-NODE = "nodejs=22.22.3"
+NODE = "nodejs=26.10.0"
 # Each package, with its program under node_modules. Native programs are run without their
 # JavaScript launchers, which need install scripts.
 NPM = {
@@ -74,7 +74,7 @@ def node():
     if (
         found
         and shutil.which("npm")
-        and int(run(found, "-p", "parseInt(process.versions.node)")) >= 22
+        and int(run(found, "-p", "parseInt(process.versions.node)")) >= 26
     ):
         return Path(found)
     return conda_prefix("real/node", [NODE]) / "bin" / "node"

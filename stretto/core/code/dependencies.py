@@ -51,6 +51,7 @@ _PRINTED = (
     datetime.timedelta,
     datetime.tzinfo,
 )
+_NOTHING = {id(MISSING), id(dataclasses.MISSING), id(...)}
 _MAKING = {"__init__", "__new__", "__post_init__", "model_post_init"}
 _BY_NAME = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller"}
 _TEMPLATES = {*_BY_NAME, "format", "format_map", "render"}
@@ -358,7 +359,7 @@ class _Walk:
 
     def _of_a_library(self, value: Any) -> Any:
         kind = type(value)
-        if isinstance(value, ModuleType) or value is MISSING or value is ...:
+        if isinstance(value, ModuleType) or id(value) in _NOTHING:
             return None
         if origin := typing.get_origin(value):
             return self._value((origin, *typing.get_args(value)))
@@ -396,7 +397,6 @@ class _Walk:
     def _class(self, kind: type) -> Any:
         """Its fields and validators, and of its other members those that the code names."""
         own, has, home = state(kind), self._project.has, state(sys.modules.get(kind.__module__))
-        own.pop("__annotate_func__", None)  # Python makes it of the hints, which count below
         fields = {name: self._value(own.pop(name)) for name in _FIELDS if name in own}
         groups = state(own.get("__pydantic_decorators__")).values()
         checks = {name: state(each.info) for group in groups for name, each in group.items()}

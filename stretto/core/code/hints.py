@@ -95,8 +95,10 @@ def unwrapped(kind: Any) -> Any:
     """Without an alias, a `NewType` or a `TypedDict`'s `Required` around it."""
     if getattr(get_origin(kind), "_name", None) in ("Required", "NotRequired", "ReadOnly"):
         return unwrapped(get_args(kind)[0])
-    if type(kind).__name__ == "TypeAliasType" and "ForwardRef" not in repr(kind.__value__):
-        return kind if isinstance(kind.__value__, str) else unwrapped(kind.__value__)
+    alias = get_origin(kind) or kind
+    if type(alias).__name__ == "TypeAliasType" and "ForwardRef" not in repr(alias.__value__):
+        value, given = alias.__value__, zip(alias.__type_params__, get_args(kind), strict=False)
+        return kind if isinstance(value, str) else unwrapped(_filled(value, dict(given)))
     return unwrapped(kind.__supertype__) if isinstance(kind, typing.NewType) else kind
 
 

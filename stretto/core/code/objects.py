@@ -40,6 +40,7 @@ def state(thing: Any) -> dict[str, Any]:
                 with contextlib.suppress(AttributeError):
                     value = slot.__get__(thing)
                     found.update(value or {} if name.startswith("__pydantic") else {name: value})
+    found.pop("__annotate_func__", None)  # Python makes it of a class's hints
     return {_MANGLED.sub("", str(name)): value for name, value in found.items()}
 
 

@@ -34,7 +34,7 @@ from stretto.core.data.results import Result
 from stretto.core.data.round_trip import private_defaults, written
 
 _LISTS = (list, tuple, set, frozenset, deque, abc.Sequence, abc.MutableSequence, abc.Set)
-_DICTS = (dict, abc.Mapping, abc.MutableMapping)
+_DICTS = (dict, frozendict, abc.Mapping, abc.MutableMapping)
 _UNREADABLE = (ValidationError, DefinitionError)
 
 
@@ -86,7 +86,8 @@ def _read(data: Json, origin: Origin, kind: Any, inside: bool = False) -> Any:
     if isinstance(data, dict) and (cls is Any or cls in _DICTS):
         keys, values = hints or (Any, Any)
         by = {"by": origin["by"]} if "by" in origin else None
-        return {_read(k, by, keys, inside): _part(data, origin, k, values, inside) for k in data}
+        read = {_read(k, by, keys, inside): _part(data, origin, k, values, inside) for k in data}
+        return frozendict(read) if cls is frozendict else read
     return data if kind is Any else validated(data, kind)
 
 

@@ -706,6 +706,11 @@ class Quote(BaseModel):
 def f(x: Quote, ctx: Context) -> Quote:
     if not x.n: raise ValueError("no")
     return Quote(n=x.twice() + ctx.values["n"])
+== settings object
+class Conf(BaseModel):
+    n: int
+CONF = Conf(n=1)
+def f(x): return CONF.model_dump()
 == objects
 class Tax:
     def __init__(self, percent): self.rate = percent / 100
