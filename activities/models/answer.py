@@ -11,6 +11,7 @@ from stretto.activities.models.prices import estimate_tokens, spend_of
 from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.deltas import Stream
 from stretto.activities.runtime.model_text import parse_json, whole_characters
+from stretto.core.code.digits import with_digits
 from stretto.core.data.plain import digest
 from stretto.core.data.usage import NOTHING, Spend
 from stretto.core.wire.turns import Message, ToolRequest
@@ -136,11 +137,13 @@ class Answer:
     def _request(self, draft: ToolDraft, tool_id: str) -> ToolRequest:
         name = self._clean(str(draft.name)) or "unnamed"
         try:
-            arguments = parse_json(self._clean("".join(draft.arguments)).strip() or "null")
+            arguments = parse_json(text := self._clean("".join(draft.arguments)).strip() or "null")
             if isinstance(arguments, str):  # encoded twice
-                arguments = parse_json(arguments or "null")
+                arguments = parse_json(text := arguments or "null")
         except ValueError as error:
             return ToolRequest(id=tool_id, name=name, problem=f"arguments: not valid JSON: {error}")
         if not isinstance(arguments, dict | None):
             return ToolRequest(id=tool_id, name=name, problem="arguments: must be a JSON object")
-        return ToolRequest(id=tool_id, name=name, arguments=arguments or {})
+        schemas = (tool.parameters for tool in self.api.request.tools if tool.name == name)
+        arguments = with_digits(arguments or {}, text, *schemas)
+        return ToolRequest(id=tool_id, name=name, arguments=arguments)

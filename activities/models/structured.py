@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from stretto.activities.runtime.model_text import parse_json
 from stretto.core.code import registry
+from stretto.core.code.digits import under, with_digits
 from stretto.core.code.hints import reach
 from stretto.core.code.plain_data import validated
 from stretto.core.data.errors import StepError, problems
@@ -51,7 +52,7 @@ def check_answer(
     if text in schema.get("enum", ()):  # a label without its quotes
         return _check(text, schema, output_type)
     try:
-        value = parse_json(text)
+        value = _parsed(text, schema)
     except ValueError as error:
         faults = [f"value: the answer is not valid JSON: {error}"]
     else:
@@ -60,7 +61,7 @@ def check_answer(
     valid: list[Value] = []
     for candidate in _candidates(text):
         try:
-            value = parse_json(candidate)
+            value = _parsed(candidate, schema)
         except ValueError as error:
             faults = [f"value: the answer is not valid JSON: {error}"]
             continue
@@ -70,6 +71,10 @@ def check_answer(
     if len(valid) > 1:
         return Value(), ["value: the answer holds several different JSON values; give only one"]
     return (valid[0], []) if valid else (Value(), faults)
+
+
+def _parsed(text: str, schema: Schema) -> Json:
+    return with_digits(parse_json(text), text, schema, under(WRAPPER, schema))
 
 
 def _candidates(text: str) -> list[str]:

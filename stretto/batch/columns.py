@@ -1,13 +1,12 @@
 """Fits a table's columns to what a step takes."""
 
-import json
 import re
-from decimal import Decimal
 from typing import Any
 
 from pydantic import PydanticUserError
 
-from stretto.batch.cells import Column, Exact, plain_type
+from stretto.batch.cells import Column, plain_type
+from stretto.core.code.digits import digits_schema, under, with_digits
 from stretto.core.code.hints import adapter, fields_of
 from stretto.core.data.errors import UsageError, suggest
 from stretto.core.data.files import File
@@ -24,12 +23,16 @@ def bare(name: str) -> str:
 class Columns:
     """A column takes the name of the input type's field that it matches, or else lower case."""
 
-    def __init__(self, input_type: Any = Any) -> None:
+    def __init__(self, input_type: Any = Any, beside: dict[str, Any] | None = None) -> None:
+        """`beside` has the types of columns that aren't input."""
         try:
             schema = {} if input_type in (Input, File) else adapter(input_type).json_schema()
         except PydanticUserError:
             schema = {}
         self.input_type = input_type
+        rows = [digits_schema(input_type)]
+        rows += [under(name, digits_schema(kind)) for name, kind in (beside or {}).items()]
+        self._digits = rows + [{"items": row, "$defs": row.get("$defs", {})} for row in rows]
         self.decimal_point = True
         """False for a file from where 1.234 may be a thousand: one with semicolons."""
         self._fields: dict[str, Json] = schema.get("properties", {})
@@ -70,15 +73,7 @@ class Columns:
 
     def parse(self, text: str, place: str) -> Json:
         """JSON text with a row or a list of them. A `Decimal` keeps digits that a float loses."""
-        value = parse_json(text, place)
-        if names := [name for name, column in self.typed.items() if column.kind is Decimal]:
-            pair = value, json.loads(text, parse_float=Exact)
-            for row, written in zip(*pair, strict=True) if isinstance(value, list) else [pair]:
-                for name in names if isinstance(row, dict) else ():
-                    number = row.get(name)
-                    if type(number) is float and Decimal(str(number)) != Decimal(written[name]):
-                        row[name] = written[name]
-        return value
+        return with_digits(parse_json(text, place), text, *self._digits)
 
     def read(self, row: Json, place: str) -> Json:
         """The row with its numbers and dates written plainly. Raises `UsageError`."""

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from stretto.cli.options import BudgetUsd, Context, Model
+from stretto.core.code.digits import digits_schema, with_digits
 from stretto.core.data.errors import UsageError
 from stretto.core.data.files import File
 from stretto.core.data.limits import MAX_INPUT_BYTES, checked_budget, checked_span, parse_json
@@ -47,17 +48,19 @@ def read_terms(given: Terms | None) -> dict[str, Any]:
     return terms | {"context": read_context(terms["context"] or ()), "budget": budget}
 
 
-def read_input(text: str | None, source: Path | None, attached: Sequence[Path] = ()) -> Any:
+def read_input(
+    text: str | None, source: Path | None, attached: Sequence[Path] = (), kind: Any = Any
+) -> Any:
     if text is not None and source is not None:
         raise UsageError("give the input as an argument or with --input-file, not both.")
-    given = _typed(text) if source is None else read_file(source)
+    given = _typed(text) if source is None else read_file(source, kind)
     if not attached:
         return given
     files = [_attachment(path) for path in attached]
     return Input(given, files=files) if isinstance(given, str) else Input(data=given, files=files)
 
 
-def read_file(source: Path) -> Json:
+def read_file(source: Path, kind: Any = Any) -> Json:
     """UTF-8 text with plain newlines, or the value of a `.json` file. `-` is standard input."""
     piped = str(source) == "-"
     name = "standard input" if piped else str(source)
@@ -74,7 +77,9 @@ def read_file(source: Path) -> Json:
     text = _decoded(content, name).replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise UsageError(f"{name} is empty. Put the input in it.")
-    return parse_json(text, name) if source.suffix.lower() == ".json" else text
+    if source.suffix.lower() != ".json":
+        return text
+    return with_digits(parse_json(text, name), text, digits_schema(kind))
 
 
 def read_context(pairs: Sequence[str]) -> dict[str, Json]:

@@ -37,6 +37,19 @@ def test_only_the_output_reaches_stdout_whatever_a_step_prints(cli, write):
     assert all(text in done.stderr for text in ("loading", "printed", "from a child"))
 
 
+def test_an_input_file_gives_a_decimal_all_its_digits(cli, write):
+    steps = """
+        from decimal import Decimal
+        from stretto import step
+
+        @step
+        def first(amounts: list[Decimal]) -> str:
+            return str(amounts[0])
+    """
+    write({"steps.py": steps, "in.json": "[1.000000000000000001]"})
+    assert cli("run", "first", "--input-file", "in.json").stdout == "1.000000000000000001\n"
+
+
 def test_two_projects_with_the_same_names_run_side_by_side(spawn, write, models, tmp_path):
     both = Gate()
     models.on("*", lambda request: Say(f"{request.model}:{request.prompt}", until=both))

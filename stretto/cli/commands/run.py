@@ -1,11 +1,11 @@
 """`stretto run`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from stretto.cli.connecting import load_for, open_client
+from stretto.cli.connecting import load_for, open_client, step_named
 from stretto.cli.inputs import Terms, read_input, read_terms
 from stretto.cli.options import Detach, JsonFlag, ProjectFolder, TaskQueue
 from stretto.core.data.errors import UsageError
@@ -52,8 +52,9 @@ async def run(
         raise UsageError("--sample takes 1 or more rows, and waits for them: leave out --detach.")
     if each and (input is not None or input_file or file or conversation):
         raise UsageError("with --each, the rows are the input. Leave out any other.")
-    given, options = read_input(input, input_file, file or ()), read_terms(terms)
-    loaded = load_for(name, project, task_queue)
+    options, loaded = read_terms(terms), load_for(name, project, task_queue)
+    kind = step_named(name, loaded).input_type if loaded and input_file else Any
+    given = read_input(input, input_file, file or (), kind)
 
     from stretto.cli.attending import attend
 

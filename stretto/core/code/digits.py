@@ -1,0 +1,78 @@
+"""Keeps the digits of a JSON number that a float would lose on its way to a `Decimal`."""
+
+import json
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any
+
+from pydantic import PydanticUserError
+from pydantic.json_schema import GenerateJsonSchema
+
+from stretto.core.code.hints import adapter
+from stretto.core.data.errors import DefinitionError
+from stretto.core.data.plain import Json, Schema
+
+_MAY_BE_LOST = re.compile(r"[0-9.]{16}|[0-9][eE][-+]?[0-9]{3}")
+
+
+class _WithFloatsApart(GenerateJsonSchema):
+    """Otherwise `float | str` looks like a `Decimal`."""
+
+    def float_schema(self, schema: Any) -> Schema:
+        return {"type": "float"}
+
+    def decimal_schema(self, schema: Any) -> Schema:
+        return {"anyOf": [{"type": "number"}, {"type": "string"}]}
+
+
+def digits_schema(kind: Any) -> Schema:
+    """Only for `with_digits`."""
+    try:
+        return adapter(kind).json_schema(schema_generator=_WithFloatsApart)
+    except PydanticUserError, DefinitionError:
+        return {}
+
+
+def under(key: str, schema: Schema) -> Schema:
+    return {"properties": {key: schema}, "$defs": schema.get("$defs", {})}
+
+
+def with_digits(value: Json, text: str, *schemas: Schema) -> Json:
+    """`value` was read from `text`. Such a number becomes text, where a schema takes either."""
+    if _MAY_BE_LOST.search(text):
+        written = json.loads(text, parse_float=str, strict=False)
+        for schema in schemas:
+            value = _kept(value, written, [schema], schema.get("$defs", {}))
+    return value
+
+
+def _kept(value: Json, written: Json, schemas: list[Json], named: Schema) -> Json:
+    choices = list(_choices(schemas, named))
+    if choices and isinstance(value, dict | list):
+        keys = list(value) if isinstance(value, dict) else range(len(value))
+        parts = written.values() if isinstance(written, dict) else written
+        for key, part in zip(keys, parts, strict=False):
+            value[key] = _kept(value[key], part, [_part(each, key) for each in choices], named)
+    elif type(value) is float and {"type": "string"} in choices:
+        is_decimal = any(each.get("type") == "number" for each in choices)
+        if is_decimal and Decimal(str(value)) != Decimal(written):
+            return written
+    return value
+
+
+def _choices(schemas: list[Json], named: Schema) -> Iterator[Schema]:
+    seen = set()
+    while schemas:
+        if isinstance(schema := schemas.pop(), dict) and id(schema) not in seen:
+            seen.add(id(schema))
+            schemas += [named.get(schema.get("$ref", "").rpartition("/")[2])]
+            schemas += [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
+            yield schema
+
+
+def _part(schema: Schema, key: str | int) -> Json:
+    if isinstance(key, str):
+        return schema.get("properties", {}).get(key, schema.get("additionalProperties"))
+    first = schema.get("prefixItems", ())
+    return first[key] if key < len(first) else schema.get("items")
