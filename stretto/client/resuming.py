@@ -13,9 +13,10 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from stretto.client.archive.export_file import Export
 from stretto.client.connection import Connection
 from stretto.client.handle import Handle
+from stretto.client.history.format_1 import has_old_keys, old_sources
 from stretto.client.history.histories import Histories, LiveHistories, records, start_of
 from stretto.client.history.journal import write_journal
-from stretto.client.history.records import Planned, Started
+from stretto.client.history.records import Started
 from stretto.client.inspecting.forking import forked, inherited
 from stretto.client.launcher import Starter
 from stretto.client.rehearsing import NoWorker, by_step, rehearsed
@@ -196,12 +197,17 @@ class Resume:
                 run for run in self.run_ids[:-1] if await _same_job(source, id, run, self.last)
             ]
             journal = await self._journal([*alike, run_id], drafts)
+            old_keys = await has_old_keys(source, id, run_id, earlier)
+            sources = earlier.old_sources
+            if old_keys and not earlier.old_keys:
+                sources = await old_sources(source, id, self.run_ids)
         except StepError as error:
             raise UsageError(f'run "{id}" can\'t be resumed: {error}') from None
         return request.model_copy(
             update={
                 "stretto": FORMAT,
-                "old_keys": await has_old_keys(source, id, run_id, earlier),
+                "old_keys": old_keys,
+                "old_sources": sources,
                 "plan": plan,
                 "lineage": self.last.lineage,
                 "journal": journal,
@@ -263,17 +269,6 @@ async def _check_names(
     for name in choices.steps:
         if "/" not in name and name.partition("#")[0] not in known:
             raise UsageError(f'run "{id}" has no step "{name}".{suggest(name, known - {""})}')
-
-
-async def has_old_keys(source: Histories, id: str, run_id: str, given: RunRequest) -> bool:
-    """Whether its lineage began in format 1. A run by name learns its format with its plan."""
-    if given.old_keys or given.plan:
-        return given.old_keys or given.stretto == 1
-    async for record in records(source, id, run_id):
-        match record:
-            case Started(request) | Planned(request) if request.plan or request.stretto == 1:
-                return request.stretto == 1
-    return False
 
 
 def same_job(a: RunRequest, b: RunRequest) -> bool:

@@ -39,3 +39,27 @@ async def test_a_fork_makes_no_effect_unasked(home, models, id, tmp_path, monkey
         stopped = await failure(client.fork(id, model="openai:other"))
     assert (stopped.error.kind, stopped.error.step) == ("changed", "shop/charge")
     assert log.read_text() == "ship\n"
+
+
+@pytest.mark.parametrize("choice", ["keep", "redo"])
+@pytest.mark.parametrize(
+    ("name", "path"), [("charge", "shop/charge"), ("refund", "shop/clerk/refund")]
+)
+async def test_an_effect_with_other_source_is_not_repeated_unasked(
+    name, path, choice, home, models, id, tmp_path, monkeypatch, failure
+):
+    monkeypatch.setenv("SHOP_LOG", str(log := tmp_path / "log"))
+    (project := tmp_path / "shop").mkdir()
+    edited = (SHOP / "steps.py").read_text().replace(f'did("{name}")', f'did(what="{name}")')
+    (project / "steps.py").write_text(edited)
+    options = {"home": home, "project": project, "settings": models.settings, "blobs": tmp_path}
+    async with connect(**options) as client:
+        handle = await client.resume_export(SHOP / "answered.stretto", id=id)
+        stopped = await failure(handle.result(on_approval=lambda _: True))
+        assert (stopped.error.kind, stopped.error.step, log.exists()) == ("changed", path, False)
+        assert (path, "changed") in [(s.path, s.action) for s in await client.plan_resume(id)]
+        done = await client.resume(id, on_approval=lambda _: True, **{choice: [name]})
+        again = await client.resume(id, from_stage="ship", on_approval=lambda _: True)
+    assert done.text == again.text == "shipped: settled 51"
+    assert log.read_text().split() == [name] * (choice == "redo") + ["ship", "ship"]
+    assert models.requests == []

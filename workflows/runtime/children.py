@@ -80,6 +80,7 @@ async def in_child(
             values=run.request.values,
             lineage=run.lineage,
             old_keys=run.request.old_keys,
+            old_sources=run.request.old_sources,
             journal=journal,
             doubt=run.may_repeat,
             redo=run.request.redo,

@@ -106,9 +106,12 @@ class Run:
 
     def key(self, *parts: Json) -> str:
         """A name for something that a resumed run will name alike. Equal ones are counted."""
-        stem = digest(*parts)
-        earlier = self._occurrences[stem]
+        key = self.next_key(stem := digest(*parts), stem)
         self._occurrences[stem] += 1
+        return key
+
+    def next_key(self, stem: str, counted_as: str) -> str:
+        earlier = self._occurrences[counted_as]
         return digest(stem, earlier) if earlier else stem
 
     @cached_property

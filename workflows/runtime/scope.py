@@ -214,10 +214,11 @@ class Scope(Caller):
         needs: Needs = _NOTHING_NEEDED,
     ) -> Json:
         """Make one call, unless an earlier run did, and nothing that it `needs` has changed."""
-        key = self.run.key(
-            self.ambient.salt, self.path.removeprefix(self.ambient.stem), kind, input
-        )
+        key = self.run.key(*self.key_parts(kind, input))
         return await self.reuse.call(self, kind, request, self.passing(key), needs, retries)
+
+    def key_parts(self, kind: CallKind, input: Json) -> list[Json]:
+        return [self.ambient.salt, self.path.removeprefix(self.ambient.stem), kind, input]
 
     def recall(self, *topic: Json) -> Json:
         """What an earlier run of this step decided on this topic, or None."""

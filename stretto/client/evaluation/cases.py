@@ -11,9 +11,9 @@ from stretto.batch.columns import Columns, bare
 from stretto.batch.reading import read_rows, unit_of
 from stretto.client.connection import Connection
 from stretto.client.history.following import follow_rows
+from stretto.client.history.format_1 import has_old_keys
 from stretto.client.history.histories import LiveHistories, end_of, start_of
 from stretto.client.history.journal import write_journal
-from stretto.client.resuming import has_old_keys
 from stretto.core.data.errors import UsageError, listed, suggest
 from stretto.core.data.plain import Json, digest
 from stretto.core.data.values import Value, to_json
@@ -30,7 +30,7 @@ async def given_cases(
     connection: Connection, given: Given, step: Step[Any, Any], expect: str | None, hint: Any
 ) -> list[Case]:
     """`hint` is the type of what is expected. Raises `UsageError`."""
-    columns, names, cases = Columns(step.input_type), Names(), []
+    columns, names, cases = Columns(step.input_type, {expect: hint} if expect else {}), Names(), []
     if expect and any(bare(expect) == bare(keys[0]) for keys in columns.needed):
         raise UsageError(f'"{step.name}" needs "{expect}" as input, so that can\'t be expected.')
     rows, column = list(_rows(given, expect, columns)), Column(kind := plain_type(hint))

@@ -185,6 +185,8 @@ class RunRequest(Data):
     lineage: str | None = None
     old_keys: bool = False
     """The lineage began in format 1, whose keys hold the definitions too."""
+    old_sources: dict[str, list[str]] = {}
+    """The fingerprints under which format 1 called each function, by its label."""
     journal: str | None = None
     """The blob that holds what earlier runs finished."""
     doubt: bool = False

@@ -60,6 +60,8 @@ class Reuse:
         self.today = Today(run, calls)
         self.choices = run.request.choices
         self.changes: list[Change] = []
+        self.formerly: dict[str, list[str]] = {}
+        """For a function's call, the keys that it would have had with other source in format 1."""
         self.rehearsal = Forecast(rehearser) if (rehearser := host().rehearsal) else None
         self.motion = Motion(OpenWork() if rehearser else run.open_work)  # no signal arrives there
         self.motion.holds.append(lambda: bool(self.today.waiting))
@@ -186,6 +188,8 @@ class Reuse:
                     "it had no result in the run before, and an effect has followed since."
                 )
             old = None if key in journal.acted else await self._before_call(caller, own, needs)
+            if old is None and key not in journal.acted and self.formerly.get(own):
+                old = await self._before_old_call(caller, own, needs)
             if old is None:
                 return key, None, "it has no finished call for this input"
             return old, journal.calls[old], "it is kept"
@@ -246,6 +250,20 @@ class Reuse:
         if not has_leave and (await self.today.basis(needs)).effect:
             reason = "would act, and the original is too old to say whether it has"
             await self.stop(Change(path=caller.path, reason=reason, can_keep=False))
+
+    async def _before_old_call(self, caller: Caller, own: str, needs: Needs) -> str | None:
+        """Format 1 made it with other source. Stops before an effect. If that is kept, its key."""
+        today, action = await self.today.basis(needs), self.choices.about(caller.path)[0]
+        # One that this run has asked for is a namesake's.
+        unasked = (key for key in reversed(self.formerly[own]) if key not in self.formerly)
+        old = next((key for key in unasked if key in self._run.journal.calls), None)
+        if not (old and today.effect) or action == "redo":
+            return None
+        if action is None:
+            reason = f"has acted, and {has_changed([OWN_CODE])}"
+            await self.stop(Change(path=caller.path, reason=reason))
+        self._run.log.decide(own, {"use": old, "kept": digest(today.depends)})
+        return old
 
     async def _before_call(self, caller: Caller, own: str, needs: Needs) -> str | None:
         place = caller.ambient.place
