@@ -11,7 +11,7 @@ from stretto.activities.models.prices import estimate_tokens, spend_of
 from stretto.activities.runtime.call import Call
 from stretto.activities.runtime.deltas import Stream
 from stretto.activities.runtime.model_text import parse_json, whole_characters
-from stretto.core.code.digits import with_digits
+from stretto.core.data.digits import with_digits
 from stretto.core.data.plain import digest
 from stretto.core.data.usage import NOTHING, Spend
 from stretto.core.wire.turns import Message, ToolRequest

@@ -12,9 +12,9 @@ from pydantic import ValidationError
 
 from stretto.activities.runtime.model_text import parse_json
 from stretto.core.code import registry
-from stretto.core.code.digits import under, with_digits
 from stretto.core.code.hints import reach
 from stretto.core.code.plain_data import validated
+from stretto.core.data.digits import under, with_digits
 from stretto.core.data.errors import StepError, problems
 from stretto.core.data.origins import passed
 from stretto.core.data.plain import Json, Schema

@@ -6,8 +6,9 @@ from typing import Any
 from pydantic import PydanticUserError
 
 from stretto.batch.cells import Column, plain_type
-from stretto.core.code.digits import digits_schema, under, with_digits
 from stretto.core.code.hints import adapter, fields_of
+from stretto.core.code.plain_data import digits_schema
+from stretto.core.data.digits import under, with_digits
 from stretto.core.data.errors import UsageError, suggest
 from stretto.core.data.files import File
 from stretto.core.data.limits import parse_json

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from stretto.cli.options import BudgetUsd, Context, Model
-from stretto.core.code.digits import digits_schema, with_digits
+from stretto.core.code.plain_data import digits_schema
+from stretto.core.data.digits import with_digits
 from stretto.core.data.errors import UsageError
 from stretto.core.data.files import File
 from stretto.core.data.limits import MAX_INPUT_BYTES, checked_budget, checked_span, parse_json

@@ -4,11 +4,12 @@ import contextlib
 from typing import Annotated, Any, get_args, get_origin
 
 import pydantic_core
-from pydantic import ValidationError
+from pydantic import PydanticUserError, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
 
 from stretto.core.code.hints import VALIDATORS, adapter, fields_of, is_union, reach, unwrapped
-from stretto.core.data.errors import StepError
-from stretto.core.data.plain import Json
+from stretto.core.data.errors import DefinitionError, StepError
+from stretto.core.data.plain import Json, Schema
 
 
 def validated(data: Json, kind: Any) -> Any:
@@ -79,3 +80,21 @@ def _reads_alike(kind: Any, other: type, data: Json) -> bool:
     with contextlib.suppress(ValidationError):
         return type(adapter(kind).validate_json(pydantic_core.to_json(data))) is not other
     return False
+
+
+class _WithFloatsApart(GenerateJsonSchema):
+    """Otherwise `float | str` looks like a `Decimal`."""
+
+    def float_schema(self, schema: Any) -> Schema:
+        return {"type": "float"}
+
+    def decimal_schema(self, schema: Any) -> Schema:
+        return {"anyOf": [{"type": "number"}, {"type": "string"}]}
+
+
+def digits_schema(kind: Any) -> Schema:
+    """Only for `with_digits`."""
+    try:
+        return adapter(kind).json_schema(schema_generator=_WithFloatsApart)
+    except PydanticUserError, DefinitionError:
+        return {}

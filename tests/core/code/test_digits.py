@@ -9,8 +9,8 @@ import pytest
 from pydantic import BaseModel, Field
 
 from stretto import Agent, step
-from stretto.core.code.digits import digits_schema, with_digits
-from stretto.core.code.plain_data import validated
+from stretto.core.code.plain_data import digits_schema, validated
+from stretto.core.data.digits import with_digits
 from stretto.testing import Use
 
 LONG = "1.000000000000000001"

@@ -4,34 +4,10 @@ import json
 import re
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import Any
 
-from pydantic import PydanticUserError
-from pydantic.json_schema import GenerateJsonSchema
-
-from stretto.core.code.hints import adapter
-from stretto.core.data.errors import DefinitionError
 from stretto.core.data.plain import Json, Schema
 
 _MAY_BE_LOST = re.compile(r"[0-9.]{16}|[0-9][eE][-+]?[0-9]{3}")
-
-
-class _WithFloatsApart(GenerateJsonSchema):
-    """Otherwise `float | str` looks like a `Decimal`."""
-
-    def float_schema(self, schema: Any) -> Schema:
-        return {"type": "float"}
-
-    def decimal_schema(self, schema: Any) -> Schema:
-        return {"anyOf": [{"type": "number"}, {"type": "string"}]}
-
-
-def digits_schema(kind: Any) -> Schema:
-    """Only for `with_digits`."""
-    try:
-        return adapter(kind).json_schema(schema_generator=_WithFloatsApart)
-    except PydanticUserError, DefinitionError:
-        return {}
 
 
 def under(key: str, schema: Schema) -> Schema:
