@@ -51,7 +51,9 @@ async def test_a_stopping_worker_finishes_its_calls_and_takes_no_more(worker, re
     await models.wait_for(lambda: models.requests)
     first.terminate()
     assert "stopping" in first.stderr.readline()
+    first.send_signal(signal.SIGSTOP)  # so that a poll may still be open
     await remote.start("a", "late")
+    first.send_signal(signal.SIGCONT)
     gate.open()
     assert await asyncio.to_thread(first.wait, 20) == 0
     assert [(call.prompt, call.finished) for call in models.requests] == [("early", True)]

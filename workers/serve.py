@@ -59,6 +59,7 @@ async def serve(
             on_ready()
             await _until(working, signals, None)
             if not working.done():
+                deliveries.winding_down = True
                 log.warning("stopping: calls have %g s to finish. Signal again to stop now.", grace)
                 tasks.append(asyncio.create_task(worker.shutdown()))
                 await _until(working, signals, grace)

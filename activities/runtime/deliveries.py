@@ -53,6 +53,8 @@ class Deliveries:
         self._groups = Groups()
         self._heartbeats = Heartbeats(services.blobs, self._running)
         self._closing = False
+        self.winding_down = False
+        """A poll that was open may still bring a workflow task. Its calls are for other workers."""
         self._ahead = not services.blobs.store.remote
         """A bucket's answers would take longer than the commit that a head start saves."""
         self._orphans: set[asyncio.Task[None]] = set()
@@ -169,7 +171,7 @@ class Deliveries:
     ) -> RunningCall | None:
         """Starts a call whose workflow task isn't committed yet, and holds it for its activity."""
         shared = not trail.queue.startswith(PRIVATE_QUEUE)
-        if self._closing or not (note.ahead and self._ahead):
+        if self._closing or self.winding_down or not (note.ahead and self._ahead):
             return None
         if note.name in self._running or len(self._running) >= trail.slots:
             return None
