@@ -19,6 +19,7 @@ from stretto.core.data.errors import StepError, problems
 from stretto.core.data.origins import passed
 from stretto.core.data.plain import Json, Schema
 from stretto.core.data.round_trip import written
+from stretto.core.data.schemas import choices, is_leaf
 from stretto.core.data.values import Value
 
 WRAPPER = "value"
@@ -112,7 +113,7 @@ def _check(value: Json, schema: Schema, output_type: str | None) -> tuple[Value,
         return Value(), ["value: this is the schema; give an answer that matches it"]
     readings = [value]
     if not is_object(schema) and isinstance(value, dict) and list(value) == [WRAPPER]:
-        objects = [each.get("properties") for each in _choices(schema, schema) if _may_hold(each)]
+        objects = [s.get("properties", {}) for s in choices([schema], schema) if _may_hold(s)]
         if not all(objects):  # any key may be the answer's own, and no wrapper was asked for
             readings.append(value[WRAPPER])
         else:
@@ -128,15 +129,8 @@ def is_object(schema: Schema) -> bool:
     return schema.get("type") == "object"
 
 
-def _choices(schema: Json, root: Schema) -> list[Json]:
-    if isinstance(schema, dict) and (name := schema.get("$ref", "").rpartition("/")[2]):
-        schema = root.get("$defs", {}).get(name, {})
-    inner = isinstance(schema, dict) and (schema.get("anyOf") or schema.get("oneOf"))
-    return [each for one in inner for each in _choices(one, root)] if inner else [schema]
-
-
-def _may_hold(schema: Json) -> bool:
-    return isinstance(schema, dict) and "object" in schema.get("type", "object")
+def _may_hold(schema: Schema) -> bool:
+    return is_leaf(schema) and "object" in schema.get("type", "object")
 
 
 def validate(value: Json, schema: Schema, output_type: str | None) -> tuple[Value, list[str]]:

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator
 from decimal import Decimal
 
 from stretto.core.data.plain import Json, Schema
+from stretto.core.data.schemas import choices
 
 _MAY_BE_LOST = re.compile(r"[0-9.]{16}|[0-9][eE][-+]?[0-9]{3}")
 
@@ -19,32 +19,22 @@ def with_digits(value: Json, text: str, *schemas: Schema) -> Json:
     if _MAY_BE_LOST.search(text):
         written = json.loads(text, parse_float=str, strict=False)
         for schema in schemas:
-            value = _kept(value, written, [schema], schema.get("$defs", {}))
+            value = _kept(value, written, [schema], schema)
     return value
 
 
-def _kept(value: Json, written: Json, schemas: list[Json], named: Schema) -> Json:
-    choices = list(_choices(schemas, named))
-    if choices and isinstance(value, dict | list):
+def _kept(value: Json, written: Json, schemas: list[Json], root: Schema) -> Json:
+    allowed = list(choices(schemas, root))
+    if allowed and isinstance(value, dict | list):
         keys = list(value) if isinstance(value, dict) else range(len(value))
         parts = written.values() if isinstance(written, dict) else written
         for key, part in zip(keys, parts, strict=False):
-            value[key] = _kept(value[key], part, [_part(each, key) for each in choices], named)
-    elif type(value) is float and {"type": "string"} in choices:
-        is_decimal = any(each.get("type") == "number" for each in choices)
+            value[key] = _kept(value[key], part, [_part(each, key) for each in allowed], root)
+    elif type(value) is float and {"type": "string"} in allowed:
+        is_decimal = any(each.get("type") == "number" for each in allowed)
         if is_decimal and Decimal(str(value)) != Decimal(written):
             return written
     return value
-
-
-def _choices(schemas: list[Json], named: Schema) -> Iterator[Schema]:
-    seen = set()
-    while schemas:
-        if isinstance(schema := schemas.pop(), dict) and id(schema) not in seen:
-            seen.add(id(schema))
-            schemas += [named.get(schema.get("$ref", "").rpartition("/")[2])]
-            schemas += [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
-            yield schema
 
 
 def _part(schema: Schema, key: str | int) -> Json:

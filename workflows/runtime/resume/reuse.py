@@ -187,9 +187,10 @@ class Reuse:
                 raise StepError(
                     "it had no result in the run before, and an effect has followed since."
                 )
-            old = None if key in journal.acted else await self._before_call(caller, own, needs)
-            if old is None and key not in journal.acted and self.formerly.get(own):
-                old = await self._before_old_call(caller, own, needs)
+            old = None
+            if key not in journal.acted:
+                old = await self._before_call(caller, own, needs)
+                old = old or await self._before_old_call(caller, own, needs)
             if old is None:
                 return key, None, "it has no finished call for this input"
             return old, journal.calls[old], "it is kept"
@@ -253,6 +254,8 @@ class Reuse:
 
     async def _before_old_call(self, caller: Caller, own: str, needs: Needs) -> str | None:
         """Format 1 made it with other source. Stops before an effect. If that is kept, its key."""
+        if not self.formerly.get(own):
+            return None
         today, action = await self.today.basis(needs), self.choices.about(caller.path)[0]
         # One that this run has asked for is a namesake's.
         unasked = (key for key in reversed(self.formerly[own]) if key not in self.formerly)
